@@ -1,0 +1,29 @@
+"""Hierarchical sparse KV offload: the working set on the GPU, the history in host memory.
+
+The names below are the public API; docs/api.md describes them. Other modules may change.
+"""
+
+from hisparse.cache.layer import LayerCache, Selection
+from hisparse.cache.manager import KVManager
+from hisparse.cache.predicate import is_decode_batch
+from hisparse.cache.settings import CacheSettings
+from hisparse.cache.step import Step
+from hisparse.errors import CapacityError, ConfigError, HisparseError, LayoutError, RequestError
+from hisparse.layout.builder import load_layout
+from hisparse.layout.layout import Layout
+
+__all__ = [
+    "CacheSettings",
+    "CapacityError",
+    "ConfigError",
+    "HisparseError",
+    "KVManager",
+    "LayerCache",
+    "Layout",
+    "LayoutError",
+    "RequestError",
+    "Selection",
+    "Step",
+    "is_decode_batch",
+    "load_layout",
+]

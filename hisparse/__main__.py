@@ -1,0 +1,3 @@
+from hisparse.cli.main import main
+
+raise SystemExit(main())

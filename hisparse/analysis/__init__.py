@@ -1,0 +1,1 @@
+"""Planning, trace replay and the demo."""

@@ -1,0 +1,181 @@
+"""One layer's caches: what a model writes and reads during a step."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from hisparse.cache.pools import Pools
+from hisparse.cache.staging import Part, stage
+from hisparse.cache.step import Step
+from hisparse.cache.stepper import NO_RING
+from hisparse.errors import LayoutError, RequestError
+from hisparse.kernels import codec
+from hisparse.kernels.attention import Window
+from hisparse.kernels.paging import PagedRows, translate
+from hisparse.kernels.resolve import ResolveMode
+from hisparse.kernels.store import RowStore
+from hisparse.layout.layout import LayerLayout
+
+T = TypeVar("T")
+_MAX_SCORES = 1 << 26  # Scores held at once, so that a long prefill needs bounded memory.
+
+
+class Selection(NamedTuple):
+    """The rows that a step reads in one selection group. Every layer of the group reads through it."""
+
+    step: Step
+    group: int
+    entries: Tensor  # int32 [tokens, k]
+    resolved: bool  # The entries are device slots. Otherwise they are row numbers, still to be staged.
+
+
+class LayerCache:
+    """Get one from `KVManager.layer`. In a step, write a layer's rows before selecting or reading them.
+
+    No method waits for the device, so those of a decode step can be captured in a CUDA graph.
+    """
+
+    def __init__(self, pools: Pools, layer: LayerLayout) -> None:
+        layout = pools.geometry.layout
+        self.layout = layer
+        self.kernels = pools.kernels
+        self._pools = pools
+        self._blocks = pools.arena.block_store(layer)
+        self._window = self._pages = self._host = None
+        self._group_index = -1
+        if layout.window_tokens:
+            pages = pools.lines.windows[layout.layers.index(layer)][:, None]
+            self._window = RowStore(pages, layout.row_format, pools.geometry.window_ring)
+        if layer.group is not None:
+            self._group_index = list(layout.groups).index(layer.group)
+            place = layout.groups[layer.group].index(layer.index)
+            self._pages = pools.stores[layer.group].layer(place)
+            if pools.host.stores:
+                self._host = pools.host.stores[layer.group].layer(place)
+        self._hot = pools.hot.group(self._group_index)
+
+    @property
+    def compressor_state(self) -> Tensor:
+        """float32 [max_requests, ring, width]: the recent tokens that the compressor has yet to pool."""
+        return self._has(self._pools.lines.rings.get(self.layout.index), "compressor")
+
+    @property
+    def key_compressor_state(self) -> Tensor:
+        return self._has(self._pools.lines.key_rings.get(self.layout.index), "indexer compressor")
+
+    @property
+    def history(self) -> PagedRows:
+        """All rows of a layer that does not select among them."""
+        store = self._has(None if self.layout.offloadable else self._blocks, "history that is read whole")
+        return PagedRows(store, self._pools.tables.on_device.blocks, self.layout.ratio)
+
+    def append(self, step: Step, rows: Tensor) -> None:
+        """Stores `rows` [tokens, elements]. Only the rows of tokens that close a group are read."""
+        step.check(self._pools)
+        if self._pages is None:
+            store = self._has(self._blocks, "history")
+            self.kernels.append(rows, (store, step.write.blocks[self.layout.ratio]))
+        else:
+            mirror = (self._host, step.write.host) if self._host else None
+            self.kernels.append(rows, (self._pages, step.write.device[self._group_index]), mirror)
+
+    def append_keys(self, step: Step, keys: Tensor) -> None:
+        """Stores indexer keys, as `append` stores rows."""
+        step.check(self._pools)
+        self.kernels.append(keys, (self._keys, step.write.blocks[self.layout.ratio]))
+
+    def append_window(self, step: Step, rows: Tensor) -> Window:
+        """Stores each token's window row, and returns the windows that the step's tokens see."""
+        step.check(self._pools)
+        ring, scratch = self._has(self._window, "window"), step.window_scratch
+        tokens = self._pools.geometry.layout.window_tokens
+        if scratch is None:
+            self.kernels.append(rows, (ring, step.write.window))
+            return Window(ring, step.window_base, ring.page_rows, tokens)
+        store = RowStore.empty(ring.format, scratch.rows, ring.page_rows, self._pools.device)
+        self.kernels.append(rows, (store, step.write.window))
+        self.kernels.copy_rows(ring, store, *scratch.restore)
+        self.kernels.copy_rows(store, ring, *scratch.save)
+        return Window(store, step.window_base, NO_RING, tokens)
+
+    def select_top_k(self, step: Step, queries: Tensor, weights: Tensor) -> Selection:
+        """Selects the rows whose keys score best: the sum over heads of weight x max(0, query . key).
+
+        `queries` is [tokens, heads, key elements] and `weights` [tokens, heads].
+        """
+        step.check(self._pools)
+        pools, ratio = self._pools, self.layout.ratio
+        keys = PagedRows(self._keys, pools.tables.on_device.blocks, ratio)
+        heads = queries.shape[1] if queries.dim() == 3 else 1
+        self._check(queries, "queries", step.shape.tokens, heads, keys.store.format.elements)
+        self._check(weights, "weights", step.shape.tokens, heads)
+        # With nothing to resolve, top-k translates its result on the way out.
+        table = None if pools.geometry.offloads else pools.tables.on_device.resident
+        found, piece = [], max(_MAX_SCORES // step.history_rows, 1)
+        for first in range(0, step.shape.tokens, piece):
+            part = slice(first, first + piece)
+            tokens = step.tokens.cut(part)
+            scores = self.kernels.scores(queries[part], weights[part], keys, tokens, step.history_rows)
+            found.append(self.kernels.top_k(scores, tokens, ratio, pools.geometry.layout.top_k, table))
+        entries = found[0] if len(found) == 1 else torch.cat(found)
+        return (
+            self.select(step, entries) if table is None else Selection(step, self.layout.index, entries, True)
+        )
+
+    def select(self, step: Step, rows: Tensor) -> Selection:
+        """Selects `rows`, int32 [tokens, top-k], for the whole group; a decode step fetches its misses here.
+
+        A negative entry is no row, and neither is one that its token cannot see yet.
+        """
+        step.check(self._pools)
+        pools, group, ratio = self._pools, self.layout.index, self.layout.ratio
+        self._has(self.layout.selects or None, "selection of its own")
+        self._check(rows, "selected rows", step.shape.tokens, pools.geometry.layout.top_k)
+        if rows.dtype != torch.int32:
+            raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
+        if step.is_decode and self._host:
+            mode = ResolveMode(ratio, step.shape.queries, reading=True)
+            slots, *fetch = self.kernels.resolve(
+                rows.contiguous(), step.segments, pools.tables.on_device, self._hot, mode
+            )
+            self.kernels.copy_rows(pools.host.stores[group], pools.stores[group], *fetch)
+            return Selection(step, group, slots[0], True)
+        rows = torch.where(rows < ((step.positions + 1) // ratio)[:, None], rows, -1).contiguous()
+        if step.is_decode:
+            rows = translate(pools.tables.on_device.resident, step.tokens.line, rows)
+        return Selection(step, group, rows, step.is_decode)
+
+    def read(self, selection: Selection) -> Iterator[Part]:
+        """This layer's selected rows on the device: in one part for a decode step, else maybe in several.
+
+        Use each part before taking the next, which may overwrite it.
+        """
+        step, group, entries, resolved = selection
+        step.check(self._pools)
+        if self._pages is None or group != self.layout.group:
+            raise RequestError(f"layer {self.layout.index} does not share the selection of layer {group}")
+        if not resolved:
+            return stage(self._pools, step, entries, self._pages, self._host)
+        cuts = [chunk.tokens for chunk in step.staging.chunks] if step.staging else [slice(0, len(entries))]
+        return iter([Part(tokens, self._pages, entries[tokens]) for tokens in cuts])
+
+    def gather(self, selection: Selection) -> Tensor:
+        """The selected rows as float32 [tokens, top-k, elements], with zeros for none."""
+        return torch.cat([codec.gather(part.store, part.slots) for part in self.read(selection)])
+
+    @property
+    def _keys(self) -> RowStore:
+        return self._has(self._blocks if self.layout.selects else None, "indexer keys")
+
+    def _has(self, cache: T | None, name: str) -> T:
+        if cache is None:
+            raise RequestError(f"layer {self.layout.index} has no {name}")
+        return cache
+
+    def _check(self, tensor: Tensor, name: str, *shape: int) -> None:
+        if tensor.shape != shape or tensor.device != self._pools.device:
+            raise LayoutError(
+                f"{name} must be {[*shape]} on {self._pools.device}, not {[*tensor.shape]} on {tensor.device}"
+            )

@@ -1,0 +1,58 @@
+"""The GPU state of fixed size that every admitted request has: its *line* in each of these tensors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hisparse.cache.geometry import ROLLBACK_TOKENS, Geometry
+from hisparse.cache.step import step_words
+from hisparse.kernels.resolve import COUNTERS
+from hisparse.layout.layout import CompressorLayout
+from hisparse.units import round_up
+
+ALIGNMENT = 256
+
+
+class Carver:
+    """Cuts aligned tensors from the front of one allocation. Over a meta tensor it only counts."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+        self._offset = 0
+        self.tensors = 0
+        self.payload_bytes = 0
+
+    def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        tensor = self._memory[self._offset : self._offset + size].view(dtype).view(shape)
+        self._offset += round_up(size, ALIGNMENT)
+        self.tensors += 1
+        self.payload_bytes += size
+        return tensor
+
+
+class Lines:
+    """Every tensor here is proportional to `count`, which lets `sizing` price one request."""
+
+    def __init__(self, geometry: Geometry, count: int, carver: Carver) -> None:
+        layout = geometry.layout
+        groups = len(layout.groups)
+        hot_groups = groups if geometry.offloads else 0
+
+        def ring(compressor: CompressorLayout) -> Tensor:
+            return carver.take(
+                torch.float32, count, compressor.span_tokens + ROLLBACK_TOKENS, compressor.width
+            )
+
+        self.tables = carver.take(torch.int32, count * (3 * geometry.table_pages + geometry.hot_pages))
+        self.position_of = carver.take(torch.int32, hot_groups, count, geometry.hot_rows)
+        self.age = carver.take(torch.int16, hot_groups, count, geometry.hot_rows)
+        self.counters = carver.take(torch.int64, hot_groups, count, len(COUNTERS))
+        self.step = carver.take(torch.int32, count * step_words(geometry))
+        window_bytes = layout.row_format.page_bytes(geometry.window_ring) if layout.window_tokens else 0
+        self.windows = carver.take(torch.uint8, len(layout.layers), count, window_bytes)
+        self.rings = {layer.index: ring(layer.compressor) for layer in layout.layers if layer.compressor}
+        self.key_rings = {
+            layer.index: ring(layer.key_compressor) for layer in layout.layers if layer.key_compressor
+        }

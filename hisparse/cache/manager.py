@@ -1,0 +1,177 @@
+"""The KV manager: the life of a request in the cache."""
+
+from collections.abc import Hashable, Mapping
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+
+from hisparse.cache.geometry import ROLLBACK_TOKENS, Geometry
+from hisparse.cache.layer import LayerCache
+from hisparse.cache.pools import Pools
+from hisparse.cache.residency import Request, Residency
+from hisparse.cache.settings import CacheSettings
+from hisparse.cache.sizing import Sizing
+from hisparse.cache.stats import CacheStats, PoolUsage, ReadCounts
+from hisparse.cache.step import Step
+from hisparse.cache.stepper import Stepper
+from hisparse.errors import RequestError
+from hisparse.kernels.backend import Kernels, choose_device, kernels_for
+from hisparse.layout.layout import Layout
+
+
+class KVManager:
+    """Keeps requests' rows in resident pages, hot buffers and a pinned host pool.
+
+    All memory is allocated here. Call it from one thread, on one CUDA stream. A call that raises has
+    changed nothing. `device` defaults to the current GPU, or to the CPU if there is none.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        settings: CacheSettings,
+        device: torch.device | str | None = None,
+        kernels: Kernels | None = None,
+    ) -> None:
+        self.layout, self.settings = layout, settings
+        self.device = choose_device(device)
+        self._pools = Pools(
+            Sizing.of(Geometry.of(layout, settings)), self.device, kernels or kernels_for(self.device)
+        )
+        self._residency = Residency(self._pools)
+        self._stepper = Stepper(self._pools)
+        self._layers = {layer.index: LayerCache(self._pools, layer) for layer in layout.layers}
+        self._has_rings = bool(layout.window_tokens or self._pools.lines.rings)
+        self._requests: dict[Hashable, Request] = {}
+        self._step: Step | None = None
+        self._closed = False
+
+    @property
+    def gpu_bytes(self) -> int:
+        """All that the cache has allocated on its device."""
+        return len(self._pools.memory)
+
+    def layer(self, index: int) -> LayerCache:
+        """The caches of a layer, by its number in the whole model."""
+        if index not in self._layers:
+            raise RequestError(f"layer {index} is not in this cache's layout")
+        return self._layers[index]
+
+    def admit(self, request_id: Hashable, max_tokens: int) -> None:
+        """Reserves every pool up to the request's last token, spilling others' pages if need be.
+
+        Raises CapacityError, which names the pool, if the request does not fit.
+        """
+        self._check_open()
+        if request_id in self._requests:
+            raise RequestError(f"request {request_id!r} is already admitted")
+        _check_count("max_tokens", max_tokens, 1, self.settings.max_tokens)
+        self._requests[request_id] = self._residency.admit(int(max_tokens))
+        self._end_step()
+
+    def begin_step(self, tokens: Mapping[Any, int], pad_to: int | None = None) -> Step:
+        """Extends each request by its number of new tokens, for the layers to write and read.
+
+        `pad_to` pads a decode batch to that many requests, so that it fits a captured graph.
+        """
+        self._check_open()
+        requests = [self._request(request_id) for request_id in tokens]
+        for (request_id, count), request in zip(tokens.items(), requests, strict=True):
+            if not (type(count) is int and 0 < count <= request.max_tokens - request.tokens):
+                if request.tokens == request.max_tokens:
+                    raise RequestError(
+                        f"request {request_id!r} has all the {request.tokens} tokens it was admitted for"
+                    )
+                _check_count(
+                    f"the new tokens of request {request_id!r}", count, 1, request.max_tokens - request.tokens
+                )
+        if pad_to is not None:
+            _check_count("pad_to", pad_to, max(len(requests), 1), self.settings.max_requests)
+        elif not requests:
+            raise RequestError("a step needs a request, or pad_to")
+        counts = [int(count) for count in tokens.values()]
+        self._end_step()
+        self._residency.promote()
+        self._pools.tables.flush()
+        self._step = self._stepper.build(requests, counts, pad_to)
+        for request, count in zip(requests, counts, strict=True):
+            request.tokens += count
+            if self._has_rings:
+                request.oldest_rollback = max(request.oldest_rollback, request.tokens - ROLLBACK_TOKENS)
+        return self._step
+
+    def rollback(self, request_id: Hashable, tokens: int) -> None:
+        """Takes back a request's last tokens, such as rejected drafts.
+
+        A model with a window can go back 8 tokens from the furthest point that the request has reached.
+        """
+        request, ratio = self._request(request_id), self.layout.ratio
+        _check_count("the tokens to roll back", tokens, 0, request.tokens - request.oldest_rollback)
+        self._end_step()
+        rows_before = request.tokens // ratio
+        request.tokens -= int(tokens)
+        if request.has_hot_buffer and request.tokens // ratio < rows_before:
+            positions = self._pools.hot.position_of[:, request.line]
+            positions.masked_fill_(positions >= request.tokens // ratio, -1)
+
+    def release(self, request_id: Hashable) -> None:
+        """Frees all that a request holds. Releasing one that is not admitted does nothing."""
+        if request := self._requests.pop(request_id, None):
+            self._end_step()
+            self._residency.release(request)
+
+    def length(self, request_id: Hashable) -> int:
+        """The request's tokens so far, those of the current step included."""
+        return self._request(request_id).tokens
+
+    def stats(self) -> CacheStats:
+        """Pool use and read counts. This is the one call that waits for the device."""
+        pools, residency = self._pools, self._residency
+        arena, page = pools.arena, pools.geometry.host_page_bytes
+        host_used = (pools.host.pages - pools.host.free_pages) * page
+        counts = pools.hot.counters.sum(1).tolist()
+        return CacheStats(
+            pools={
+                "gpu": PoolUsage(
+                    arena.capacity_bytes, residency.reserved_bytes, arena.capacity_bytes - arena.free_bytes
+                ),
+                "host": PoolUsage(pools.host.pages * page, host_used, host_used),
+                "requests": PoolUsage(self.settings.max_requests, len(self._requests), len(self._requests)),
+            },
+            reads={group: ReadCounts(*row) for group, row in zip(self.layout.groups, counts, strict=False)},
+            spilled_pages=residency.spilled_pages,
+            promoted_pages=residency.promoted_pages,
+        )
+
+    def close(self) -> None:
+        """Waits for the device and unpins the host pool. The memory goes with the last reference."""
+        self._end_step()
+        self._closed = True
+        self._pools.host.memory.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self, request_id: Hashable) -> Request:
+        if request_id not in self._requests:
+            raise RequestError(f"request {request_id!r} is not admitted")
+        return self._requests[request_id]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RequestError("the cache is closed")
+
+    def _end_step(self) -> None:
+        """Pages may move now, which would leave the step's slots pointing at other rows."""
+        if self._step:
+            self._step.owner = None
+        self._step = None
+
+
+def _check_count(name: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise RequestError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")

@@ -1,0 +1,109 @@
+"""Gets memory from the system: GPU memory, pinned host memory, and uploads that never wait."""
+
+import contextlib
+import mmap
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hisparse.errors import CapacityError
+from hisparse.units import GIB, format_bytes
+
+PIN_CHUNK_BYTES = 16 * GIB  # Drivers refuse very large single registrations.
+_PORTABLE_AND_MAPPED = 3
+
+
+def available_host_bytes(root: Path = Path("/")) -> int:
+    """What the system can give without swapping, within the container's limit."""
+    available = _read_counters(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for folder, limit, used, reclaimable in (
+        ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+        ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ):
+        with contextlib.suppress(OSError, ValueError):  # No such cgroup version, or the limit is "max".
+            free = int((root / folder / limit).read_text()) - int((root / folder / used).read_text())
+            available = min(
+                available, free + _read_counters(root / folder / "memory.stat").get(reclaimable, 0)
+            )
+    return available
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return available_host_bytes()
+    return (
+        torch.cuda.mem_get_info(device)[0]
+        + torch.cuda.memory_reserved(device)
+        - torch.cuda.memory_allocated(device)
+    )
+
+
+def require_memory(size: int, device: torch.device, what: str, pool: str) -> None:
+    if size > (available := available_bytes(device)):
+        where = "host" if device.type == "cpu" else "GPU"
+        message = (
+            f"{what} needs {format_bytes(size)}, but {format_bytes(available)} of {where} memory is available"
+        )
+        raise CapacityError(message, pool, permanent=True)
+
+
+def allocate_device(size: int, device: torch.device) -> Tensor:
+    require_memory(size, device, "the gpu pool", "gpu")
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError as error:
+        raise CapacityError(
+            f"the gpu pool of {format_bytes(size)} could not be allocated", "gpu", True
+        ) from error
+
+
+def upload(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:
+    """Copies an array to the device. Torch keeps the pinned source alive until the copy has run."""
+    source = torch.from_numpy(array)
+    if device.type == "cuda":
+        source = source.pin_memory()
+    if out is None:
+        return source.to(device, non_blocking=True, copy=True)
+    return out.copy_(source, non_blocking=True)
+
+
+class HostMemory:
+    """Host bytes that kernels on `device` read and write directly.
+
+    Registering huge pages is several times quicker than torch's pinned allocator, which also rounds
+    sizes up to a power of two.
+    """
+
+    def __init__(self, size: int, device: torch.device, chunk_bytes: int = PIN_CHUNK_BYTES) -> None:
+        require_memory(size, torch.device("cpu"), "the host pool", "host")
+        region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+            region.madvise(mmap.MADV_HUGEPAGE)
+        self.tensor = torch.frombuffer(region, dtype=torch.uint8)[:size]
+        pinned: list[Tensor] = []
+        self.close = weakref.finalize(self, _unpin, pinned, device)
+        if device.type == "cuda" and size:
+            for chunk in self.tensor.split(chunk_bytes):
+                if status := int(
+                    torch.cuda.cudart().cudaHostRegister(chunk.data_ptr(), len(chunk), _PORTABLE_AND_MAPPED)
+                ):
+                    self.close()
+                    message = (
+                        f"the host pool of {format_bytes(size)} could not be pinned (CUDA error {status})"
+                    )
+                    raise CapacityError(message, "host", permanent=True)
+                pinned.append(chunk)
+
+
+def _unpin(chunks: list[Tensor], device: torch.device) -> None:
+    if chunks:
+        torch.cuda.synchronize(device)  # Kernels may still be using the memory.
+    for chunk in chunks:
+        torch.cuda.cudart().cudaHostUnregister(chunk.data_ptr())
+
+
+def _read_counters(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

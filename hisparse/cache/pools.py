@@ -1,0 +1,43 @@
+"""All the memory of one cache."""
+
+import torch
+
+from hisparse.cache.arena import Arena
+from hisparse.cache.host import HostPool
+from hisparse.cache.lines import Carver, Lines
+from hisparse.cache.memory import allocate_device
+from hisparse.cache.sizing import Sizing
+from hisparse.cache.tables import Tables
+from hisparse.errors import ConfigError
+from hisparse.kernels.backend import Kernels
+from hisparse.kernels.resolve import HotState
+from hisparse.kernels.store import MAX_SLOTS, RowStore
+from hisparse.layout.layout import PAGE_ROWS
+
+
+class Pools:
+    """The GPU side is one allocation of exactly the budget: staging, the lines, then the arena."""
+
+    def __init__(self, sizing: Sizing, device: torch.device, kernels: Kernels) -> None:
+        geometry = self.geometry = sizing.geometry
+        layout, arena_bytes = geometry.layout, sizing.arena_bytes
+        smallest = min(geometry.block_bytes, geometry.page_bytes or geometry.block_bytes)
+        for name, pages in (("gpu_bytes", arena_bytes // smallest), ("host_bytes", sizing.host_pages)):
+            if pages * layout.page_tokens >= MAX_SLOTS:
+                raise ConfigError(f"{name} is too large: it holds more tokens than int32 slots can address")
+        self.device, self.kernels = device, kernels
+        self.memory = allocate_device(sizing.gpu_bytes, device)
+        self.host = HostPool(geometry, sizing.host_pages, device)
+        carver = Carver(self.memory)
+        staging = carver.take(torch.uint8, sizing.staging_pages, 1, layout.row_format.page_bytes(PAGE_ROWS))
+        self.staging = RowStore(staging, layout.row_format, PAGE_ROWS)
+        self.lines = Lines(geometry, geometry.settings.max_requests, carver)
+        self.tables = Tables(geometry, self.lines.tables)
+        self.arena = Arena(geometry, carver.take(torch.uint8, arena_bytes), self.tables)
+        self.stores = self.arena.group_stores()
+        self.hot = HotState(
+            self.arena.slot_of(len(self.lines.age)),
+            self.lines.position_of,
+            self.lines.age.zero_(),
+            self.lines.counters.zero_(),
+        )

@@ -1,0 +1,61 @@
+"""What a user chooses about a cache."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from hisparse.errors import ConfigError
+
+Offload = Literal["auto", "always", "never"]
+Policy = Literal["lru"]
+
+MAX_QUERIES = 8
+MAX_HOT_ROWS = 18432  # One program resolves a whole hot buffer. This is the default for 8 queries of 2,048.
+MAX_REQUESTS = 1 << 20
+
+
+class CacheSettings(Struct, frozen=True, kw_only=True):
+    """Sizes and modes of a `KVManager`.
+
+    max_requests: requests admitted at once.
+    max_tokens: the longest request, prompt and reply together.
+    offload: "auto" keeps pages on the GPU while there is room, "always" keeps none, "never" all.
+    gpu_bytes, host_bytes: all that the cache allocates there. The default is the least that holds
+        `max_requests` requests of `max_tokens`.
+    hot_rows: rows in a request's hot buffer, for each layer. Default: (`max_queries` + 1) x top-k.
+    max_queries: the most tokens of one request in a decode batch; above 1 for speculative decoding.
+    policy: which hot row is evicted.
+    staging_rows: size of the one buffer through which other batches read spilled rows.
+    promote_pages: about how many spilled pages a step may bring back under "auto".
+    """
+
+    max_requests: int
+    max_tokens: int
+    offload: Offload = "auto"
+    gpu_bytes: int | None = None
+    host_bytes: int | None = None
+    hot_rows: int | None = None
+    max_queries: int = 1
+    policy: Policy = "lru"
+    staging_rows: int | None = None
+    promote_pages: int = 32
+
+    def __post_init__(self) -> None:
+        for name, kind in (("offload", Offload), ("policy", Policy)):
+            if getattr(self, name) not in get_args(kind):
+                raise ConfigError(
+                    f"{name} must be one of {', '.join(get_args(kind))}, not {getattr(self, name)!r}"
+                )
+        for name, low, high, optional in (
+            ("max_requests", 1, MAX_REQUESTS, False),
+            ("max_tokens", 1, 1 << 24, False),
+            ("max_queries", 1, MAX_QUERIES, False),
+            ("promote_pages", 0, 1 << 20, False),
+            ("gpu_bytes", 0, 1 << 50, True),
+            ("host_bytes", 0, 1 << 50, True),
+            ("hot_rows", 1, MAX_HOT_ROWS, True),
+            ("staging_rows", 1, 1 << 22, True),
+        ):
+            value = getattr(self, name)
+            if not (value is None and optional) and not (isinstance(value, int) and low <= value <= high):
+                raise ConfigError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")

@@ -1,0 +1,99 @@
+"""One forward pass, as the layers see it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hisparse.cache.geometry import Geometry
+from hisparse.errors import RequestError
+from hisparse.kernels.batch import Segments, Tokens
+from hisparse.layout.layout import Layout
+from hisparse.units import ceil_div
+
+FIELD_WORDS = 4  # Each field of a step starts on a 16-byte boundary, so kernels compile only once.
+
+
+class StepShape(NamedTuple):
+    """Decode steps of one shape use the same buffers, so one CUDA graph serves them all."""
+
+    requests: int
+    tokens: int
+    queries: int  # The most tokens of any request.
+
+
+class WriteSlots(NamedTuple):
+    """Where each token's rows go, int32 [tokens] with -1 for nowhere."""
+
+    device: Tensor  # [groups, tokens]: a resident page or the hot buffer.
+    host: Tensor
+    blocks: dict[int, Tensor]  # By ratio.
+    window: Tensor
+
+
+class WindowScratch(NamedTuple):
+    """A chunk can be longer than the window's ring, so it attends over a scratch copy."""
+
+    rows: int
+    restore: tuple[Tensor, Tensor]  # Slots in the ring, and in the scratch.
+    save: tuple[Tensor, Tensor]  # Slots in the scratch, and in the ring.
+
+
+class Chunk(NamedTuple):
+    """Tokens whose selected rows fit the staging buffer together."""
+
+    tokens: slice
+    rows: int
+    spilled: bool
+
+
+class StagingPlan(NamedTuple):
+    chunks: list[Chunk]
+    base: Tensor  # [tokens]: the first staging slot of the token's rows.
+    by_position: Tensor  # [tokens]: a row goes to base + its position, not base + its column.
+
+
+@dataclass(eq=False)
+class Step:
+    """Returned by `KVManager.begin_step`, and valid until the manager's next call that changes anything.
+
+    Its tokens are those of its requests, in the order given, followed by any padding.
+    """
+
+    shape: StepShape
+    is_decode: bool
+    tokens: Tokens
+    segments: Segments
+    history_rows: int  # No token sees more offloadable rows. It is the same for all decode steps.
+    write: WriteSlots
+    window_base: Tensor
+    window_scratch: WindowScratch | None
+    staging: StagingPlan | None
+    owner: object | None
+
+    @property
+    def positions(self) -> Tensor:
+        """int32 [tokens], -1 for padding."""
+        return self.tokens.position
+
+    def check(self, owner: object) -> None:
+        if self.owner is not owner:
+            raise RequestError(
+                "this step is over, or is another cache's: call begin_step after any other change"
+            )
+
+
+def block_ratios(layout: Layout) -> list[int]:
+    return sorted({layer.ratio for layer in layout.layers if layer.ratio})
+
+
+def step_words(geometry: Geometry) -> int:
+    """int32 words of the fixed decode buffer for each request, alignment included."""
+    # Per token: `Tokens`, two window fields, slots of three tables and the blocks before and after
+    # compression, and a device slot for each group.
+    token_fields = (
+        len(Tokens._fields) + 2 + 2 * (3 + len(block_ratios(geometry.layout))) + len(geometry.layout.groups)
+    )
+    return FIELD_WORDS * (
+        len(Segments._fields) + token_fields * ceil_div(geometry.settings.max_queries, FIELD_WORDS)
+    )

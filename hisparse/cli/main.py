@@ -1,0 +1,33 @@
+"""The entry point. Bad input ends in one line on standard error and a non-zero exit."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+import typer
+
+from hisparse.cli.demo import demo
+from hisparse.cli.output import print_error
+from hisparse.cli.plan import plan
+from hisparse.cli.replay import replay
+from hisparse.errors import HisparseError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    app = typer.Typer(help="Hierarchical sparse KV offload.", add_completion=False)
+    for command in (demo, plan, replay):
+        app.command()(command)
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        return typer.main.get_command(app).main(words, "hisparse", standalone_mode=False) or 0
+    except HisparseError as error:
+        print_error(str(error))
+    except torch.OutOfMemoryError as error:
+        print_error(f"the GPU is out of memory: {'. '.join(str(error).split('. ')[1:3])}")
+    except Exception as error:
+        # Usage errors are click's in some releases of typer and its own in others; all have this method.
+        if not hasattr(error, "format_message"):
+            raise
+        print_error(" ".join(error.format_message().split()))
+        return 2
+    return 1

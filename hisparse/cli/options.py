@@ -1,0 +1,44 @@
+"""Options that several commands share."""
+
+import math
+import re
+from typing import Annotated
+
+import typer
+
+from hisparse.layout.builder import KVFormat
+from hisparse.units import GIB
+
+MODEL_HELP = "A preset name, a config.json, a model folder or a hub name."
+
+
+def parse_tokens(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,12})([KM]?)", re.sub(r"[,_](?=[0-9]{3})", "", str(text).strip().upper()))
+    if not match or not int(match[1]):
+        raise typer.BadParameter(f"{text!r} is not a positive number of tokens, such as 131072 or 128K")
+    return int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]]
+
+
+def parse_gib(text: str) -> int:
+    """GiB, maybe a fraction, as bytes."""
+    try:
+        gib = float(text)
+    except ValueError:
+        gib = math.nan
+    if not 0 < gib <= 1 << 20:
+        raise typer.BadParameter(f"{text!r} is not a number of GiB above 0 and at most {1 << 20:,}")
+    return int(gib * GIB)
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Device = Annotated[str | None, typer.Option(help="cpu or cuda.", show_default="a GPU if there is one")]
+Format = Annotated[KVFormat, typer.Option(help="Format of the cached rows.")]
+HotRows = Annotated[
+    int | None, typer.Option(min=1, help="Hot-buffer rows per request and layer.", show_default="2 x top-k")
+]
+GpuBytes = Annotated[
+    int | None, typer.Option("--gpu-gib", parser=parse_gib, metavar="GIB", help="GPU memory for the cache.")
+]
+HostBytes = Annotated[
+    int | None, typer.Option("--host-gib", parser=parse_gib, metavar="GIB", help="Host memory for the cache.")
+]

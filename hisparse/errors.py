@@ -1,0 +1,36 @@
+"""The errors that hisparse raises for bad input. Each message is one line that names the cause."""
+
+
+class HisparseError(Exception):
+    """Base class. The command line prints these without a traceback."""
+
+
+class ConfigError(HisparseError, ValueError):
+    """A model config or a setting is unreadable, inconsistent or unsupported."""
+
+
+class LayoutError(HisparseError, ValueError):
+    """A tensor's shape, type or strides do not fit the layout."""
+
+
+class TraceError(HisparseError, ValueError):
+    """A trace file is unreadable or inconsistent."""
+
+
+class RequestError(HisparseError, ValueError):
+    """A call does not fit the state of a request or a step. Nothing was changed."""
+
+
+class CapacityError(HisparseError):
+    """A pool is too small. Nothing was changed.
+
+    `pool` is "gpu", "host" or "requests". `permanent` says that releasing requests would not help.
+    """
+
+    def __init__(self, message: str, pool: str, permanent: bool = False) -> None:
+        super().__init__(message)
+        self.pool = pool
+        self.permanent = permanent
+
+    def __reduce__(self) -> tuple[type, tuple[str, str, bool]]:
+        return type(self), (str(self), self.pool, self.permanent)

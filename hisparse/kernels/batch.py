@@ -1,0 +1,25 @@
+"""What kernels know of a batch."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Segments(NamedTuple):
+    """A batch by request, int32 [requests] each. A padding row has no tokens."""
+
+    line: Tensor  # The request's line in every per-request table.
+    first_token: Tensor  # Index of its first token in the batch.
+    tokens: Tensor
+    start: Tensor  # Position of its first token.
+
+
+class Tokens(NamedTuple):
+    """A batch by token, int32 [tokens] each. A padding token has position -1 and line 0."""
+
+    line: Tensor
+    position: Tensor
+    start: Tensor  # Position of the first token of its request in this batch.
+
+    def cut(self, tokens: slice) -> "Tokens":
+        return Tokens(*(column[tokens] for column in self))

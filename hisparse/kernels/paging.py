@@ -1,0 +1,32 @@
+"""Page-table translation, in torch and inside kernels."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hisparse.kernels.store import RowStore
+from hisparse.layout.layout import PAGE_ROWS
+
+
+class PagedRows(NamedTuple):
+    """Each request's history in a store: a token at position p sees the first (p + 1) div `ratio` rows."""
+
+    store: RowStore
+    table: Tensor  # Contiguous int32 [lines, pages].
+    ratio: int
+
+
+def translate(table: Tensor, line: Tensor, rows: Tensor, page_rows: int = PAGE_ROWS) -> Tensor:
+    """Slots of `rows` [n, k], each through its `line` [n] of the table; -1 where row or page is -1."""
+    page = table[line[:, None], rows.clamp_min(0) // page_rows]
+    return torch.where((rows >= 0) & (page >= 0), page * page_rows + rows % page_rows, -1)
+
+
+@triton.jit
+def load_slots(pages: tl.tensor, rows: tl.tensor, mask: tl.tensor, page_rows: tl.constexpr) -> tl.tensor:
+    """`translate` in a kernel, through one line of a table; -1 where masked."""
+    page = tl.load(pages + rows // page_rows, mask, -1)
+    return tl.where(page >= 0, page * page_rows + rows % page_rows, -1)

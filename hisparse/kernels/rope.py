@@ -1,0 +1,110 @@
+"""RMS normalisation and rotary embedding of adjacent pairs in a vector's last elements, in one pass."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hisparse.units import ceil_div, next_power_of_two
+
+
+class Norm(NamedTuple):
+    eps: float
+    weight: Tensor | None = None
+
+
+@triton.jit
+def rotate(
+    values: tl.tensor, angles: tl.tensor, ELEMENTS: tl.constexpr, PAIRS: tl.constexpr, sign: tl.constexpr
+) -> tl.tensor:
+    """Rotates float32 [vectors, block]. `angles` points at one position's PAIRS x (cos, sin)."""
+    vectors: tl.constexpr = values.shape[0]
+    half: tl.constexpr = values.shape[1] // 2
+    even, odd = tl.split(tl.reshape(values, (vectors, half, 2)))
+    pair = tl.arange(0, half)[None, :] - (ELEMENTS // 2 - PAIRS)
+    rotated = (pair >= 0) & (pair < PAIRS)
+    cos = tl.load(angles + pair * 2, rotated, 1.0)
+    sin = tl.load(angles + pair * 2 + 1, rotated, 0.0) * sign
+    return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), values.shape)
+
+
+@triton.jit
+def normalise(values: tl.tensor, eps: float, weight: tl.tensor, ELEMENTS: tl.constexpr) -> tl.tensor:
+    """RMS-normalises float32 [vectors, block] whose padding is zero."""
+    values *= tl.rsqrt(tl.sum(values * values, 1) / ELEMENTS + eps)[:, None]
+    if weight is not None:
+        element = tl.arange(0, values.shape[1])[None, :]
+        values *= tl.load(weight + element, element < ELEMENTS, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _rope_kernel(
+    vectors: tl.tensor,
+    token_stride: int,
+    positions: tl.tensor,
+    table: tl.tensor,
+    eps: float,
+    weight: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    SIGN: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    element = tl.arange(0, BLOCK)[None, :]
+    inside = (head < HEADS) & (element < ELEMENTS)
+    values = tl.load(vectors + token * token_stride + head * ELEMENTS + element, inside, 0.0).to(tl.float32)
+    if eps is not None:
+        values = normalise(values, eps, weight, ELEMENTS)
+    angles = table + tl.maximum(tl.load(positions + token), 0).to(tl.int64) * (2 * PAIRS)
+    values = rotate(values, angles, ELEMENTS, PAIRS, SIGN)
+    tl.store(out + (token * HEADS + head) * ELEMENTS + element, values, inside)
+
+
+def rope_triton(
+    vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | None = None, inverse: bool = False
+) -> Tensor:
+    """Normalises and rotates [tokens, heads, elements]. `table` is float32 [positions, pairs, (cos, sin)]."""
+    tokens, heads, elements = vectors.shape
+    if not vectors[0].is_contiguous():
+        vectors = vectors.contiguous()
+    out = vectors.new_empty(vectors.shape)
+    head_block = min(next_power_of_two(heads), 8)
+    _rope_kernel[tokens, ceil_div(heads, head_block)](
+        vectors,
+        vectors.stride(0),
+        positions,
+        table,
+        *(norm or (None, None)),
+        out,
+        HEADS=heads,
+        ELEMENTS=elements,
+        PAIRS=table.shape[1],
+        SIGN=-1 if inverse else 1,
+        HEAD_BLOCK=head_block,
+        BLOCK=next_power_of_two(elements),
+    )
+    return out
+
+
+def rope_torch(
+    vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | None = None, inverse: bool = False
+) -> Tensor:
+    values = vectors.float()
+    if norm:
+        values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + norm.eps)
+        if norm.weight is not None:
+            values = values * norm.weight
+    cos, sin = table[positions.clamp_min(0), None].unbind(-1)
+    sin = -sin if inverse else sin
+    start = values.shape[-1] - 2 * table.shape[1]
+    even, odd = values[..., start::2], values[..., start + 1 :: 2]
+    rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+    return torch.cat([values[..., :start], rotated], -1).to(vectors.dtype)

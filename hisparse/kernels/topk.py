@@ -1,0 +1,162 @@
+"""Exact top-k of each token's scores.
+
+The kernel reads the scores twice. The first pass folds them into a few thousand maxima, whose k-th
+largest is a lower bound on the k-th score. The second keeps the scores that reach the bound, usually
+under 2k of them, and the exact choice is made among those.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hisparse.kernels.batch import Tokens
+from hisparse.kernels.paging import load_slots, translate
+from hisparse.layout.layout import PAGE_ROWS
+from hisparse.units import next_power_of_two
+
+_LOWEST = tl.constexpr(-(1 << 31))
+_PAGE = tl.constexpr(PAGE_ROWS)
+
+
+@triton.jit
+def _load_keys(scores: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Scores as int32 of the same order. Both zeros are equal, and NaN counts as minus infinity."""
+    score = tl.load(scores + index, mask, 0.0)
+    bits = tl.where(score == score, score, float("-inf")).to(tl.int32, bitcast=True)
+    return tl.where(mask, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _LOWEST)
+
+
+@triton.jit
+def _load_candidates(
+    scores: tl.tensor, candidates: tl.tensor, place: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    index = tl.load(candidates + place, place < count, 0)
+    return index, _load_keys(scores, index, place < count)
+
+
+@triton.jit
+def _count_from(
+    bound: tl.tensor, keys: tl.tensor, scores: tl.tensor, candidates: tl.tensor, count: tl.tensor
+) -> tl.tensor:
+    """How many candidates reach `bound`. The first of them are at hand in `keys`."""
+    reached = (keys >= bound).to(tl.int32)
+    for first in range(keys.shape[0], count, keys.shape[0]):
+        _, more = _load_candidates(scores, candidates, first + tl.arange(0, keys.shape[0]), count)
+        reached += (more >= bound).to(tl.int32)
+    return tl.sum(reached)
+
+
+@triton.jit
+def _bisect(
+    keys: tl.tensor,
+    scores: tl.tensor,
+    candidates: tl.tensor,
+    count: tl.tensor,
+    K: tl.constexpr,
+    slack: tl.constexpr,
+) -> tl.tensor:
+    """A bound that K to K + `slack` candidates reach or, if ties allow none, the K-th largest."""
+    bound = tl.full((), _LOWEST, tl.int32)
+    bit = 31
+    while bit >= 0:
+        trial = bound ^ (1 << bit)
+        reached = _count_from(trial, keys, scores, candidates, count)
+        bound = tl.where(reached >= K, trial, bound)
+        bit = tl.where((reached >= K) & (reached <= K + slack), -1, bit - 1)
+    return bound
+
+
+@triton.jit
+def _emit(out: tl.tensor, index: tl.tensor, mask: tl.tensor, pages: tl.tensor, present: tl.tensor) -> None:
+    if pages is not None:
+        index = load_slots(pages, index, mask & present, _PAGE)
+    tl.store(out, tl.where(present, index, -1), mask)
+
+
+@triton.jit(do_not_specialize=["width"])
+def _top_k_kernel(
+    all_scores: tl.tensor,
+    tokens: Tokens,
+    table: tl.tensor,
+    all_candidates: tl.tensor,
+    all_out: tl.tensor,
+    width: int,
+    table_pages: int,
+    RATIO: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FOLD: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    scores, candidates, out = all_scores + token * width, all_candidates + token * width, all_out + token * K
+    length = tl.minimum((tl.load(tokens.position + token) + 1) // RATIO, width)
+    pages = None
+    if table is not None:
+        pages = table + tl.load(tokens.line + token).to(tl.int64) * table_pages
+    lane = tl.arange(0, BLOCK)
+    if length <= K:
+        _emit(out + lane, lane, lane < K, pages, lane < length)
+    else:
+        wide = tl.arange(0, FOLD * BLOCK)
+        maxima = tl.full((FOLD * BLOCK,), _LOWEST, tl.int32)
+        for first in range(0, length, FOLD * BLOCK):
+            maxima = tl.maximum(maxima, _load_keys(scores, first + wide, first + wide < length))
+        bound = _bisect(maxima, scores, candidates, 0, K, K // 4)
+        count = 0
+        for first in range(0, length, FOLD * BLOCK):
+            inside = first + wide < length
+            kept = inside & (_load_keys(scores, first + wide, inside) >= bound)
+            tl.store(candidates + count + tl.cumsum(kept.to(tl.int32), 0) - 1, first + wide, kept)
+            count += tl.sum(kept.to(tl.int32))
+        tl.debug_barrier()
+        _, keys = _load_candidates(scores, candidates, lane, count)
+        threshold = _bisect(keys, scores, candidates, count, K, 0)
+        ties = K - _count_from(threshold + 1, keys, scores, candidates, count)
+        written = 0
+        for first in range(0, count, BLOCK):
+            index, more = _load_candidates(scores, candidates, first + lane, count)
+            tied = more == threshold
+            chosen = (more > threshold) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties))
+            _emit(out + written + tl.cumsum(chosen.to(tl.int32), 0) - 1, index, chosen, pages, chosen)
+            written += tl.sum(chosen.to(tl.int32))
+            ties = tl.maximum(ties - tl.sum(tied.to(tl.int32)), 0)
+
+
+def top_k_triton(scores: Tensor, tokens: Tokens, ratio: int, k: int, table: Tensor | None = None) -> Tensor:
+    """The k best visible rows of contiguous float32 `scores` [tokens, width], as int32 [tokens, k].
+
+    Rows come in ascending order, then -1; ties go to the lowest row. With a page `table` [lines, pages]
+    the result holds the rows' slots.
+    """
+    out = scores.new_empty((len(scores), k), dtype=torch.int32)
+    block = max(next_power_of_two(2 * k), 128)
+    _top_k_kernel[(len(scores),)](
+        scores,
+        tokens,
+        table,
+        torch.empty_like(scores, dtype=torch.int32),
+        out,
+        scores.shape[1],
+        0 if table is None else table.shape[1],
+        RATIO=ratio,
+        K=k,
+        BLOCK=block,
+        FOLD=4 if block <= 2048 else 1,
+        num_warps=8,
+    )
+    return out
+
+
+def top_k_torch(scores: Tensor, tokens: Tokens, ratio: int, k: int, table: Tensor | None = None) -> Tensor:
+    scores = scores[:, : (int(tokens.position.max()) + 1) // ratio]
+    width = scores.shape[1]
+    row = torch.arange(width, device=scores.device)
+    visible = row < ((tokens.position + 1) // ratio)[:, None]
+    bits = torch.where(visible & (scores == scores), scores, -torch.inf).view(torch.int32).long()
+    # With the row in its low half, no two keys tie.
+    keys = (torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits) << 32) - row
+    best = keys.topk(min(k, width), sorted=False).indices.sort().values
+    rows = torch.where(visible.gather(1, best), best, -1).int()
+    rows = torch.nn.functional.pad(rows, (0, k - rows.shape[1]), value=-1)
+    return rows if table is None else translate(table, tokens.line, rows)

@@ -1,0 +1,1 @@
+"""From a model config to a layout: which caches each layer has, and where their bytes lie."""

@@ -1,0 +1,115 @@
+"""A model config in one vocabulary, whichever key dialect its file has."""
+
+import os
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from hisparse.errors import ConfigError
+from hisparse.layout.source import find_config, read_json_object
+
+T = TypeVar("T")
+Size = Annotated[int, Meta(ge=1, le=1 << 20)]
+LayerCount = Annotated[int, Meta(ge=1, le=1024)]
+
+PRESET_VERSION = 1
+V4 = "deepseek_v4"
+_TOKEN_SPARSE = ("deepseek_v32", "glm_moe_dsa")
+_SUPPORTED = "DeepSeek-V4, DeepSeek-V3.2 and GLM-5"
+
+# The keys of DeepSeek's inference programs, and their published names.
+_ALIASES = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "rope_head_dim": "qk_rope_head_dim",
+    "window_size": "sliding_window",
+    "norm_eps": "rms_norm_eps",
+    "n_hash_layers": "num_hash_layers",
+    "moe_inter_dim": "moe_intermediate_size",
+    "n_activated_experts": "num_experts_per_tok",
+    "score_func": "scoring_func",
+    "route_scale": "routed_scaling_factor",
+}
+
+
+class ModelConfig(Struct, frozen=True):
+    """A config under the published key names. `name` is what the user called the model."""
+
+    name: str
+    values: dict[str, Any]
+
+    def parse(self, fields: type[T]) -> T:
+        """The values that a struct declares, checked against its types and bounds."""
+        try:
+            return msgspec.convert(self.values, fields, strict=False)
+        except msgspec.ValidationError as error:
+            raise self.error(str(error).replace("`$.", "`")) from error
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(f"{self.name}: {message}")
+
+    def replace(self, **values: Any) -> "ModelConfig":
+        return ModelConfig(self.name, self.values | values)
+
+
+class _TransformersV4(Struct, frozen=True):
+    """What transformers saves in place of `compress_ratios` and `qk_rope_head_dim`."""
+
+    head_dim: Size
+    layer_types: list[str] | None = None
+    compress_rates: dict[str, int] = {}
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] | None = None
+
+
+def load_config(model: str | os.PathLike[str]) -> ModelConfig:
+    """Reads the config of a preset, a config.json, a model folder or a hub name."""
+    name = os.fspath(model)
+    return normalise(name, read_json_object(find_config(name)))
+
+
+def normalise(name: str, raw: dict[str, Any]) -> ModelConfig:
+    values = {key: value for key, value in raw.items() if value is not None}
+    for alias, published in _ALIASES.items():
+        if alias in values:
+            values.setdefault(published, values[alias])
+    config = ModelConfig(name, values)
+    if (version := values.get("hisparse_preset", PRESET_VERSION)) != PRESET_VERSION:
+        raise config.error(
+            f"preset version {version!r} is not supported; this release reads {PRESET_VERSION}"
+        )
+    config = config.replace(model_type=_model_type(config))
+    return _with_published_v4_keys(config) if config.values["model_type"] == V4 else config
+
+
+def _model_type(config: ModelConfig) -> str:
+    values = config.values
+    declared = values.get("model_type")
+    if str(declared).startswith("deepseek_v41") or "kv_source_layer_ids" in values:
+        raise config.error("DeepSeek-V4.1 is not supported: its layers share rows")
+    if declared == V4 or declared in _TOKEN_SPARSE:
+        return str(declared)
+    if declared is not None:
+        raise config.error(f"model_type {declared!r} is not supported; hisparse knows {_SUPPORTED}")
+    # DeepSeek's inference configs declare no type.
+    if "compress_ratios" in values:
+        return V4
+    if "kv_lora_rank" in values and "index_topk" in values:
+        return _TOKEN_SPARSE[0]
+    raise config.error(f"no model_type, and its keys are not those of {_SUPPORTED}")
+
+
+def _with_published_v4_keys(config: ModelConfig) -> ModelConfig:
+    saved = config.parse(_TransformersV4)
+    if "qk_rope_head_dim" not in config.values and saved.partial_rotary_factor:
+        config = config.replace(qk_rope_head_dim=int(saved.head_dim * saved.partial_rotary_factor))
+    if saved.layer_types is None:
+        return config
+    rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+    if changed := {kind: rate for kind, rate in saved.compress_rates.items() if rates.get(kind) != rate}:
+        raise config.error(f"compress_rates {changed} is not supported; the rates must be 4 and 128")
+    rates["sliding_attention"] = 0
+    if unknown := set(saved.layer_types) - set(rates):
+        raise config.error(f"layer_types has the unknown entry {min(unknown)!r}")
+    return config.replace(compress_ratios=[rates[kind] for kind in saved.layer_types])

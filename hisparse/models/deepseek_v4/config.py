@@ -1,0 +1,81 @@
+"""The dimensions of V4's attention layers."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from hisparse.layout.config import V4, ModelConfig, Size
+
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Base = Annotated[float, Meta(gt=1, le=1e30)]
+
+
+class Yarn(Struct, frozen=True):
+    factor: Positive
+    original_max_position_embeddings: Annotated[int, Meta(ge=1)]
+    beta_fast: Positive = 32
+    beta_slow: Positive = 1
+    attention_factor: Annotated[float, Meta(ge=1, le=1)] = 1  # V4 does not scale the amplitude.
+
+
+class AttentionConfig(Struct, frozen=True):
+    hidden_size: Size
+    num_attention_heads: Size
+    head_dim: Size
+    qk_rope_head_dim: Size
+    q_lora_rank: Size
+    o_groups: Size
+    o_lora_rank: Size
+    index_n_heads: Annotated[int, Meta(ge=1, le=256)]
+    index_head_dim: Size
+    rope_theta: Base = 10_000
+    compress_rope_theta: Base = 160_000
+    rope_scaling: Yarn | None = None  # It applies to the layers with a compressor only.
+    rms_norm_eps: Positive = 1e-6
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "AttentionConfig":
+        if config.values["model_type"] != V4:
+            raise config.error("only DeepSeek-V4 can be run; other models have a layout but no layers")
+        self = config.replace(**_rope_values(config)).parse(cls)
+        if self.num_attention_heads * self.head_dim % self.o_groups:
+            raise config.error("o_groups must divide num_attention_heads x head_dim")
+        if self.head_dim % 2 or self.index_head_dim % 2 or self.qk_rope_head_dim % 2:
+            raise config.error("head_dim, index_head_dim and qk_rope_head_dim must be even")
+        if self.qk_rope_head_dim > self.index_head_dim:
+            raise config.error("qk_rope_head_dim must not exceed index_head_dim")
+        return self
+
+
+class _RopeKeys(Struct, frozen=True):
+    rope_scaling: dict[str, Any] | None = None  # published
+    rope_parameters: dict[str, Any] = {}  # transformers
+    original_seq_len: int = 0  # DeepSeek's inference config, with the next three
+    rope_factor: float = 1
+    beta_fast: float = 32
+    beta_slow: float = 1
+
+
+def _rope_values(config: ModelConfig) -> dict[str, Any]:
+    """The RoPE keys in their published form."""
+    keys, values = config.parse(_RopeKeys), {}
+    scaling = keys.rope_scaling or keys.rope_parameters
+    main, compress = keys.rope_parameters.get("main"), keys.rope_parameters.get("compress")
+    if isinstance(main, dict) and isinstance(compress, dict):
+        if main.get("rope_type", "default") != "default":
+            raise config.error("scaled RoPE is not supported for layers without a compressor")
+        thetas = {"rope_theta": main.get("rope_theta"), "compress_rope_theta": compress.get("rope_theta")}
+        values, scaling = {key: theta for key, theta in thetas.items() if theta is not None}, compress
+    elif not scaling and keys.original_seq_len > 0:
+        scaling = {
+            "type": "yarn",
+            "factor": keys.rope_factor,
+            "beta_fast": keys.beta_fast,
+            "beta_slow": keys.beta_slow,
+        }
+        scaling["original_max_position_embeddings"] = keys.original_seq_len
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind not in ("default", "yarn"):
+        raise config.error(f"RoPE type {kind!r} is not supported")
+    given = {key: value for key, value in scaling.items() if value is not None}
+    return values | {"rope_scaling": given if kind == "yarn" else None}
