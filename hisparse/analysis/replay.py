@@ -82,6 +82,7 @@ class _Writer:
         return step
 
 
+@torch.inference_mode()
 def replay(trace: Trace, layout: Layout, settings: ReplaySettings, track: Track = silent) -> ReplayResult:
     """Trace layer i selects for the model's i-th selection group."""
     steps = len(trace.rows)

@@ -13,7 +13,7 @@ Target = tuple[RowStore, Tensor]  # A store, and int32 [tokens]: each token's sl
 
 @triton.jit
 def _write_row(store: StoreArgument, slot: tl.tensor, values: tl.tensor) -> None:
-    format = store.format
+    format: tl.constexpr = store.format
     body, tail = locate(store, slot, 0)
     element = tl.arange(0, store.block)
     in_fp8 = element < format.fp8_elements
@@ -70,11 +70,12 @@ def append_triton(rows: Tensor, target: Target, mirror: Target | None = None) ->
 
 def append_torch(rows: Tensor, target: Target, mirror: Target | None = None) -> None:
     _check(rows, target)
-    stored = (target[1] >= 0) | (mirror[1] >= 0) if mirror else target[1] >= 0
-    packed = encode(rows[stored], target[0].format)[:, None]
-    for store, slots in (target, mirror) if mirror else (target,):
-        slots = slots[stored]
-        store.write(slots[slots >= 0], packed[slots >= 0])
+    stored = (target[1].maximum(mirror[1]) if mirror else target[1]).ge(0).nonzero()[:, 0]
+    if len(stored):
+        packed = encode(rows[stored], target[0].format)[:, None]
+        for store, slots in (target, mirror) if mirror else (target,):
+            slots = slots[stored]
+            store.write(slots[slots >= 0], packed[slots >= 0])
 
 
 def _check(rows: Tensor, target: Target) -> None:

@@ -49,7 +49,7 @@ class _Shape(NamedTuple):
 
 @triton.jit
 def _accumulate(
-    query: tl.tensor, rows: tl.tensor, present: tl.tensor, scale: float, state: tuple[tl.tensor, ...]
+    query: tl.tensor, rows: tl.tensor, present: tl.tensor, scale: float, state: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     maximum, total, output = state
     logits = tl.dot(query, tl.trans(rows), input_precision="ieee") * scale
@@ -61,7 +61,7 @@ def _accumulate(
 
 
 @triton.jit
-def _normalise(state: tuple[tl.tensor, ...], sink: tl.tensor) -> tl.tensor:
+def _normalise(state: tl.tuple, sink: tl.tensor) -> tl.tensor:
     maximum, total, output = state
     raised = tl.maximum(maximum, sink)
     decay = tl.exp(maximum - raised)

@@ -73,7 +73,7 @@ def gather(store: RowStore, slots: Tensor) -> Tensor:
 @triton.jit
 def load_rows(store: StoreArgument, slots: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`gather` in a kernel: [slots, store.block], with zeros past the row's end."""
-    format = store.format
+    format: tl.constexpr = store.format
     body, tail = locate(store, slots, 0)
     present = (slots >= 0)[:, None]
     element = tl.arange(0, store.block)[None, :]

@@ -90,7 +90,7 @@ def _save_kernel(
     replaced = tl.load(tokens.position + later, later < count, -1) == position + RING
     replaced &= tl.load(tokens.line + later, later < count, -1) == line
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    saved = (position >= 0) & ~replaced & (channel < WIDTH)
+    saved = channel < tl.where((position >= 0) & ~replaced, WIDTH, 0)
     place = rings + (line.to(tl.int64) * RING + position % RING) * WIDTH
     tl.store(place + channel, tl.load(projected + token * token_stride + channel, saved), saved)
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,9 +19,10 @@ class PagedRows(NamedTuple):
 
 
 def translate(table: Tensor, line: Tensor, rows: Tensor, page_rows: int = PAGE_ROWS) -> Tensor:
-    """Slots of `rows` [n, k], each through its `line` [n] of the table; -1 where row or page is -1."""
-    page = table[line[:, None], rows.clamp_min(0) // page_rows]
-    return torch.where((rows >= 0) & (page >= 0), page * page_rows + rows % page_rows, -1)
+    """Slots of `rows` [..., n, k], each through its `line` [n] of the table; -1 where row or page is -1."""
+    index = rows.clamp_min(0) // page_rows
+    page = table.take(line.long()[:, None] * table.shape[1] + index)
+    return ((page - index) * page_rows + rows).masked_fill_((rows | page) < 0, -1)
 
 
 @triton.jit

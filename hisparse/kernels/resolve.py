@@ -175,7 +175,9 @@ def _resolve_kernel(
         kind = tl.arange(0, 4)
         resident, hits = totals // 65536 - totals % 65536, totals % 65536 - misses
         counts = tl.where(kind == 0, resident, tl.where(kind == 1, hits, misses)).to(tl.int64)
-        tl.atomic_add(hot.counters + state * 3 + kind, counts, (kind < 3) & (totals > 0), sem="relaxed")
+        tl.atomic_add(
+            hot.counters + state * 3 + kind, counts, kind < tl.where(totals > 0, 3, 0), sem="relaxed"
+        )
 
 
 def _allocate(selected: Tensor, segments: Segments, hot: HotState, mode: ResolveMode) -> Resolved:
@@ -220,73 +222,65 @@ def resolve_torch(
     selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
 ) -> Resolved:
     out = _allocate(selected, segments, hot, mode)
-    groups, _, hot_rows = hot.age.shape
-    k, device = selected.shape[1], selected.device
-    # From here on, one line for each (group, request).
-    group = torch.arange(groups, device=device).repeat_interleave(len(segments.line))
-    line, first_token, tokens, start = (column.repeat(groups) for column in segments)
-    entry = torch.arange(mode.queries * k, device=device)
-    in_batch = entry < tokens[:, None] * k
-    index = torch.where(in_batch, first_token[:, None] * k + entry, 0)
-    row = selected.flatten()[index]
-    row = torch.where(in_batch & (row < (start[:, None] + entry // k + 1) // mode.ratio), row, -1)
-    slot = translate(tables.resident, line, row)
-    spilled = (row >= 0) & (slot < 0)
-    resident = (slot >= 0).sum(1)
-    out.counts.zero_()
-    if len(busy := spilled.any(1).nonzero()[:, 0]):
-        lookup = _Lookup(
-            group[busy], line[busy], torch.where(spilled, row, -1)[busy], start[busy] // mode.ratio
-        )
-        hot_slot, fetched = _place_torch(lookup, tables, hot, mode)
-        found = translate(tables.hot, lookup.line, hot_slot.clamp(0, hot_rows - 1))
-        slot[busy] = torch.where(spilled[busy], found, slot[busy])
-        order = torch.argsort(~fetched, dim=1, stable=True)
-        out.host_slots[busy] = translate(tables.host, lookup.line, lookup.row).gather(1, order)
-        out.hot_slots[busy] = found.gather(1, order)
-        out.counts[busy] = fetched.sum(1, dtype=torch.int32)
-    out.slots.view(-1)[(index + group[:, None] * selected.numel())[in_batch]] = slot[in_batch]
+    line, first_token, tokens, start = (column[:, None] for column in segments)
+    query = torch.arange(mode.queries, device=selected.device)
+    in_batch = query < tokens
+    token = (first_token + query) * in_batch
+    visible = (start + query + 1) // mode.ratio * in_batch
+    row = selected[token]
+    row = row.masked_fill(row >= visible[..., None], -1).flatten(1)
+    slot = translate(tables.resident, segments.line, row)
+    resident = slot >= 0
+    spilled = row.masked_fill(resident, -1)
+    # From here on, tensors are [groups, requests, entries or hot rows].
+    hot_slot, fetched = _place_torch(spilled, segments, tables, hot, mode)
+    slot = torch.where(resident, slot, translate(tables.hot, segments.line, hot_slot))
+    out.slots[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
+    misses = fetched.sum(2)
+    out.counts.copy_(misses.flatten())
+    listed = torch.arange(row.shape[1], device=row.device) < out.counts[:, None]
+    out.hot_slots.masked_scatter_(listed, slot.masked_select(fetched))
+    out.host_slots.masked_scatter_(listed, translate(tables.host, segments.line, row).masked_select(fetched))
     if mode.reading:
-        counts = torch.stack([resident, spilled.sum(1) - out.counts, out.counts], 1)
-        hot.counters.index_put_((group, line), counts, accumulate=True)
+        counts = torch.stack([resident.sum(1).expand_as(misses), (spilled >= 0).sum(1) - misses, misses], 2)
+        hot.counters.index_add_(1, segments.line, counts)
     return out
 
 
-class _Lookup(NamedTuple):
-    group: Tensor
-    line: Tensor
-    row: Tensor  # [n, entries], -1 unless spilled
-    first_new_row: Tensor
-
-
 def _place_torch(
-    lookup: _Lookup, tables: PageTables, hot: HotState, mode: ResolveMode
+    row: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
 ) -> tuple[Tensor, Tensor]:
-    """Each entry's hot slot, and whether that entry is the one that fetches its row."""
-    group, line, row, first_new_row = lookup
-    positions, stored = hot.position_of[group, line], hot.age[group, line].int()
-    hot_rows = positions.shape[1]
-    block = tables.blocks[line].gather(1, (row.clamp_min(0) // PAGE_ROWS).long())
-    cell = (block, group[:, None].expand_as(row), row % PAGE_ROWS)
-    hot_slot = hot.slot_of[cell].long()
-    inside = (row >= 0) & (hot_slot >= 0) & (hot_slot < hot_rows)
-    hit = inside & (positions.gather(1, hot_slot.clamp(0, hot_rows - 1)) == row)
-    fetched = (row >= 0) & ~hit
+    """The hot slot of each spilled `row`, and whether that entry is the one that fetches it."""
+    line, spilled = segments.line, row >= 0
+    positions, stored = hot.position_of.index_select(1, line), hot.age.index_select(1, line)
+    groups, _, hot_rows = positions.shape
+    cell = translate(tables.blocks, line, row).clamp_min_(0).long()
+    group = torch.arange(groups, device=row.device)[:, None, None]
+    cell = cell // PAGE_ROWS * hot.slot_of.stride(0) + cell % PAGE_ROWS + group * PAGE_ROWS
+    span = (len(hot.slot_of) - 1) * hot.slot_of.stride(0) + groups * PAGE_ROWS
+    slot_of = hot.slot_of.as_strided((span,), (1,))
+    claimed = slot_of.take(cell).long()
+    hot_slot = claimed.clamp(0, hot_rows - 1)
+    hit = spilled & (hot_slot == claimed) & (positions.gather(2, hot_slot) == row)
+    fetched = spilled & ~hit
     if mode.queries > 1:
-        ordered, order = torch.where(fetched, row, -1).sort(dim=1, stable=True)
-        last = ordered != torch.nn.functional.pad(ordered[:, 1:], (0, 1), value=-1)
-        fetched &= torch.empty_like(last).scatter_(1, order, last)
-    was_hit = torch.zeros_like(stored).scatter_add_(1, torch.where(hit, hot_slot, 0), hit.int()) > 0
-    older = (stored + 2).clamp_max(_FREE - 1)
-    age = torch.where(positions < 0, _FREE, torch.where(positions >= first_new_row[:, None], 0, older))
-    oldest = torch.argsort(age.masked_fill(was_hit, -1), dim=1, descending=True, stable=True)
-    goes = torch.arange(hot_rows, device=row.device) < fetched.sum(1, keepdim=True)
-    evicted = torch.empty_like(goes).scatter_(1, oldest, goes)
-    # The n-th fetch takes the n-th evicted slot; both masks list their lines in the same order.
-    victims = evicted.nonzero()[:, 1]
-    positions[evicted] = row[fetched]
-    hot.position_of[group, line] = positions
-    hot.slot_of[tuple(index[fetched] for index in cell)] = victims.short()
-    kept = older if mode.reading else stored
-    hot.age[group, line] = torch.where(evicted, 1, torch.where(was_hit, 0, kept)).short()
-    return hot.slot_of[cell].int(), fetched
+        ordered, order = torch.where(fetched, row, -1).sort(stable=True)
+        last = ordered != torch.nn.functional.pad(ordered[..., 1:], (0, 1), value=-1)
+        fetched &= torch.empty_like(last).scatter_(2, order, last)
+    was_hit = torch.zeros_like(stored).scatter_add_(2, hot_slot, hit.short()) > 0
+    older = (stored + 2).clamp_max_(_FREE - 1)
+    age = older.masked_fill(positions >= (segments.start // mode.ratio)[:, None], 0)
+    oldest = (
+        age.masked_fill_(positions < 0, _FREE).masked_fill_(was_hit, -1).argsort(descending=True, stable=True)
+    )
+    slots = torch.arange(hot_rows, dtype=torch.int16, device=row.device)
+    goes = slots < fetched.sum(2, keepdim=True)
+    evicted = torch.empty_like(goes).scatter_(2, oldest, goes)
+    # Both masks hold as many entries for each request, so the n-th fetch takes the n-th evicted slot.
+    slot_of[cell.masked_select(fetched)] = slots.masked_select(evicted)
+    positions.masked_scatter_(evicted, row.masked_select(fetched))
+    age = (older if mode.reading else stored).masked_fill_(was_hit, 0).masked_fill_(evicted, 1)
+    busy = spilled.any(1).nonzero()[:, 0]
+    for state, updated in ((hot.position_of, positions), (hot.age, age)):
+        state.index_copy_(1, line[busy].long(), updated.index_select(1, busy))
+    return slot_of.take(cell).int().masked_fill_(~spilled, -1), fetched

@@ -34,7 +34,7 @@ def _scores_kernel(
     first = tl.program_id(1) * span
     end = tl.minimum(tl.minimum((tl.load(tokens.position + token) + 1) // RATIO, width), first + span)
     if first < end:
-        format = keys.format
+        format: tl.constexpr = keys.format
         pages = table + tl.load(tokens.line + token).to(tl.int64) * table_pages
         head, element = (
             tl.arange(0, HEAD_BLOCK),

@@ -1,0 +1,54 @@
+"""Without a GPU, Triton kernels run in the interpreter. It must be chosen before they are imported."""
+
+import os
+
+import pytest
+import torch
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from tests import interpreter
+
+    interpreter.use_hardware_rounding()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def _device(name):
+    if name == "interpreter" and HAS_GPU:
+        pytest.skip("the interpreter is used only without a GPU")
+    return torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=["interpreter", ON_GPU])
+def triton_device(request):
+    """A device on which Triton kernels run."""
+    return _device(request.param)
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def device(request):
+    """A device with its usual kernels."""
+    return _device(request.param)
+
+
+@pytest.fixture(params=["torch", "interpreter", ON_GPU])
+def backend(request):
+    """A device and kernels for it, in every combination."""
+    from hisparse.kernels.backend import TORCH, TRITON
+
+    return _device(request.param), TORCH if request.param == "torch" else TRITON

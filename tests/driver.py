@@ -1,0 +1,81 @@
+"""Drives a cache beside an oracle that shares nothing with it: a dictionary of what was written."""
+
+import torch
+
+from hisparse.kernels import codec
+from hisparse.kernels.paging import translate
+from tests.support import ints
+
+
+class Driver:
+    def __init__(self, cache):
+        self.cache, self.layout = cache, cache.layout
+        self.written = {}  # (request, layer) -> a row for each token
+        cache._pools.host.memory.tensor.fill_(255)
+
+    def admit(self, request, max_tokens):
+        self.cache.admit(request, max_tokens)
+        for layer in self.layout.layers:
+            self.written[request, layer.index] = torch.empty(max_tokens, self.layout.row_format.elements)
+
+    def step(self, counts, pad_to=None, choose=None, run=None):
+        """Appends new rows to every layer, selects among all rows, and checks what comes back."""
+        cache, layout = self.cache, self.layout
+        tokens = [(r, cache.length(r) + i) for r, count in counts.items() for i in range(count)]
+        step = cache.begin_step(counts, pad_to)
+        # Small whole numbers are exact in every format. Each draw is new, so a stale row shows.
+        values = torch.randint(
+            -15, 16, (len(layout.layers), step.shape.tokens, layout.row_format.elements)
+        ).float()
+        selected = torch.full((len(layout.groups), step.shape.tokens, layout.top_k), -1)
+        expected = torch.zeros(layout.offloadable_layers, *selected.shape[1:], values.shape[2])
+        for token, (request, position) in enumerate(tokens):
+            for layer, rows in zip(layout.layers, values, strict=True):
+                self.written[request, layer.index][position] = rows[token]
+            place = 0
+            for group, layers in enumerate(layout.groups.values()):
+                rows = (choose or self.newest_and_random)((position + 1) // layout.ratio)
+                selected[group, token, : len(rows)] = rows
+                for layer in layers:
+                    expected[place, token, : len(rows)] = self.written[request, layer][
+                        (rows + 1) * layout.ratio - 1
+                    ]
+                    place += 1
+        inputs = torch.cat([values.flatten(), selected.flatten()]).to(cache.device)
+        assert torch.equal((run or self.forward)(inputs, step).cpu(), expected)
+        return step
+
+    def forward(self, inputs, step):
+        layout, gathered = self.layout, []
+        count = len(layout.groups) * step.shape.tokens * layout.top_k
+        values = inputs[:-count].view(len(layout.layers), step.shape.tokens, -1)
+        selected = iter(inputs[-count:].int().view(len(layout.groups), -1, layout.top_k))
+        for layer, rows in zip(layout.layers, values, strict=True):
+            caches = self.cache.layer(layer.index)
+            if layer.ratio:
+                caches.append(step, rows)
+            if layer.selects:
+                selection = caches.select(step, next(selected))
+            if layer.offloadable:
+                gathered.append(caches.gather(selection))
+        return torch.stack(gathered)
+
+    def newest_and_random(self, visible):
+        rows = torch.randperm(visible)[: self.layout.top_k]
+        if visible and visible - 1 not in rows and torch.rand(()) < 0.5:
+            rows[0] = visible - 1
+        return rows
+
+    def check_whole_histories(self, step, counts):
+        """Checks the layers that keep their rows in blocks."""
+        for layer in self.layout.layers:
+            if layer.ratio and not layer.offloadable:
+                store, table, ratio = self.cache.layer(layer.index).history
+                for request, line in zip(counts, step.segments.line, strict=False):
+                    expected = self.written[request, layer.index][
+                        ratio - 1 : self.cache.length(request) : ratio
+                    ]
+                    slots = translate(
+                        table, line[None], ints(range(len(expected)), table.device)[None], store.page_rows
+                    )
+                    assert torch.equal(codec.gather(store, slots[0]).cpu(), expected)

@@ -1,0 +1,34 @@
+"""Gives Triton's interpreter the GPU's arithmetic for narrow floats.
+
+As shipped it truncates to bfloat16, misrounds to e4m3, and multiplies bfloat16 matrices as integers.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_TYPES = {
+    "fp32": (torch.float32, np.int32),
+    "fp16": (torch.float16, np.int16),
+    "bf16": (torch.bfloat16, np.int16),
+    "fp8e4nv": (torch.float8_e4m3fn, np.uint8),
+}
+
+
+def _convert(data, source, target, rounding_mode=None):
+    (source_type, source_bits), (target_type, _) = _TYPES[source.name], _TYPES[target.name]
+    values = (
+        torch.from_numpy(np.frombuffer(data.tobytes(), source_bits).copy()).view(source_type).to(target_type)
+    )
+    return values.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
+def _dot(self, a, b, accumulator, *precision):
+    left, right = (_convert(x.data, x.dtype, tl.float32).view(np.float32) for x in (a, b))
+    return interpreter.TensorHandle(left @ right + accumulator.data, accumulator.dtype.scalar)
+
+
+def use_hardware_rounding():
+    interpreter._convert_float = _convert
+    interpreter.InterpreterBuilder.create_dot = _dot

@@ -1,0 +1,74 @@
+"""Runs the real launch sites with every launch turned into a compilation for sm_90. Needs no GPU.
+
+Prints each kernel's largest need of shared memory as JSON.
+"""
+
+import json
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hisparse import CacheSettings, KVManager, load_layout
+from hisparse.analysis.synthetic import AttentionStack
+from hisparse.kernels.backend import TRITON
+from hisparse.layout.builder import build_layout
+from hisparse.layout.config import load_config
+from hisparse.models.deepseek_v4.config import AttentionConfig
+from hisparse.models.deepseek_v4.rope import RopeTables
+from hisparse.models.deepseek_v4.weights import RandomWeights
+
+CPU = torch.device("cpu")
+
+
+def compile_instead_of_launching(shared_bytes):
+    hopper = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(hopper)
+    launch = triton.JITFunction.run
+
+    def run(self, *arguments, warmup, **options):
+        kernel = launch(self, *arguments, warmup=True, **options)
+        assert kernel.asm["cubin"]
+        shared_bytes[self.__name__] = max(kernel.metadata.shared, shared_bytes.get(self.__name__, 0))
+
+    triton.JITFunction.run = run
+
+
+def run_v4(kv_format, dtype, offload, batches):
+    config = load_config("deepseek-v4-flash").replace(hidden_size=64, q_lora_rank=64, o_lora_rank=16)
+    layout, attention = build_layout(config, kv_format).only([0, 2, 3]), AttentionConfig.of(config)
+    model = AttentionStack(
+        attention, layout, RandomWeights(dtype, CPU), RopeTables.build(attention, 1024, CPU)
+    )
+    cache = KVManager(
+        layout, CacheSettings(max_requests=1, max_tokens=1024, offload=offload, max_queries=8), CPU, TRITON
+    )
+    cache.admit(0, 1024)
+    for tokens in batches:
+        step = cache.begin_step({0: tokens})
+        model(torch.zeros(tokens, 64, dtype=dtype), step, cache)
+
+
+def run_shared_selection():
+    layout = load_layout("glm-5.2").only(range(2, 6))
+    cache = KVManager(layout, CacheSettings(max_requests=1, max_tokens=64, offload="always"), CPU, TRITON)
+    cache.admit(0, 64)
+    step = cache.begin_step({0: 1})
+    cache.layer(2).append(step, torch.zeros(1, 576))
+    cache.layer(2).select_top_k(step, torch.zeros(1, 32, 128), torch.zeros(1, 32))
+
+
+if __name__ == "__main__":
+    results = {}
+    compile_instead_of_launching(results)
+    run_v4("fp8", torch.bfloat16, "always", [1, 8])
+    run_v4("fp8", torch.bfloat16, "never", [64])
+    run_v4("bfloat16", torch.bfloat16, "always", [1])
+    run_v4("float32", torch.float32, "always", [1])
+    run_shared_selection()
+    print(json.dumps(results))

@@ -1,0 +1,90 @@
+import pytest
+import torch
+
+from hisparse.kernels.backend import TORCH, TRITON
+from hisparse.kernels.batch import Segments
+from hisparse.kernels.resolve import HotState, PageTables, ResolveMode
+from tests.support import ints
+
+LINES = 3
+
+
+def fresh_state(device, hot_rows, pages, groups=1):
+    """Scattered tables, garbage in `slot_of`, and the first page of line 2 resident."""
+    generator = torch.Generator().manual_seed(1)
+
+    def scattered(width):
+        return ints(torch.randperm(LINES * width, generator=generator).view(LINES, width), device)
+
+    resident = ints(torch.full((LINES, pages), -1), device)
+    resident[2, 0] = 5000
+    tables = PageTables(scattered(pages), resident, scattered(pages), scattered(-(-hot_rows // 64)))
+    garbage = torch.randint(-50, 2 * hot_rows, (LINES * pages, groups + 1, 64), generator=generator)
+    hot = HotState(
+        garbage.to(device, torch.int16)[:, :groups],
+        ints(torch.full((groups, LINES, hot_rows), -1), device),
+        torch.zeros((groups, LINES, hot_rows), dtype=torch.int16, device=device),
+        torch.zeros((groups, LINES, 3), dtype=torch.int64, device=device),
+    )
+    return tables, hot
+
+
+def fetches(out):
+    pairs = torch.stack([out.host_slots, out.hot_slots], 2)
+    return [lines[:count].tolist() for lines, count in zip(pairs, out.counts.tolist(), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("k", "queries", "hot_rows", "groups"),
+    [(8, 1, 8, 1), (13, 1, 29, 2), (13, 3, 41, 1), (16, 8, 130, 1), (512, 1, 1024, 1), (2048, 2, 6144, 1)],
+)
+def test_resolve_equals_its_twin_and_returns_the_right_rows(triton_device, k, queries, hot_rows, groups):
+    device, rows = triton_device, 3 * hot_rows + 70
+    pages = rows // 64 + 2
+    (tables, hot), (_, twin_hot) = (fresh_state(device, hot_rows, pages, groups) for _ in range(2))
+    host, resident = tables.host.tolist(), tables.resident.tolist()
+    memory = {(group, 5000 * 64 + row): host[2][0] * 64 + row for group in range(groups) for row in range(64)}
+    for step in range(12 if k < 100 else 5):
+        counts = [queries, 1 + step % queries, 0]  # The last request is padding, as is the last token.
+        lines, mode = [2, 0, 0], ResolveMode(4, queries, reading=step % 5 != 4)
+        segments = Segments(
+            *(ints(x, device) for x in (lines, [0, queries, 0], counts, [4 * rows - 9] * 2 + [0]))
+        )
+        selected = torch.stack([torch.randperm(rows + 3)[:k] - 1 for _ in range(sum(counts) + 1)])
+        out = TRITON.resolve(ints(selected, device), segments, tables, hot, mode)
+        twin = TORCH.resolve(ints(selected, device), segments, tables, twin_hot, mode)
+        assert torch.equal(out.slots, twin.slots)
+        assert fetches(out) == fetches(twin)
+        for found, expected in zip(hot, twin_hot, strict=True):
+            assert torch.equal(found, expected)
+
+        for index, pairs in enumerate(fetches(out)):
+            assert len({source for source, _ in pairs}) == len(pairs), "a shared miss was fetched twice"
+            memory.update({(index // 3, target): source for source, target in pairs})
+        owners = [(line, query) for line, count in zip(lines, counts, strict=True) for query in range(count)]
+        for group, slots in enumerate(out.slots.tolist()):
+            assert set(slots[-1]) == {-1}
+            for (line, query), wanted, found in zip(owners, selected.tolist(), slots, strict=False):
+                visible = (4 * rows - 9 + query + 1) // 4
+                expected = [
+                    host[line][row // 64] * 64 + row % 64 if 0 <= row < visible else None for row in wanted
+                ]
+                assert [memory[group, slot] if slot >= 0 else None for slot in found] == expected
+    assert resident == tables.resident.tolist()
+    assert hot.counters[:, 0, 1:].all()
+
+
+def test_eviction_is_lru_with_hits_above_fetches(backend):
+    device, kernels = backend
+    tables, hot = fresh_state(device, 4, 2)
+    segments = Segments(*(ints([x], device) for x in (0, 0, 1, 100)))
+
+    def misses(*rows):
+        selected = ints([[*rows, -1][:2]], device)
+        return kernels.resolve(selected, segments, tables, hot, ResolveMode(1, 1, True)).counts.item()
+
+    assert [misses(1, 2), misses(2, 3), misses(4), misses(5)] == [2, 1, 1, 1]
+    assert sorted(hot.position_of[0, 0].tolist()) == [2, 3, 4, 5]
+    assert misses(6) == 1  # Rows 2 and 3 were last read in the same step, in which 3 was fetched.
+    assert sorted(hot.position_of[0, 0].tolist()) == [2, 4, 5, 6]
+    assert hot.counters[0, 0].tolist() == [0, 1, 6]

@@ -1,0 +1,199 @@
+"""Slots, row bytes, appends and copies."""
+
+import math
+import struct
+
+import pytest
+import torch
+
+from hisparse import LayoutError
+from hisparse.kernels import codec
+from hisparse.kernels.backend import TORCH, TRITON
+from hisparse.kernels.store import RowStore
+from hisparse.layout import formats
+from tests.support import ROW_FORMATS, host_store, ints, poisoned_store, synchronize
+
+every_format = pytest.mark.parametrize("format", ROW_FORMATS.values(), ids=ROW_FORMATS)
+
+
+def varied_rows(count, elements):
+    """Magnitudes from below the scale's floor to far above e4m3's range, and some edge cases."""
+    rows = torch.randn(count, elements) * 10 ** torch.linspace(-7, 5, count)[:, None]
+    rows[0] = 0
+    rows[1] = torch.linspace(-448, 448, elements)
+    rows[2] = torch.linspace(-448.01, 448.01, elements)
+    return rows
+
+
+def tile_bytes(values):
+    """The published rule, in plain Python: the e4m3 bytes of a tile, and the exponent of its scale."""
+    exponent = math.ceil(math.log2(max(*map(abs, values), 1e-4) / 448))
+    table = [
+        (code & 7) / 512 if code < 8 else (8 + (code & 7)) * 2.0 ** ((code >> 3) - 10) for code in range(127)
+    ]
+
+    def nearest(value):
+        code = min(range(127), key=lambda code: (abs(table[code] - abs(value) / 2.0**exponent), code & 1))
+        return code | (128 if math.copysign(1, value) < 0 else 0)
+
+    return bytes(map(nearest, values)), exponent
+
+
+def raw(tensor):
+    return bytes(tensor.cpu().contiguous().view(torch.uint8).tolist())
+
+
+def appended_page(backend, format, rows, slots):
+    device, kernels = backend
+    store = poisoned_store(format, 128, 64, device)
+    kernels.append(rows.to(device), (store, ints(slots, device)))
+    return store, raw(store.pages.flatten())
+
+
+def test_v4_rows_lie_where_flashmla_reads_them(backend):
+    rows, slots = varied_rows(6, 512), [0, 1, 63, 64, 100, 127]
+    store, memory = appended_page(backend, formats.v4_fp8(), rows, slots)
+    expected = bytearray(b"\xff" * 2 * 37440)
+    for row, slot in zip(rows, slots, strict=True):
+        page, index = slot // 64 * 37440, slot % 64
+        codes, exponents = zip(*(tile_bytes(tile.tolist()) for tile in row[:448].split(64)), strict=True)
+        expected[page + 576 * index : page + 576 * (index + 1)] = b"".join(codes) + raw(row[448:].bfloat16())
+        tail = page + 576 * 64 + 8 * index
+        expected[tail : tail + 8] = bytes([exponent + 127 for exponent in exponents] + [0])
+    assert memory == expected
+    assert store.flashmla_view().shape == (2, 64, 1, 584)
+    assert store.flashmla_view().stride(0) == 37440
+
+
+def test_v32_rows_are_656_contiguous_bytes(backend):
+    rows = varied_rows(5, 576)
+    _, memory = appended_page(backend, formats.v32_fp8(), rows, range(62, 67))
+    for slot, row in enumerate(rows, 62):
+        codes, exponents = zip(*(tile_bytes(tile.tolist()) for tile in row[:512].split(128)), strict=True)
+        scales = struct.pack("<4f", *(2.0**exponent for exponent in exponents))
+        assert memory[656 * slot : 656 * (slot + 1)] == b"".join(codes) + scales + raw(row[512:].bfloat16())
+
+
+def test_a_page_of_keys_ends_with_their_scales(backend):
+    rows = varied_rows(5, 128)
+    _, memory = appended_page(backend, formats.key_fp8(), rows, range(5))
+    for slot, row in enumerate(rows):
+        codes, exponent = tile_bytes(row.tolist())
+        assert memory[128 * slot : 128 * (slot + 1)] == codes
+        assert struct.unpack_from("<f", memory, 64 * 128 + 4 * slot) == (2.0**exponent,)
+
+
+def test_every_finite_e4m3_code_converts_as_torch_converts_it():
+    codes = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
+    assert torch.equal(codec.e4m3_to_float(codes), codes.view(torch.float8_e4m3fn).float())
+
+
+@every_format
+def test_decoding_returns_the_values_within_the_formats_rounding(format):
+    rows = torch.randn(50, format.elements) * 30
+    decoded = codec.decode(codec.encode(rows, format), format)
+    relative = 2**-4 if format.fp8_elements else {2: 2**-8, 4: 0}[format.plain_bytes]
+    torch.testing.assert_close(decoded, rows, rtol=relative, atol=1e-3 * bool(format.fp8_elements))
+
+
+def test_only_a_token_that_closes_a_group_has_a_compressed_slot(backend):
+    device, kernels = backend
+    slots = [-1, *range(5 * 256, 6 * 256), *range(8_000_000 * 256 + 120, 8_000_000 * 256 + 130)]
+    out = ints([[7] * len(slots)] * 3, device)
+    kernels.compress_slots(ints([slots] * 3, device), ints([1, 4, 128], device), out)
+    for found, ratio in zip(out.tolist(), (1, 4, 128), strict=True):
+        rows = [slot // 256 * (256 // ratio) + slot % 256 // ratio for slot in slots]
+        closes = [slot >= 0 and (slot % 256 + 1) % ratio == 0 for slot in slots]
+        assert found == [row if closing else -1 for row, closing in zip(rows, closes, strict=True)]
+
+
+@every_format
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_append_equals_its_twin_on_the_device_and_in_the_mirror(triton_device, format, dtype):
+    rows = varied_rows(24, format.elements).to(triton_device, dtype)
+    slots, mirror_slots = (ints(torch.randperm(130)[:24], triton_device) for _ in range(2))
+    slots[3::3], mirror_slots[4::4] = -1, -1
+    rows[12] = math.nan  # It has neither slot.
+    results = []
+    for kernels in (TRITON, TORCH):
+        store, (mirror, _memory) = (
+            poisoned_store(format, 130, 64, triton_device),
+            host_store(format, 130, triton_device),
+        )
+        kernels.append(rows, (store, slots), (mirror, mirror_slots))
+        synchronize(triton_device)
+        results.append(
+            [codec.gather(s, torch.arange(130, device=triton_device)).cpu() for s in (store, mirror)]
+        )
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    for values, used in zip(results[0], (slots, mirror_slots), strict=True):
+        assert values.isfinite().all(1).nonzero()[:, 0].tolist() == sorted(used[used >= 0].tolist())
+
+
+@every_format
+@pytest.mark.parametrize("layers", [1, 3])
+def test_fetch_moves_the_listed_rows_and_no_other_byte(backend, format, layers):
+    device, kernels = backend
+    host, _memory = host_store(format, 200, device, layers)
+    host.pages.random_(256)
+    target = poisoned_store(format, 192, 64, device, layers)
+    sources, targets = torch.randint(200, (4, 30)), torch.randperm(192)[:120].view(4, 30)
+    sources[0, 3], targets[0, 5], counts = -1, -1, [30, 0, 1, 17]
+    expected, body, tail = target.pages.cpu().clone(), format.body_bytes, format.tail_bytes
+    for line, count in enumerate(counts):
+        for source, slot in zip(sources[line, :count].tolist(), targets[line, :count].tolist(), strict=True):
+            if source >= 0 and slot >= 0:
+                page, row = expected[slot // 64], slot % 64
+                page[:, row * body :][:, :body] = host.pages[source, :, :body]
+                page[:, 64 * body + row * tail :][:, :tail] = host.pages[source, :, body : body + tail]
+    kernels.copy_rows(host, target, ints(sources, device), ints(targets, device), ints(counts, device))
+    assert torch.equal(target.pages.cpu(), expected)
+
+
+def test_rows_beyond_four_gib_are_exact(backend):
+    device, kernels = backend
+    format = formats.v4_fp8()
+    far = RowStore.empty(format, 7_500_000, 64, device)  # Untouched host memory costs nothing.
+    assert far.pages.numel() > 1 << 32
+    rows, slots = torch.randint(-8, 8, (3, 512)).float().to(device), ints([5, 3_700_000, 7_499_999], device)
+    kernels.append(rows, (far, slots))
+    near = poisoned_store(format, 3, 64, device)
+    kernels.copy_rows(far, near, slots, ints([0, 1, 2], device))
+    assert torch.equal(codec.gather(near, ints([0, 1, 2], device)), rows)
+    assert torch.equal(codec.gather(far, slots), rows)
+
+
+@pytest.mark.gpu
+def test_rows_that_straddle_two_pinned_chunks_are_exact():
+    device, format = torch.device("cuda"), formats.v4_fp8()
+    host, _memory = host_store(format, 512, device, chunk_bytes=8192)
+    rows, slots = torch.randint(-8, 8, (512, 512)).float().to(device), ints(range(512), device)
+    store = poisoned_store(format, 512, 64, device)
+    TRITON.append(rows, (store, torch.full_like(slots, -1)), (host, slots))
+    TRITON.copy_rows(host, store, slots, slots)
+    assert torch.equal(codec.gather(store, slots), rows)
+
+
+def test_an_engines_padded_cache_is_wrapped_without_a_copy():
+    memory = torch.zeros(3 * 2 * 37440, dtype=torch.uint8)
+    second_layer = memory.as_strided((3, 64, 1, 584), (2 * 37440, 584, 584, 1), 37440)
+    TORCH.append(torch.ones(1, 512), (RowStore.wrap(second_layer, formats.v4_fp8()), ints([65], "cpu")))
+    assert memory.nonzero().min() == 3 * 37440 + 576
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "offset", "cause"),
+    [
+        ((4, 64, 1, 584), (37376, 584, 584, 1), 0, "not a multiple of 576"),
+        ((4, 64, 1, 584), (36864, 584, 584, 1), 0, "overlap"),
+        ((4, 64, 1, 584), (0, 584, 584, 1), 0, "overlap"),
+        ((4, 64, 1, 584), (46080, 640, 640, 1), 0, "contiguous"),
+        ((4, 64, 1, 584), (37440, 1, 1, 64), 0, "contiguous"),
+        ((4, 64, 1, 584), (37440, 584, 584, 1), 8, "16-byte"),
+        ((4, 64, 1, 576), (37440, 576, 576, 1), 0, "584-byte rows"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_the_format_is_refused(shape, strides, offset, cause):
+    tensor = torch.zeros(200_000, dtype=torch.uint8).as_strided(shape, strides, offset)
+    with pytest.raises(LayoutError, match=cause):
+        RowStore.wrap(tensor, formats.v4_fp8())

@@ -1,0 +1,95 @@
+"""Small models, and helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from hisparse.cache.memory import HostMemory
+from hisparse.kernels.batch import Tokens
+from hisparse.kernels.store import RowStore
+from hisparse.layout import formats
+from hisparse.layout.builder import build_layout
+from hisparse.layout.config import normalise
+
+ROOT = Path(__file__).parent.parent
+ROW_FORMATS = {
+    "v4": formats.v4_fp8(),
+    "v3.2": formats.v32_fp8(),
+    "key": formats.key_fp8(),
+    "bfloat16": formats.plain(512, 2),
+    "float32": formats.plain(512, 4),
+    "small-v4": formats.v4_fp8(40, 8),
+    "small-v3.2": formats.v32_fp8(38, 8),
+}
+SMALL_V4 = {
+    "model_type": "deepseek_v4",
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 4, 128, 4],
+    "num_attention_heads": 4,
+    "head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 16,
+    "sliding_window": 16,
+    "index_n_heads": 32,  # With fewer, scores tie at zero, and transformers orders ties as it likes.
+    "index_head_dim": 16,
+    "index_topk": 8,
+    "max_position_embeddings": 65536,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 4096},
+}
+REAL_ROWS = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+SMALL_GLM = {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 4,
+    "indexer_types": ["full", "full", "shared", "shared"],
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "index_head_dim": 16,
+    "index_topk": 8,
+}
+
+
+def small_layout(base=SMALL_V4, kv_format="float32", **changes):
+    return build_layout(normalise("small", base | changes), kv_format)
+
+
+def ints(values, device):
+    return torch.as_tensor(values, dtype=torch.int32).to(device)
+
+
+def tokens_at(lines, positions, device, starts=None):
+    return Tokens(ints(lines, device), ints(positions, device), ints(starts or positions, device))
+
+
+def poisoned_store(format, rows, page_rows, device, layers=1):
+    """All bits set is NaN in every float type, so a read of unwritten memory cannot pass."""
+    store = RowStore.empty(format, rows, page_rows, device, layers)
+    store.pages.fill_(255)
+    return store
+
+
+def host_store(format, rows, device, layers=1, **options):
+    """A poisoned store that `device` can reach, and its memory, which must be kept alive."""
+    memory = HostMemory(rows * layers * format.page_bytes(1), device, **options)
+    return RowStore(memory.tensor.fill_(255).view(rows, layers, -1), format, 1), memory
+
+
+def synchronize(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def run_python(*arguments, **environment):
+    """Runs Python as a user would: without the interpreter."""
+    inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, env=inherited | environment, cwd=ROOT, capture_output=True, text=True, timeout=900
+    )

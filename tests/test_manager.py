@@ -1,0 +1,348 @@
+import random
+
+import pytest
+import torch
+from msgspec import structs
+
+from hisparse import (
+    CacheSettings,
+    CapacityError,
+    ConfigError,
+    KVManager,
+    LayoutError,
+    RequestError,
+    is_decode_batch,
+    load_layout,
+)
+from hisparse.analysis.plan import make_plan
+from hisparse.cache.memory import available_host_bytes
+from hisparse.engine.graphs import GraphRunner
+from hisparse.units import GIB, MIB
+from tests.driver import Driver
+from tests.support import REAL_ROWS, SMALL_GLM, ints, small_layout
+
+LAYOUTS = {
+    "v4-fp8": small_layout(kv_format="fp8", **REAL_ROWS),
+    "v4-bfloat16": small_layout(kv_format="bfloat16"),
+    "v4-float32": small_layout(),
+    "glm-fp8": small_layout(SMALL_GLM, "fp8", kv_lora_rank=512, qk_rope_head_dim=64),
+}
+V4, GLM = LAYOUTS["v4-float32"], small_layout(SMALL_GLM)
+
+
+def tight_cache(layout, device, requests, tokens, spare_pages=0, kernels=None, **options):
+    """A cache with the least GPU memory for its requests, and `spare_pages` more."""
+    settings = CacheSettings(max_requests=requests, max_tokens=tokens, **options)
+    least = KVManager(layout, settings, "cpu").gpu_bytes
+    cache = KVManager(
+        layout, structs.replace(settings, gpu_bytes=least + spare_pages * layout.page_bytes), device, kernels
+    )
+    cache._pools.arena.pages.units.fill_(255)
+    return cache
+
+
+def churn(driver, rounds, tokens, run=None):
+    """Random admissions, prefills, mixed and padded batches, rollbacks and releases."""
+    cache, rng, live = driver.cache, random.Random(1), {}
+    for number in range(rounds):
+        if len(live) < cache.settings.max_requests and rng.random() < 0.3:
+            live[number] = rng.randint(tokens // 4, tokens)
+            driver.admit(number, live[number])
+        counts = {}
+        for request in rng.sample(sorted(live), len(live)):
+            left, prefill = live[request] - cache.length(request), cache.length(request) < live[request] - 40
+            counts[request] = (
+                min(rng.randint(1, tokens // 2), left - 40) if prefill else min(rng.randint(1, 3), left)
+            )
+        step = driver.step(counts, pad_to=cache.settings.max_requests, run=run)
+        driver.check_whole_histories(step, counts)
+        for request, count in counts.items():
+            if cache.length(request) == live[request] or rng.random() < 0.02:
+                cache.release(request)
+                del live[request]
+            elif rng.random() < 0.3:
+                cache.rollback(request, rng.randint(0, min(count, 8)))
+    for request in live:
+        cache.release(request)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("offload", ["auto", "always", "never"])
+def test_every_row_is_right_under_churn_and_nothing_leaks(device, layout, offload):
+    tokens = 5 * layout.page_tokens
+    cache = tight_cache(
+        layout, device, 4, tokens, spare_pages=1, offload=offload, max_queries=3, promote_pages=1
+    )
+    driver = Driver(cache)
+    runner = GraphRunner(driver.forward)
+    churn(driver, 120, tokens, runner)
+    stats = cache.stats()
+    assert [(pool.used, pool.reserved) for pool in stats.pools.values()] == [(0, 0)] * 3
+    assert (stats.total_reads.misses > 100) == (stats.total_reads.hits > 10) == (offload != "never")
+    assert (stats.spilled_pages > 0) == (stats.promoted_pages > 0) == (offload == "auto")
+    assert (runner.replays > 20) == (device.type == "cuda")
+
+
+@pytest.mark.parametrize("layout", [V4, GLM], ids=["v4", "glm"])
+@pytest.mark.parametrize("queries", [1, 8])
+def test_the_smallest_hot_buffer_returns_no_stale_draft_row(backend, layout, queries):
+    """Drafts cross a page edge and are replaced, once by decode and once by prefill."""
+    device, kernels = backend
+    options = {"offload": "always", "max_queries": queries, "hot_rows": queries * (8 + (layout is GLM))}
+    driver = Driver(tight_cache(layout, device, 1, 300, kernels=kernels, **options))
+    driver.admit("a", 300)
+    driver.step({"a": layout.page_tokens - 4})
+
+    def newest(visible):
+        return torch.arange(visible - 8, visible)
+
+    for replacement in (queries, 9):
+        for _ in range(8 // queries):
+            driver.step({"a": queries})
+        driver.cache.rollback("a", 7)
+        driver.step({"a": replacement})
+        driver.step({"a": queries}, choose=newest)
+
+
+def test_rows_written_by_decode_survive_a_spill_and_come_back(device):
+    cache = tight_cache(V4, device, 2, 1024, spare_pages=0, promote_pages=1)
+    driver = Driver(cache)
+    runner = GraphRunner(driver.forward)
+    driver.admit("a", 1024)
+    for _ in range(300):
+        driver.step({"a": 1}, run=runner)
+    assert cache.stats().total_reads.misses == 0
+    driver.admit("b", 1024)
+    assert cache.stats().spilled_pages == 2
+    for _ in range(20):
+        driver.step({"a": 1}, run=runner)
+    assert cache.stats().total_reads.misses > 50
+    cache.release("b")
+    for _ in range(2):
+        driver.step({"a": 1}, run=runner)
+    before = cache.stats()
+    for _ in range(20):
+        driver.step({"a": 1}, run=runner)
+    reads = cache.stats().total_reads - before.total_reads
+    assert (before.promoted_pages, reads.resident, reads.hits, reads.misses) == (2, 20 * 2 * 8, 0, 0)
+
+
+def test_shared_misses_are_fetched_once_for_a_whole_group(device):
+    driver = Driver(tight_cache(GLM, device, 1, 200, offload="always", max_queries=8))
+    driver.admit("a", 200)
+    driver.step({"a": 100})
+    driver.step({"a": 8}, choose=lambda visible: torch.tensor([3, 50, 99, 100]))
+    reads = driver.cache.stats().reads
+    assert {group: (counts.misses, counts.hits) for group, counts in reads.items()} == {
+        0: (3, 29),
+        1: (3, 29),
+    }
+
+
+def test_staging_is_bounded_and_exact_for_a_history_many_times_its_size(device):
+    cache = tight_cache(V4, device, 2, 4096, offload="always", staging_rows=70)
+    driver = Driver(cache)
+    driver.admit("a", 4096), driver.admit("b", 100)
+    driver.step({"a": 2000})
+    step = driver.step({"b": 90, "a": 50})
+    assert len(step.staging.chunks) > 5
+    assert max(chunk.rows for chunk in step.staging.chunks) <= 70 and cache._pools.staging.rows == 128
+
+
+def test_default_staging_stops_growing_with_the_context():
+    layout = load_layout("deepseek-v4-flash")
+    plans = [make_plan(layout, CacheSettings(max_requests=1, max_tokens=n)) for n in (1 << 19, 1 << 20)]
+    assert plans[0].shared_gpu_bytes_offloaded == plans[1].shared_gpu_bytes_offloaded < 75 * MIB
+
+
+def test_a_pipeline_stage_keeps_the_models_layer_numbers(device):
+    layout = structs.replace(load_layout("deepseek-v4-flash").only(range(31, 43)), top_k=8)
+    driver = Driver(tight_cache(layout, device, 1, 300, offload="always"))
+    driver.admit("a", 300)
+    for count in (280, 1, 1):
+        driver.check_whole_histories(driver.step({"a": count}), ["a"])
+    with pytest.raises(RequestError, match="layer 2 is not in"):
+        driver.cache.layer(2)
+
+
+def test_rows_that_a_token_cannot_see_are_none(backend):
+    device, kernels = backend
+    for offload in ("always", "never"):
+        driver = Driver(tight_cache(V4, device, 1, 64, kernels=kernels, offload=offload))
+        driver.admit("a", 64)
+        for count in (20, 1):
+            step, layer = driver.step({"a": count}), driver.cache.layer(1)
+            rows = ints([[5, 6, 1 << 30, -7, -1, 64, 16, 4]] * count, device)
+            assert layer.gather(layer.select(step, rows))[-1].any(1).tolist() == [False] * 7 + [True]
+
+
+def admit_until_refused(cache, tokens):
+    for count in range(100_000):
+        try:
+            cache.admit(count, tokens)
+        except CapacityError as error:
+            return count, error
+
+
+@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5.2"])
+@pytest.mark.parametrize(("context", "host_gib"), [(1000, 2), (20_001, 2), (20_001, 0.1)])
+def test_the_plan_is_what_the_manager_allocates_and_admits(model, context, host_gib):
+    layout = load_layout(model)
+    budgets = CacheSettings(
+        max_requests=1, max_tokens=context, gpu_bytes=GIB + 12345, host_bytes=int(host_gib * GIB)
+    )
+    plan = make_plan(layout, budgets)
+    offloaded = "auto" if context == 1000 else "always"
+    for offload, fit, gpu, host, shared, pool in (
+        (
+            "never",
+            plan.max_requests_resident,
+            plan.gpu_bytes_resident,
+            0,
+            plan.shared_gpu_bytes_resident,
+            "gpu",
+        ),
+        (
+            offloaded,
+            plan.max_requests_offloaded,
+            plan.gpu_bytes_offloaded,
+            plan.host_bytes,
+            plan.shared_gpu_bytes_offloaded,
+            plan.limited_by,
+        ),
+    ):
+        settings = structs.replace(budgets, offload=offload, max_requests=max(fit, 1))
+        assert admit_until_refused(KVManager(layout, settings, "cpu"), context)[0] == fit
+        admitted, refusal = admit_until_refused(
+            KVManager(layout, structs.replace(settings, max_requests=fit + 1), "cpu"), context
+        )
+        assert admitted <= fit and refusal.pool == pool and f"{pool} pool" in str(refusal)
+
+        cache = KVManager(layout, CacheSettings(max_requests=2, max_tokens=context, offload=offload), "cpu")
+        assert admit_until_refused(cache, context)[0] == 2
+        pools = cache.stats().pools
+        assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].used == pools["gpu"].capacity
+        assert cache._pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
+
+
+def test_a_refusal_names_the_pool_says_if_waiting_helps_and_changes_nothing():
+    cache = tight_cache(V4, "cpu", 3, 2560, offload="always", host_bytes=8 * V4.host_page_bytes)
+    cache.admit("a", 1025)
+    before = cache.stats()
+    for tokens, permanent in ((1024, False), (2049, True)):
+        with pytest.raises(CapacityError, match="host pool") as refusal:
+            cache.admit("b", tokens)
+        assert (refusal.value.pool, refusal.value.permanent) == ("host", permanent)
+    assert cache.stats() == before
+    cache.admit("b", 1), cache.admit("c", 1)
+    with pytest.raises(CapacityError, match="max_requests is 3"):
+        cache.admit("d", 1)
+
+
+def test_auto_keeps_a_request_resident_when_only_the_host_is_full(device):
+    driver = Driver(tight_cache(V4, device, 2, 1024, spare_pages=3, host_bytes=4 * V4.host_page_bytes))
+    driver.admit("offloaded", 1024)
+    driver.step({"offloaded": 1000})
+    driver.admit("resident", 1024)
+    for counts in ({"resident": 1000, "offloaded": 3}, {"resident": 1, "offloaded": 1}):
+        driver.step(counts)
+    reads = driver.cache.stats().total_reads
+    assert reads.resident == 16 and reads.misses > 0
+
+
+def test_a_fragmented_host_pool_still_serves_a_long_request(device):
+    driver = Driver(tight_cache(V4, device, 6, 768, offload="always", host_bytes=6 * V4.host_page_bytes))
+    for request in range(6):
+        driver.admit(request, 256)
+    driver.step(dict.fromkeys(range(6), 200))
+    for request in (0, 2, 4):
+        driver.cache.release(request)
+    driver.admit("long", 768)
+    driver.step({"long": 760})
+    driver.step({"long": 1, 1: 1, 3: 1, 5: 1})
+    assert driver.cache.stats().total_reads.misses > 32
+
+
+def test_misuse_is_refused_and_changes_nothing():
+    cache = tight_cache(V4, "cpu", 2, 100)
+    cache.admit("a", 30)
+    step, layer = cache.begin_step({"a": 20}), cache.layer(1)
+    for error, cause, call in (
+        (RequestError, "already admitted", lambda: cache.admit("a", 30)),
+        (RequestError, "from 1 to 100", lambda: cache.admit("b", 101)),
+        (RequestError, "'b' is not admitted", lambda: cache.begin_step({"a": 1, "b": 1})),
+        (RequestError, "from 1 to 10", lambda: cache.begin_step({"a": 11})),
+        (RequestError, "from 1 to 10", lambda: cache.begin_step({"a": 1.0})),
+        (RequestError, "pad_to", lambda: cache.begin_step({"a": 1}, pad_to=3)),
+        (RequestError, "needs a request", lambda: cache.begin_step({})),
+        (RequestError, "from 0 to 8", lambda: cache.rollback("a", 9)),
+        (RequestError, "layer 0 has no history", lambda: cache.layer(0).append(step, torch.zeros(20, 32))),
+        (RequestError, "no selection", lambda: cache.layer(2).select(step, ints([[0] * 8] * 20, "cpu"))),
+        (
+            RequestError,
+            "does not share",
+            lambda: cache.layer(3).read(layer.select(step, ints([[0] * 8] * 20, "cpu"))),
+        ),
+        (LayoutError, r"\[20, 32\]", lambda: layer.append(step, torch.zeros(5, 32))),
+        (LayoutError, "strides", lambda: layer.append(step, torch.zeros(32, 20).T)),
+        (LayoutError, "int32", lambda: layer.select(step, torch.zeros(20, 8))),
+        (
+            LayoutError,
+            "queries",
+            lambda: layer.select_top_k(step, torch.zeros(20, 4, 15), torch.zeros(20, 4)),
+        ),
+    ):
+        with pytest.raises(error, match=cause):
+            call()
+        assert cache.length("a") == 20
+    cache.rollback("a", 8)
+    with pytest.raises(RequestError, match="from 0 to 0"):
+        cache.rollback("a", 1)
+    with pytest.raises(RequestError, match="step is over"):
+        layer.append(step, torch.zeros(20, 32))
+    cache.release("a"), cache.release("a"), cache.close(), cache.close()
+    with pytest.raises(RequestError, match="closed"):
+        cache.admit("a", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"offload": "sometimes"}, ConfigError, "offload must be one of"),
+        ({"max_queries": 9}, ConfigError, "max_queries"),
+        ({"gpu_bytes": 1e9}, ConfigError, "gpu_bytes must be a whole number"),
+        ({"hot_rows": 15, "max_queries": 2}, ConfigError, "at least 16"),
+        ({"staging_rows": 7}, ConfigError, "staging_rows"),
+        ({"max_tokens": 65537}, ConfigError, "65,536 positions"),
+        ({"gpu_bytes": 1000}, CapacityError, "gpu pool"),
+        ({"host_bytes": 1 << 50}, ConfigError, "host_bytes is too large"),
+    ],
+)
+def test_bad_settings_are_refused(options, error, cause):
+    with pytest.raises(error, match=cause):
+        KVManager(V4, CacheSettings(**{"max_requests": 1, "max_tokens": 100} | options), "cpu")
+
+
+def test_a_host_pool_larger_than_memory_is_refused():
+    settings = CacheSettings(max_requests=1, max_tokens=100, host_bytes=2 * available_host_bytes())
+    with pytest.raises(CapacityError, match=r"the host pool needs .* is available"):
+        KVManager(load_layout("deepseek-v4-flash"), settings, "cpu")
+
+
+def test_available_memory_counts_the_containers_limit(tmp_path):
+    files = {"memory.max": "max\n", "memory.current": "3000\n", "memory.stat": "anon 5\ninactive_file 500\n"}
+    for path, text in {"proc/meminfo": "MemAvailable:  9 kB\n"}.items() | {
+        (f"sys/fs/cgroup/{n}", t) for n, t in files.items()
+    }:
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert available_host_bytes(tmp_path) == 9216
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("4000\n")
+    assert available_host_bytes(tmp_path) == 1500
+
+
+def test_the_predicate_picks_the_read_path():
+    assert is_decode_batch([1, 1]) and is_decode_batch([4, 1], 4) and not is_decode_batch([1, 5], 4)
+    cache = tight_cache(V4, "cpu", 2, 100, max_queries=4)
+    cache.admit("a", 100), cache.admit("b", 100)
+    assert [cache.begin_step({"a": count, "b": 1}).is_decode for count in (4, 5)] == [True, False]
