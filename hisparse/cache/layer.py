@@ -71,6 +71,12 @@ class LayerCache:
         store = self._has(None if self.layout.offloadable else self._blocks, "history that is read whole")
         return PagedRows(store, self._pools.tables.on_device.blocks, self.layout.ratio)
 
+    @property
+    def keys(self) -> PagedRows:
+        """The indexer keys of a layer that selects."""
+        store = self._has(self._blocks if self.layout.selects else None, "indexer keys")
+        return PagedRows(store, self._pools.tables.on_device.blocks, self.layout.ratio)
+
     def append(self, step: Step, rows: Tensor) -> None:
         """Stores `rows` [tokens, elements]. Only the rows of tokens that close a group are read."""
         step.check(self._pools)
@@ -84,7 +90,7 @@ class LayerCache:
     def append_keys(self, step: Step, keys: Tensor) -> None:
         """Stores indexer keys, as `append` stores rows."""
         step.check(self._pools)
-        self.kernels.append(keys, (self._keys, step.write.blocks[self.layout.ratio]))
+        self.kernels.append(keys, (self.keys.store, step.write.blocks[self.layout.ratio]))
 
     def append_window(self, step: Step, rows: Tensor) -> Window:
         """Stores each token's window row, and returns the windows that the step's tokens see."""
@@ -106,8 +112,7 @@ class LayerCache:
         `queries` is [tokens, heads, key elements] and `weights` [tokens, heads].
         """
         step.check(self._pools)
-        pools, ratio = self._pools, self.layout.ratio
-        keys = PagedRows(self._keys, pools.tables.on_device.blocks, ratio)
+        pools, ratio, keys = self._pools, self.layout.ratio, self.keys
         heads = queries.shape[1] if queries.dim() == 3 else 1
         self._check(queries, "queries", step.shape.tokens, heads, keys.store.format.elements)
         self._check(weights, "weights", step.shape.tokens, heads)
@@ -164,10 +169,6 @@ class LayerCache:
     def gather(self, selection: Selection) -> Tensor:
         """The selected rows as float32 [tokens, top-k, elements], with zeros for none."""
         return torch.cat([codec.gather(part.store, part.slots) for part in self.read(selection)])
-
-    @property
-    def _keys(self) -> RowStore:
-        return self._has(self._blocks if self.layout.selects else None, "indexer keys")
 
     def _has(self, cache: T | None, name: str) -> T:
         if cache is None:

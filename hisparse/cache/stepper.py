@@ -13,6 +13,7 @@ from hisparse.cache.step import FIELD_WORDS, Step, StepShape, WindowScratch, Wri
 from hisparse.cache.tables import TableName
 from hisparse.kernels.batch import Segments, Tokens
 from hisparse.kernels.resolve import ResolveMode
+from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import round_up
 
 NO_RING = 1 << 30  # A ring longer than any position: a scratch window does not wrap.
@@ -68,14 +69,13 @@ class Stepper:
         pools.kernels.compress_slots(fields[-len(slots) :], self._ratios, compressed)
         new_rows, resident, host, *blocks = compressed[:, : shape.tokens]
         token_line, start, base, token_position, window, *_ = fields[:, : shape.tokens]
+        longest = geometry.settings.max_tokens if is_decode else int(position.max()) + 1
         step = Step(
             shape=shape,
             is_decode=is_decode,
             tokens=Tokens(token_line, token_position, start),
             segments=Segments(*segments[:, : shape.requests]),
-            history_rows=max(
-                int(geometry.settings.max_tokens if is_decode else position.max() + 1) // layout.ratio, 1
-            ),
+            history_rows=layout.pages(longest) * PAGE_ROWS,
             write=WriteSlots(
                 device_slots[:, : shape.tokens],
                 host,

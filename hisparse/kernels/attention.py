@@ -18,6 +18,7 @@ from hisparse.kernels.store import RowStore, StoreArgument
 from hisparse.units import ceil_div, next_power_of_two
 
 _TWIN_ELEMENTS = 1 << 22  # Bounds the twin's [tokens, rows, elements] gather.
+_PROGRAMS = 128  # About one for each multiprocessor of an H100.
 _FLOOR = tl.constexpr(-1e30)  # A finite start for the running maximum, so that empty blocks give no NaN.
 
 
@@ -154,6 +155,20 @@ def _merge_kernel(
     tl.store(out + head * ELEMENTS + element, result, element < ELEMENTS)
 
 
+def _tiling(queries: Tensor) -> tuple[int, int, int, int]:
+    """Heads and rows in a block, splits of a token's rows, and warps."""
+    count, heads, elements = queries.shape
+    if queries.dtype == torch.float32 or elements > 512:  # Wider blocks would not fit shared memory.
+        head_block, row_block, warps = 16, 16, 8
+    elif count <= 2 or heads <= 16:
+        head_block, row_block, warps = 16, 32, 4
+    else:
+        head_block, row_block, warps = 64, 32, 8
+    # A small batch cannot fill the GPU, so its rows are split among programs and merged.
+    splits = min(max(_PROGRAMS // next_power_of_two(count * ceil_div(heads, head_block)), 1), 16)
+    return head_block, row_block, splits, warps
+
+
 def attention_triton(
     queries: Tensor, sinks: Tensor, tokens: Tokens, window: Window, history: History | None = None
 ) -> Tensor:
@@ -162,19 +177,15 @@ def attention_triton(
     The products are in the type of the queries, and the sums in float32.
     """
     count, heads, elements = queries.shape
-    narrow = queries.dtype == torch.float32 or elements > 512  # Wider blocks would not fit shared memory.
-    head_block = 16 if narrow or heads <= 16 else 32
-    programs = count * ceil_div(heads, head_block)
-    # A small batch cannot fill the GPU, so its rows are split among programs and merged.
-    splits = 16 if programs <= 16 else 4 if programs <= 64 else 1
+    head_block, row_block, splits, warps = _tiling(queries)
     out = torch.empty_like(queries, memory_format=torch.contiguous_format)
     partial, statistics = out, None
     if splits > 1:
         partial = queries.new_empty((count, heads, splits, elements), dtype=torch.float32)
         statistics = partial.new_empty((count, heads, splits, 2))
     ratio = history.ratio if isinstance(history, PagedRows) else 0
-    shape = _Shape(heads, head_block, 16 if narrow else 32, window.tokens, ratio, splits > 1)
-    _attention_kernel[programs, splits](
+    shape = _Shape(heads, head_block, row_block, window.tokens, ratio, splits > 1)
+    _attention_kernel[count * ceil_div(heads, head_block), splits](
         queries.contiguous(),
         sinks,
         tokens,
@@ -188,8 +199,8 @@ def attention_triton(
         statistics,
         elements**-0.5,
         _Shape(*map(tl.constexpr, shape)),
-        num_warps=8,
-        num_stages=2,
+        num_warps=warps,
+        num_stages=1,
     )
     if splits > 1:
         block = next_power_of_two(elements)

@@ -38,7 +38,7 @@ class HotState(NamedTuple):
 
     slot_of: Tensor  # int16 [blocks, groups, PAGE_ROWS]
     position_of: Tensor  # int32 [groups, lines, hot rows]; -1 for a free slot
-    age: Tensor  # int16 [groups, lines, hot rows]
+    age: Tensor  # int32 [groups, lines, hot rows]. Triton 3.6's assembler miscompiles paired 16-bit sums.
     counters: Tensor  # int64 [groups, lines, COUNTERS]
 
     def group(self, index: int) -> "HotState":
@@ -89,7 +89,7 @@ def _evict(
 ) -> None:
     """Lists `wanted` slots in `victims` and ages the rest. This step's hits carry the age -1."""
     slot = tl.arange(0, BLOCK)
-    stored = tl.load(ages + slot, slot < hot_rows, -1).to(tl.int32)
+    stored = tl.load(ages + slot, slot < hot_rows, -1)
     position = tl.load(positions + slot, slot < hot_rows, 0)
     older = tl.minimum(stored + 2, _FREE_AGE - 1)
     # A row of this step goes last: the later layers of its group have yet to write it.
@@ -267,7 +267,7 @@ def _place_torch(
         ordered, order = torch.where(fetched, row, -1).sort(stable=True)
         last = ordered != torch.nn.functional.pad(ordered[..., 1:], (0, 1), value=-1)
         fetched &= torch.empty_like(last).scatter_(2, order, last)
-    was_hit = torch.zeros_like(stored).scatter_add_(2, hot_slot, hit.short()) > 0
+    was_hit = torch.zeros_like(stored).scatter_add_(2, hot_slot, hit.int()) > 0
     older = (stored + 2).clamp_max_(_FREE - 1)
     age = older.masked_fill(positions >= (segments.start // mode.ratio)[:, None], 0)
     oldest = (

@@ -46,7 +46,7 @@ def _rope_kernel(
     token_stride: int,
     positions: tl.tensor,
     table: tl.tensor,
-    eps: float,
+    eps: tl.constexpr,
     weight: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,

@@ -15,14 +15,15 @@ from hisparse.kernels.paging import load_slots, translate
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import next_power_of_two
 
+_PASS_SCORES = 4096  # Scores that a program reads at once.
+_WARPS = 16
 _LOWEST = tl.constexpr(-(1 << 31))
 _PAGE = tl.constexpr(PAGE_ROWS)
 
 
 @triton.jit
-def _load_keys(scores: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _keys(score: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Scores as int32 of the same order. Both zeros are equal, and NaN counts as minus infinity."""
-    score = tl.load(scores + index, mask, 0.0)
     bits = tl.where(score == score, score, float("-inf")).to(tl.int32, bitcast=True)
     return tl.where(mask, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _LOWEST)
 
@@ -32,7 +33,7 @@ def _load_candidates(
     scores: tl.tensor, candidates: tl.tensor, place: tl.tensor, count: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     index = tl.load(candidates + place, place < count, 0)
-    return index, _load_keys(scores, index, place < count)
+    return index, _keys(tl.load(scores + index, place < count, 0.0), place < count)
 
 
 @triton.jit
@@ -74,7 +75,7 @@ def _emit(out: tl.tensor, index: tl.tensor, mask: tl.tensor, pages: tl.tensor, p
     tl.store(out, tl.where(present, index, -1), mask)
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit
 def _top_k_kernel(
     all_scores: tl.tensor,
     tokens: Tokens,
@@ -98,15 +99,17 @@ def _top_k_kernel(
     if length <= K:
         _emit(out + lane, lane, lane < K, pages, lane < length)
     else:
+        # Loads are masked by the width, which the compiler knows to be a whole number of vectors.
         wide = tl.arange(0, FOLD * BLOCK)
         maxima = tl.full((FOLD * BLOCK,), _LOWEST, tl.int32)
         for first in range(0, length, FOLD * BLOCK):
-            maxima = tl.maximum(maxima, _load_keys(scores, first + wide, first + wide < length))
+            loaded = tl.load(scores + first + wide, first + wide < width, 0.0)
+            maxima = tl.maximum(maxima, _keys(loaded, first + wide < length))
         bound = _bisect(maxima, scores, candidates, 0, K, K // 4)
         count = 0
         for first in range(0, length, FOLD * BLOCK):
-            inside = first + wide < length
-            kept = inside & (_load_keys(scores, first + wide, inside) >= bound)
+            loaded = tl.load(scores + first + wide, first + wide < width, 0.0)
+            kept = (first + wide < length) & (_keys(loaded, first + wide < length) >= bound)
             tl.store(candidates + count + tl.cumsum(kept.to(tl.int32), 0) - 1, first + wide, kept)
             count += tl.sum(kept.to(tl.int32))
         tl.debug_barrier()
@@ -142,8 +145,8 @@ def top_k_triton(scores: Tensor, tokens: Tokens, ratio: int, k: int, table: Tens
         RATIO=ratio,
         K=k,
         BLOCK=block,
-        FOLD=4 if block <= 2048 else 1,
-        num_warps=8,
+        FOLD=max(_PASS_SCORES // block, 1),
+        num_warps=_WARPS,
     )
     return out
 

@@ -4,6 +4,7 @@ Prints each kernel's largest need of shared memory as JSON.
 """
 
 import json
+import re
 from types import SimpleNamespace
 
 import torch
@@ -34,6 +35,10 @@ def compile_instead_of_launching(shared_bytes):
     def run(self, *arguments, warmup, **options):
         kernel = launch(self, *arguments, warmup=True, **options)
         assert kernel.asm["cubin"]
+        # The assembler that Triton 3.6 ships can drop half of a constant in these, with no error.
+        assert not re.search(r"\.[su]16x2", kernel.asm["ptx"]), (
+            f"{self.__name__} has paired 16-bit arithmetic"
+        )
         shared_bytes[self.__name__] = max(kernel.metadata.shared, shared_bytes.get(self.__name__, 0))
 
     triton.JITFunction.run = run

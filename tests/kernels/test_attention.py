@@ -28,7 +28,7 @@ def filled_store(format, slots, page_rows, device):
         ("bfloat16", torch.bfloat16, 20, 1),
         ("float32", torch.float32, 4, 1),
         ("small-v4", torch.float32, 3, 5),
-        ("small-v4", torch.bfloat16, 3, 17),
+        ("small-v4", torch.bfloat16, 3, 18),
     ],
 )
 def test_attention_equals_its_twin_and_a_dense_softmax(triton_device, name, dtype, heads, copies, history):

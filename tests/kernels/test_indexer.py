@@ -54,13 +54,13 @@ SCORES = {
     "few values": lambda width: torch.randint(3, (width,)).float(),
     "all equal": lambda width: torch.zeros(width),
     "ascending": lambda width: torch.arange(width).float(),
-    "one hot lane": lambda width: torch.randn(width) + 9 * (torch.arange(width) % 512 < 2),
+    "one hot lane": lambda width: torch.randn(width) + 9 * (torch.arange(width) % 4096 < 2),
     "special values": special_values,
 }
 
 
 @pytest.mark.parametrize("draw", SCORES.values(), ids=SCORES)
-@pytest.mark.parametrize(("k", "width"), [(5, 3), (13, 700), (512, 9000), (2048, 5000)])
+@pytest.mark.parametrize(("k", "width"), [(5, 3), (13, 40_000), (512, 9000), (2048, 5000)])
 def test_top_k_takes_the_best_rows_and_the_lowest_of_equals(backend, draw, k, width):
     device, kernels = backend
     lengths = [min(length, width) for length in (width, k + 1, k, k - 1, 0)]

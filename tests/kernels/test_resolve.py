@@ -23,7 +23,7 @@ def fresh_state(device, hot_rows, pages, groups=1):
     hot = HotState(
         garbage.to(device, torch.int16)[:, :groups],
         ints(torch.full((groups, LINES, hot_rows), -1), device),
-        torch.zeros((groups, LINES, hot_rows), dtype=torch.int16, device=device),
+        torch.zeros((groups, LINES, hot_rows), dtype=torch.int32, device=device),
         torch.zeros((groups, LINES, 3), dtype=torch.int64, device=device),
     )
     return tables, hot

@@ -123,7 +123,7 @@ def test_append_equals_its_twin_on_the_device_and_in_the_mirror(triton_device, f
         kernels.append(rows, (store, slots), (mirror, mirror_slots))
         synchronize(triton_device)
         results.append(
-            [codec.gather(s, torch.arange(130, device=triton_device)).cpu() for s in (store, mirror)]
+            [codec.gather(s, torch.arange(130, device=s.pages.device)).cpu() for s in (store, mirror)]
         )
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
     for values, used in zip(results[0], (slots, mirror_slots), strict=True):
