@@ -69,8 +69,9 @@ def reference(request):
 
     for layer in model.layers:
         layer.self_attn.register_forward_hook(record, with_kwargs=True)
+    # With this seed no top-k choice is closer than 2e-5 of the best score, so rounding cannot flip one.
     with torch.no_grad():
-        model(torch.randint(256, (2, TOKENS), generator=torch.Generator().manual_seed(0)), use_cache=False)
+        model(torch.randint(256, (2, TOKENS), generator=torch.Generator().manual_seed(6)), use_cache=False)
     return normalise("small", values), weights, seen
 
 

@@ -26,7 +26,7 @@ class Geometry(Struct, frozen=True):
     def of(cls, layout: Layout, settings: CacheSettings) -> "Geometry":
         if settings.max_tokens > layout.max_tokens:
             raise ConfigError(
-                f"{settings.max_tokens:,} tokens are more than the {layout.max_tokens:,} positions of {layout.name}"
+                f"{settings.max_tokens:,} tokens exceed the {layout.max_tokens:,} positions of {layout.name}"
             )
         groups = len(layout.groups) if settings.offload != "never" else 0
         pages = layout.pages(settings.max_tokens)

@@ -20,6 +20,7 @@ class HostPool:
         self.pages = self.free_pages = pages
         self.memory = HostMemory(pages * geometry.host_page_bytes, device)
         self._free = np.ones(pages, dtype=bool)
+        self._allocations = 0
         self.stores: dict[int, RowStore] = {}
         format, start = geometry.layout.row_format, 0
         for group, layers in geometry.layout.groups.items() if pages else ():
@@ -29,14 +30,17 @@ class HostPool:
             start += len(region)
 
     def allocate(self, count: int) -> np.ndarray:
-        """The first free run that is long enough, or else the lowest free pages."""
+        """The first free run that is long enough, or else the lowest free pages; rotated."""
         free = np.flatnonzero(self._free)
         runs = np.flatnonzero(free[count - 1 :] - free[: len(free) - count + 1] == count - 1)
         first = runs[0] if len(runs) else 0
         pages = free[first : first + count]
         self._free[pages] = False
         self.free_pages -= count
-        return pages
+        # Requests that decode in step would otherwise write a power of two apart. Such addresses
+        # collide on their way into host memory, and the writes take a hundred times longer.
+        self._allocations += 1
+        return np.roll(pages, self._allocations)
 
     def free(self, pages: np.ndarray) -> None:
         self._free[pages] = True

@@ -118,8 +118,8 @@ class Residency:
                         if permanent
                         else f"has {format_bytes(free)} free"
                     )
-                    message = f"a request of {max_tokens:,} tokens needs {format_bytes(needed)} of the {name} pool, which {has}"
-                    return CapacityError(message, name, permanent)
+                    needs = f"a request of {max_tokens:,} tokens needs {format_bytes(needed)}"
+                    return CapacityError(f"{needs} of the {name} pool, which {has}", name, permanent)
         if not self._free_lines:
             return CapacityError(
                 f"the requests pool is full: max_requests is {len(self._requests)}", "requests"

@@ -66,7 +66,7 @@ def stage(pools: Pools, step: Step, rows: Tensor, device: RowStore, host: RowSto
         targets = torch.arange(size + 1, dtype=torch.int32, device=rows.device)
         on_host = torch.where(resident < 0, translate(tables.host, line, wanted), -1)
         for store, found in ((device, resident), (host, on_host)):
-            # Indexed by staging slot, a row that many tokens select is listed once. -1 lands on the spare entry.
+            # By staging slot, so a row that many tokens select is listed once. -1 hits the spare entry.
             sources = torch.full_like(targets, -1)
             sources[slots] = found
             pools.kernels.copy_rows(store, pools.staging, sources[:size], targets[:size])

@@ -28,6 +28,6 @@ def translate(table: Tensor, line: Tensor, rows: Tensor, page_rows: int = PAGE_R
 @triton.jit
 def load_slots(pages: tl.tensor, rows: tl.tensor, mask: tl.tensor, page_rows: tl.constexpr) -> tl.tensor:
     """`translate` in a kernel, through one line of a table; -1 where masked."""
-    rows = tl.maximum(rows, 0)  # Spares the compiler a signed division.
+    rows = rows.to(tl.uint32)  # Spares the compiler a signed division.
     page = tl.load(pages + rows // page_rows, mask, -1)
-    return tl.where(page >= 0, page * page_rows + rows % page_rows, -1)
+    return tl.where(page >= 0, page * page_rows + (rows % page_rows).to(tl.int32), -1)

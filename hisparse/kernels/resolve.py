@@ -222,7 +222,7 @@ def resolve_torch(
     selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
 ) -> Resolved:
     out = _allocate(selected, segments, hot, mode)
-    line, first_token, tokens, start = (column[:, None] for column in segments)
+    _, first_token, tokens, start = (column[:, None] for column in segments)
     query = torch.arange(mode.queries, device=selected.device)
     in_batch = query < tokens
     token = (first_token + query) * in_batch

@@ -16,7 +16,7 @@ from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import next_power_of_two
 
 _PASS_SCORES = 4096  # Scores that a program reads at once.
-_WARPS = 16
+_WARPS = 8
 _LOWEST = tl.constexpr(-(1 << 31))
 _PAGE = tl.constexpr(PAGE_ROWS)
 

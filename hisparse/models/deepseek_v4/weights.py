@@ -23,7 +23,7 @@ class Weights(Protocol):
         """`name`.weight, dense, in the model's type."""
 
     def linear(self, name: str, rows: int, columns: int, groups: int = 1) -> Linear:
-        """The product with `name`.weight. With groups, each slice of its rows has its own `columns` inputs."""
+        """The product with `name`.weight. With groups, each slice of rows has its own inputs."""
 
 
 class DenseLinear:

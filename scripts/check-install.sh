@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs hisparse outside the checkout, from a wheel and from a git URL of HEAD, and runs its commands.
+# The dependencies are borrowed from .venv.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+checkout=$PWD
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+.venv/bin/python -m build --outdir "$work/dist" >"$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
+dependencies=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+cd "$work"
+for source in "$work"/dist/*.whl "git+file://$checkout"; do
+  "$checkout/.venv/bin/python" -m venv --clear env
+  env/bin/pip install --quiet --no-deps "$source"
+  echo "$dependencies" >"$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
+  env/bin/python -c 'import sys, hisparse; assert hisparse.__file__.startswith(sys.prefix), hisparse.__file__'
+  env/bin/hisparse plan deepseek-v4-flash --context 128K --json
+  env/bin/hisparse replay sample --json
+  env/bin/hisparse demo --context 8K --steps 2 --json
+done

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Sets up, then runs pytest with these arguments. GPU tests skip without a GPU.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+exec .venv/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal "$@"
