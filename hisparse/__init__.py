@@ -6,23 +6,40 @@ The names below are the public API; docs/api.md describes them. Other modules ma
 from hisparse.cache.layer import LayerCache, Selection
 from hisparse.cache.manager import KVManager
 from hisparse.cache.predicate import is_decode_batch
+from hisparse.cache.request import Snapshot
 from hisparse.cache.settings import CacheSettings
 from hisparse.cache.step import Step
-from hisparse.errors import CapacityError, ConfigError, HisparseError, LayoutError, RequestError
+from hisparse.engine.engine import Engine
+from hisparse.engine.sequence import Completion, Sampling
+from hisparse.engine.settings import EngineSettings
+from hisparse.errors import (
+    CapacityError,
+    CheckpointError,
+    ConfigError,
+    HisparseError,
+    LayoutError,
+    RequestError,
+)
 from hisparse.layout.builder import load_layout
 from hisparse.layout.layout import Layout
 
 __all__ = [
     "CacheSettings",
     "CapacityError",
+    "CheckpointError",
+    "Completion",
     "ConfigError",
+    "Engine",
+    "EngineSettings",
     "HisparseError",
     "KVManager",
     "LayerCache",
     "Layout",
     "LayoutError",
     "RequestError",
+    "Sampling",
     "Selection",
+    "Snapshot",
     "Step",
     "is_decode_batch",
     "load_layout",

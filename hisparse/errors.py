@@ -1,5 +1,7 @@
 """The errors that hisparse raises for bad input. Each message is one line that names the cause."""
 
+from numbers import Integral
+
 
 class HisparseError(Exception):
     """Base class. The command line prints these without a traceback."""
@@ -11,6 +13,10 @@ class ConfigError(HisparseError, ValueError):
 
 class LayoutError(HisparseError, ValueError):
     """A tensor's shape, type or strides do not fit the layout."""
+
+
+class CheckpointError(HisparseError, ValueError):
+    """A model's files are missing, damaged, or do not match its config."""
 
 
 class TraceError(HisparseError, ValueError):
@@ -34,3 +40,15 @@ class CapacityError(HisparseError):
 
     def __reduce__(self) -> tuple[type, tuple[str, str, bool]]:
         return type(self), (str(self), self.pool, self.permanent)
+
+
+def first_line(error: Exception) -> str:
+    """What another library's error adds to one of ours."""
+    return next(iter(str(error).splitlines()), type(error).__name__)
+
+
+def check_range(
+    name: str, value: object, low: int, high: int, error: type[HisparseError] = ConfigError
+) -> None:
+    if not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise error(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")

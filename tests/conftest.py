@@ -52,3 +52,15 @@ def backend(request):
     from hisparse.kernels.backend import TORCH, TRITON
 
     return _device(request.param), TORCH if request.param == "torch" else TRITON
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs the command line in this process: its exit status, standard output and standard error."""
+    from hisparse.cli.main import main
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

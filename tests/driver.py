@@ -13,10 +13,15 @@ class Driver:
         self.written = {}  # (request, layer) -> a row for each token
         cache._pools.host.memory.tensor.fill_(255)
 
-    def admit(self, request, max_tokens):
-        self.cache.admit(request, max_tokens)
+    def admit(self, request, max_tokens, start=None, history=None):
+        """`start` is a snapshot of the request named `history`."""
+        self.cache.admit(request, max_tokens, start)
         for layer in self.layout.layers:
-            self.written[request, layer.index] = torch.empty(max_tokens, self.layout.row_format.elements)
+            rows = self.written[request, layer.index] = torch.empty(
+                max_tokens, self.layout.row_format.elements
+            )
+            if start:
+                rows[: start.tokens] = self.written[history, layer.index][: start.tokens]
 
     def step(self, counts, pad_to=None, choose=None, run=None):
         """Appends new rows to every layer, selects among all rows, and checks what comes back."""

@@ -13,6 +13,7 @@ from hisparse.kernels.store import RowStore
 from hisparse.layout import formats
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
+from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL, write_random_checkpoint
 
 ROOT = Path(__file__).parent.parent
 ROW_FORMATS = {
@@ -45,6 +46,7 @@ SMALL_V4 = {
     "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 4096},
 }
 REAL_ROWS = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}
+TINY_MODEL = SMALL_V4 | {"moe_intermediate_size": 32}
 SMALL_GLM = {
     "model_type": "glm_moe_dsa",
     "num_hidden_layers": 4,
@@ -93,3 +95,19 @@ def run_python(*arguments, **environment):
     return subprocess.run(
         command, env=inherited | environment, cwd=ROOT, capture_output=True, text=True, timeout=900
     )
+
+
+def assert_one_line(outcome, *causes):
+    status, out, error = outcome
+    *progress, last = error.splitlines()
+    assert status != 0 and out == "" and all(line.endswith("...") for line in progress)
+    assert last.startswith("hisparse: error: ") and all(str(cause) in last for cause in causes), last
+
+
+def write_model(folder, quantised=False, seed=0, **changes):
+    write_random_checkpoint(folder, normalise("small", SMALL_MODEL | changes), quantised, seed)
+    return folder
+
+
+def random_tokens(count, seed=0):
+    return torch.randint(2, 256, (count,), generator=torch.Generator().manual_seed(seed)).tolist()

@@ -15,29 +15,23 @@ from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
 from hisparse.models.deepseek_v4.attention import Attention
 from hisparse.models.deepseek_v4.config import AttentionConfig
+from hisparse.models.deepseek_v4.names import published_name
 from hisparse.models.deepseek_v4.rope import RopeTables
-from hisparse.models.deepseek_v4.weights import DenseWeights, RandomWeights
+from hisparse.models.deepseek_v4.weights import RandomWeights
 from hisparse.units import MIB
 from tests.support import REAL_ROWS, SMALL_GLM, SMALL_V4, small_layout
 
 TOKENS = 300
-PUBLISHED_NAMES = {
-    "self_attn.kv_norm": "attn.kv_norm",
-    "compressor.indexer.q_b_proj": "indexer.wq_b",
-    "compressor.indexer.scorer": "indexer",
-    "compressor.indexer": "indexer.compressor",
-    "compressor.kv_norm": "compressor.norm",
-    "self_attn": "attn",
-    "q_a_proj": "wq_a",
-    "q_a_norm": "q_norm",
-    "q_b_proj": "wq_b",
-    "kv_proj": "wkv",
-    "gate_proj": "wgate",
-    "o_a_proj": "wo_a",
-    "o_b_proj": "wo_b",
-    "sinks": "attn_sink",
-    "position_bias": "ape",
-}
+
+
+class GivenWeights(RandomWeights):
+    def __init__(self, tensors, device):
+        super().__init__(torch.float32, device)
+        self.tensors = tensors
+
+    def tensor(self, name, *shape):
+        assert self.tensors[name].shape == shape
+        return self.tensors[name].to(self.device)
 
 
 @pytest.fixture(
@@ -60,9 +54,7 @@ def reference(request):
         elif "proj" in name or "hc" in name:
             noise /= parameter.shape[-1] ** 0.5
         parameter.data = noise
-        for theirs, published in PUBLISHED_NAMES.items():
-            name = name.replace(theirs, published)
-        weights[name] = noise
+        weights[published_name(name)] = noise
 
     def record(module, positional, named, output):
         seen.append((positional[0] if positional else named["hidden_states"], output[0]))
@@ -79,7 +71,7 @@ def largest_difference(reference, device, schedule, kernels=None, **options):
     """Runs steps of (tokens of text 0, tokens of text 1, drafts to reject) and compares every output."""
     config, weights, seen = reference
     layout, attention = build_layout(config, "float32"), AttentionConfig.of(config)
-    rope, weights = RopeTables.build(attention, 512, device), DenseWeights(weights, torch.float32, device)
+    rope, weights = RopeTables.build(attention, 512, device), GivenWeights(weights, device)
     layers = [Attention(attention, layer, weights, rope) for layer in layout.layers]
     cache = KVManager(
         layout, CacheSettings(max_requests=3, max_tokens=512, max_queries=8, **options), device, kernels

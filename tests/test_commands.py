@@ -6,21 +6,11 @@ import pytest
 import torch
 
 from hisparse.analysis.trace import load_trace
-from hisparse.cli.main import main
 from hisparse.kernels import backend
 from hisparse.units import MIB
-from tests.support import SMALL_V4, run_python
+from tests.support import SMALL_V4, assert_one_line, run_python
 
 SMALL_DEMO = ["demo", "--layers", 4, "--requests", 1, "--context", "8K", "--steps", 2, "--device", "cpu"]
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -137,12 +127,6 @@ def test_tables_show_the_figures_and_keep_names_as_text(run, tmp_path):
     assert status == 0 and "replay" in out
 
 
-def assert_one_line(outcome, cause):
-    status, out, error = outcome
-    assert status != 0 and out == ""
-    assert len(error.splitlines()) == 1 and cause in error
-
-
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
@@ -150,10 +134,11 @@ def assert_one_line(outcome, cause):
         ("plan glm-5.1", "--context"),
         ("plan glm-5.1 --context 0", "positive number of tokens"),
         ("plan glm-5.1 --context 1,5K", "positive number of tokens"),
+        ("plan glm-5.1 --context 1,0000", "positive number of tokens"),
         ("plan glm-5.1 --context 1M", "202,752 positions"),
         ("plan glm-5.1 --context 1K --gpu-gib nan", "--gpu-gib"),
         ("plan glm-5.1 --context 1K --host-gib -1", "--host-gib"),
-        ("plan glm-5.1 --context 1K --hot-rows 5", "at least 2,048"),
+        ("plan glm-5.1 --context 1K --hot-rows 5", "can select 2,048"),
         ("plan nothing --context 1K --json", "'nothing' is not"),
         ("replay missing.npz", "No such file"),
         ("replay sample --policy fifo", "--policy"),
@@ -206,6 +191,9 @@ def test_a_damaged_or_oversized_trace_gets_one_line(run, tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     assert_one_line(run("replay", path), "not a readable .npz")
     assert_one_line(run("replay", tmp_path), "directory")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("topk.npy", b"\x93NUMPY\x01\x00\x04\x00{((\n")
+    assert_one_line(run("replay", path), "header of topk")
     with zipfile.ZipFile(path, "w") as archive, archive.open("topk.npy", "w") as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": "<i4", "fortran_order": False, "shape": (1 << 20,) * 3}

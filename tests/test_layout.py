@@ -1,6 +1,4 @@
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import transformers
@@ -10,7 +8,8 @@ from hisparse import ConfigError, load_layout
 from hisparse.layout.config import load_config
 from hisparse.layout.source import preset_names
 from hisparse.models.deepseek_v4.config import AttentionConfig
-from tests.support import SMALL_GLM, SMALL_V4, run_python, small_layout
+from tests.hub import hub_serving
+from tests.support import SMALL_GLM, SMALL_V4, assert_one_line, run_python, small_layout
 
 
 def written(folder, values):
@@ -107,9 +106,12 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding):
         (SMALL_V4 | {"compress_ratios": [0, 4]}, "2 entries for 4 layers"),
         (SMALL_V4 | {"compress_ratios": [0, 4, 2, 4]}, r"compress_ratios\[2\] is 2"),
         (SMALL_V4 | {"layer_types": ["linear"] * 4}, "'linear'"),
+        (SMALL_V4 | {"layer_types": ["sliding_attention"] * 4}, "disagree"),
+        (SMALL_V4 | {"n_layers": 3}, "n_layers and num_hidden_layers"),
+        (SMALL_V4 | {"head_dim": "\ud800"}, "Unicode"),
         (SMALL_GLM | {"indexer_types": ["shared"] * 4}, "layer 0"),
         (b'{"model_type": ', "not valid JSON"),
-        (b"\x80\x81", "not valid JSON"),
+        (b'{\n"caf\xe9": 1}', "line 2: not valid utf-8"),
         (b"[" * 100_000, "not valid JSON"),
         (b"[]", "JSON object"),
         (b" " * (1 << 20) + b"{}", "limit"),
@@ -135,35 +137,12 @@ def test_an_unknown_model_or_format_is_refused(tmp_path):
         load_layout("glm-5.2").only([3, 4])
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        known = self.path.startswith("/someone/small/resolve/")
-        body = json.dumps(SMALL_V4).encode() if known else b""
-        self.send_response(200 if known else 404)
-        found = {"ETag": '"1"', "X-Repo-Commit": "0" * 40} if known else {"X-Error-Code": "RepoNotFound"}
-        for name, value in {"Content-Length": len(body), **found}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-
 def test_a_hub_name_is_downloaded(tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path),
-            "HF_HUB_OFFLINE": "0",
-        }
+    (tmp_path / "model").mkdir()
+    with hub_serving(written(tmp_path / "model", SMALL_V4).parent, tmp_path) as environment:
         found, missing = (
             run_python("-m", "hisparse", "plan", name, "--context", "1K", "--json", **environment)
             for name in ("someone/small", "someone/else")
         )
-        hub.shutdown()
     assert json.loads(found.stdout)["hot_rows"] == 16
-    assert (
-        missing.returncode == 1 and len(missing.stderr.splitlines()) == 1 and "someone/else" in missing.stderr
-    )
+    assert_one_line((missing.returncode, missing.stdout, missing.stderr), "someone/else")

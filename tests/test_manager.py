@@ -88,7 +88,7 @@ def test_every_row_is_right_under_churn_and_nothing_leaks(device, layout, offloa
 def test_the_smallest_hot_buffer_returns_no_stale_draft_row(backend, layout, queries):
     """Drafts cross a page edge and are replaced, once by decode and once by prefill."""
     device, kernels = backend
-    options = {"offload": "always", "max_queries": queries, "hot_rows": queries * (8 + (layout is GLM))}
+    options = {"offload": "always", "max_queries": queries, "hot_rows": queries * 8}
     driver = Driver(tight_cache(layout, device, 1, 300, kernels=kernels, **options))
     driver.admit("a", 300)
     driver.step({"a": layout.page_tokens - 4})
@@ -271,8 +271,8 @@ def test_misuse_is_refused_and_changes_nothing():
         (RequestError, "already admitted", lambda: cache.admit("a", 30)),
         (RequestError, "from 1 to 100", lambda: cache.admit("b", 101)),
         (RequestError, "'b' is not admitted", lambda: cache.begin_step({"a": 1, "b": 1})),
-        (RequestError, "from 1 to 10", lambda: cache.begin_step({"a": 11})),
-        (RequestError, "from 1 to 10", lambda: cache.begin_step({"a": 1.0})),
+        (RequestError, "room for 10 more", lambda: cache.begin_step({"a": 11})),
+        (RequestError, "not 1.0", lambda: cache.begin_step({"a": 1.0})),
         (RequestError, "pad_to", lambda: cache.begin_step({"a": 1}, pad_to=3)),
         (RequestError, "needs a request", lambda: cache.begin_step({})),
         (RequestError, "from 0 to 8", lambda: cache.rollback("a", 9)),
@@ -311,7 +311,7 @@ def test_misuse_is_refused_and_changes_nothing():
         ({"offload": "sometimes"}, ConfigError, "offload must be one of"),
         ({"max_queries": 9}, ConfigError, "max_queries"),
         ({"gpu_bytes": 1e9}, ConfigError, "gpu_bytes must be a whole number"),
-        ({"hot_rows": 15, "max_queries": 2}, ConfigError, "at least 16"),
+        ({"hot_rows": 15, "max_queries": 2}, ConfigError, "can select 16"),
         ({"staging_rows": 7}, ConfigError, "staging_rows"),
         ({"max_tokens": 65537}, ConfigError, "65,536 positions"),
         ({"gpu_bytes": 1000}, CapacityError, "gpu pool"),
@@ -346,3 +346,47 @@ def test_the_predicate_picks_the_read_path():
     cache = tight_cache(V4, "cpu", 2, 100, max_queries=4)
     cache.admit("a", 100), cache.admit("b", 100)
     assert [cache.begin_step({"a": count, "b": 1}).is_decode for count in (4, 5)] == [True, False]
+
+
+def test_a_selection_cannot_be_read_once_its_rows_may_have_gone():
+    cache = tight_cache(V4, "cpu", 2, 100, offload="always")
+    cache.admit("a", 100)
+    layer, rows = cache.layer(1), ints([range(8)] * 50, "cpu")
+    parts = layer.read(layer.select(cache.begin_step({"a": 50}), rows))
+    step = cache.begin_step({"a": 1})
+    with pytest.raises(RequestError, match="step is over"):
+        next(parts)
+    earlier = layer.select(step, rows[:1])
+    layer.select(step, rows[:1] + 1)
+    with pytest.raises(RequestError, match="selected again"):
+        layer.read(earlier)
+
+
+def test_a_new_row_written_after_the_selection_replaces_no_fetched_row(backend):
+    device, kernels = backend
+    cache = tight_cache(V4, device, 1, 100, kernels=kernels, offload="always", hot_rows=8)
+    cache.admit("a", 100)
+    layer, values = cache.layer(1), torch.randn(48, 32, device=device)
+    layer.append(cache.begin_step({"a": 47}), values[:47])
+    step = cache.begin_step({"a": 1})
+    selection = layer.select(step, ints([range(8)], device))
+    layer.append(step, values[47:])
+    assert torch.equal(layer.gather(selection)[0], values[3:32:4])
+
+
+def test_auto_costs_nothing_for_requests_smaller_than_a_hot_buffer():
+    layout = load_layout("deepseek-v4-flash")
+    plan = make_plan(layout, CacheSettings(max_requests=1, max_tokens=4096, gpu_bytes=24 * GIB))
+    assert (plan.max_requests_offloaded, plan.host_bytes) == (plan.max_requests_resident, 0)
+    cache = KVManager(layout, CacheSettings(max_requests=2, max_tokens=8192), "cpu")
+    cache.admit("short", 4096)
+    assert cache.stats().pools["host"].used == 0
+
+
+def test_a_cache_made_in_inference_mode_works_outside_it(device):
+    with torch.inference_mode():
+        cache = tight_cache(V4, device, 1, 100, offload="always")
+    driver = Driver(cache)
+    driver.admit("a", 100)
+    driver.step({"a": 50}), driver.step({"a": 1})
+    assert cache.stats().total_reads.misses == 16

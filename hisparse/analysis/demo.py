@@ -7,7 +7,6 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from hisparse.analysis.progress import Track, silent
 from hisparse.analysis.synthetic import AttentionStack, drifting_inputs, fill_compressor_state, fill_history
 from hisparse.cache.geometry import Geometry
 from hisparse.cache.manager import KVManager
@@ -23,6 +22,7 @@ from hisparse.layout.layout import Layout
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.rope import RopeTables
 from hisparse.models.deepseek_v4.weights import RandomWeights
+from hisparse.progress import Track, silent
 from hisparse.units import GIB
 
 MODEL = "deepseek-v4-flash"
@@ -80,6 +80,10 @@ def run_demo(settings: DemoSettings, track: Track = silent) -> DemoResult:
     requests = settings.requests or (8 if on_gpu else 2)
     context = settings.context or (131072 if on_gpu else 32768)
     total_steps = WARMUP_STEPS + settings.steps
+    if context + total_steps > layout.max_tokens:
+        raise ConfigError(
+            f"{context:,} tokens and {total_steps:,} steps exceed the {layout.max_tokens:,} positions"
+        )
 
     def cache_settings(offload: Offload) -> CacheSettings:
         return CacheSettings(max_requests=requests, max_tokens=context + total_steps, offload=offload)

@@ -4,7 +4,6 @@ import torch
 from msgspec import Struct, structs
 from torch import Tensor
 
-from hisparse.analysis.progress import Track, silent
 from hisparse.analysis.trace import Trace
 from hisparse.cache.manager import KVManager
 from hisparse.cache.memory import require_memory
@@ -14,6 +13,7 @@ from hisparse.errors import ConfigError
 from hisparse.kernels.codec import encode
 from hisparse.layout.builder import MAX_TOP_K
 from hisparse.layout.layout import Layout
+from hisparse.progress import Track, silent
 
 WARMUP_STEPS = 64
 _PREFILL_TOKENS = 4096
@@ -93,7 +93,10 @@ def replay(trace: Trace, layout: Layout, settings: ReplaySettings, track: Track 
     if not 0 <= warmup < steps:
         raise ConfigError(f"{warmup} warm-up steps leave nothing of a trace of {steps} steps")
     hot_rows = 2 * layout.top_k if settings.hot_rows is None else settings.hot_rows
-    tokens = int(trace.rows[-1]) * layout.ratio
+    if (tokens := int(trace.rows[-1]) * layout.ratio) > layout.max_tokens:
+        raise ConfigError(
+            f"the trace's rows are {tokens:,} tokens; {layout.name} has {layout.max_tokens:,} positions"
+        )
     cache_settings = CacheSettings(
         max_requests=1, max_tokens=tokens, offload="always", hot_rows=hot_rows, policy=settings.policy
     )

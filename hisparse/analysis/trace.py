@@ -53,7 +53,10 @@ def _read_array(archive: zipfile.ZipFile, key: str, axes: tuple[str, ...]) -> np
     with archive.open(f"{key}.npy") as file:
         first = np.lib.format.read_magic(file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shape, _, dtype = read_header(file)
+        try:
+            shape, _, dtype = read_header(file)
+        except Exception as error:  # numpy parses the header as Python, and passes on whatever that raises.
+            raise ValueError(f"the header of {key} is damaged") from error
         if dtype.kind not in "iu" or len(shape) != len(axes) or min(shape, default=1) < 1:
             raise ValueError(f"{key} must be non-empty integers [{', '.join(axes)}], not {dtype} {[*shape]}")
         if (size := math.prod(shape) * max(dtype.itemsize, 4)) > MAX_ARRAY_BYTES:

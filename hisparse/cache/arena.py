@@ -11,21 +11,24 @@ from torch import Tensor
 from hisparse.cache.geometry import Geometry
 from hisparse.cache.memory import upload
 from hisparse.cache.tables import Tables
+from hisparse.kernels.backend import Kernels
 from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS, LayerLayout
 from hisparse.units import MIB
 
-_MOVE_BYTES = 32 * MIB  # Bounds the temporary of a move.
+_MOVE_BYTES = 256 * MIB  # For each copy.
 
 
 class Stack:
     """Equal units packed at one end of the arena. Each is owned by the table cell that names it."""
 
-    def __init__(self, memory: Tensor, unit_bytes: int, tables: Tables, from_end: bool) -> None:
+    def __init__(
+        self, memory: Tensor, unit_bytes: int, tables: Tables, kernels: Kernels, from_end: bool
+    ) -> None:
         capacity = len(memory) // unit_bytes if unit_bytes else 0
         self.units = memory[: capacity * unit_bytes].view(capacity, unit_bytes)
         self.count = 0
-        self._tables = tables
+        self._tables, self._kernels = tables, kernels
         self._from_end = from_end
         self._owners = np.empty(capacity, dtype=np.int64)  # By depth: distance from this stack's end.
 
@@ -46,10 +49,10 @@ class Stack:
         if len(holes):
             movers = np.setdiff1d(np.arange(self.count, self.count + len(cells)), freed)
             self._assign(holes, self._owners[movers])
-            words = self.units.view(torch.int64)
-            moves = upload(self._flip(np.stack([holes, movers])), words.device)
+            moves = upload(self._flip(np.stack([holes, movers])).astype(np.int32), self.units.device)
+            store = RowStore.raw(self.units)
             for targets, sources in moves.split(max(_MOVE_BYTES // self.units.shape[1], 1), dim=1):
-                words.index_copy_(0, targets, words.index_select(0, sources))
+                self._kernels.copy_rows(store, store, sources, targets)
 
     def _assign(self, depths: np.ndarray, cells: np.ndarray) -> None:
         self._owners[depths] = cells
@@ -61,13 +64,13 @@ class Stack:
 
 
 class Arena:
-    def __init__(self, geometry: Geometry, memory: Tensor, tables: Tables) -> None:
+    def __init__(self, geometry: Geometry, memory: Tensor, tables: Tables, kernels: Kernels) -> None:
         self.capacity_bytes = len(memory) // 16 * 16
         memory = memory[: self.capacity_bytes]
-        self.pages = Stack(memory, geometry.page_bytes, tables, from_end=False)
+        self.pages = Stack(memory, geometry.page_bytes, tables, kernels, from_end=False)
         # The last block ends with the arena, so the only gap is the one between the two stacks.
         self.blocks = Stack(
-            memory[len(memory) % geometry.block_bytes :], geometry.block_bytes, tables, from_end=True
+            memory[len(memory) % geometry.block_bytes :], geometry.block_bytes, tables, kernels, from_end=True
         )
         self._layout = geometry.layout
 

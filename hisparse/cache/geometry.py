@@ -20,7 +20,6 @@ class Geometry(Struct, frozen=True):
     table_pages: int
     page_bytes: int
     block_bytes: int
-    host_page_bytes: int
 
     @classmethod
     def of(cls, layout: Layout, settings: CacheSettings) -> "Geometry":
@@ -28,8 +27,12 @@ class Geometry(Struct, frozen=True):
             raise ConfigError(
                 f"{settings.max_tokens:,} tokens exceed the {layout.max_tokens:,} positions of {layout.name}"
             )
-        groups = len(layout.groups) if settings.offload != "never" else 0
-        pages = layout.pages(settings.max_tokens)
+        pages, hot_rows = layout.pages(settings.max_tokens), 0
+        if layout.groups and settings.offload != "never":
+            hot_rows = _hot_rows(layout, settings)
+        if settings.offload == "auto" and pages <= ceil_div(hot_rows, PAGE_ROWS):
+            hot_rows = 0  # Every request is smaller than a hot buffer.
+        slot_of_bytes = len(layout.groups) * PAGE_ROWS * 2 if hot_rows else 0
         # Room for a whole history lets a prefill chunk fetch each row once.
         staging = settings.staging_rows or max(
             min(pages * PAGE_ROWS, MAX_DEFAULT_STAGING_ROWS), 16 * layout.top_k
@@ -39,12 +42,11 @@ class Geometry(Struct, frozen=True):
         return cls(
             layout=layout,
             settings=settings,
-            hot_rows=_hot_rows(layout, settings) if groups else 0,
+            hot_rows=hot_rows,
             staging_rows=staging,
             table_pages=pages,
             page_bytes=layout.page_bytes,
-            block_bytes=layout.block_bytes(table_bytes=groups * PAGE_ROWS * 2),  # int16 `slot_of`
-            host_page_bytes=layout.host_page_bytes if groups else 0,
+            block_bytes=layout.block_bytes(slot_of_bytes),
         )
 
     @property
@@ -59,11 +61,13 @@ class Geometry(Struct, frozen=True):
     def window_ring(self) -> int:
         return self.layout.window_tokens + ROLLBACK_TOKENS
 
+    def worth_offloading(self, pages: int) -> bool:
+        """Under "auto", a request no larger than a hot buffer just stays resident."""
+        return self.offloads and (self.settings.offload == "always" or pages > self.hot_pages)
+
     def least_pages(self, pages: int, offloaded: bool) -> int:
         """The device pages that a request of `pages` pages can always count on."""
-        if not offloaded:
-            return pages if self.page_bytes else 0
-        return self.hot_pages if self.settings.offload == "always" else min(pages, self.hot_pages)
+        return self.hot_pages if offloaded else pages if self.page_bytes else 0
 
     def arena_bytes(self, pages: int, offloaded: bool) -> int:
         """What admission reserves of the arena for a request."""
@@ -72,16 +76,10 @@ class Geometry(Struct, frozen=True):
 
 def _hot_rows(layout: Layout, settings: CacheSettings) -> int:
     queries, k = settings.max_queries, layout.top_k
-    # Where layers share a selection, the step's new rows must survive until the last layer has written them.
-    shared = any(len(layers) > 1 for layers in layout.groups.values())
-    least = queries * (k + shared)
-    if least > MAX_HOT_ROWS:
-        raise ConfigError(
-            f"{queries} queries of {k:,} rows need more than the limit of {MAX_HOT_ROWS:,} hot rows"
-        )
-    hot_rows = settings.hot_rows or min(max((queries + 1) * k, least), MAX_HOT_ROWS)
-    if hot_rows < least:
-        raise ConfigError(
-            f"hot_rows is {hot_rows:,}, but a step of {queries} x top-{k} needs at least {least:,}"
-        )
-    return hot_rows
+    if queries * (k + 1) > MAX_HOT_ROWS:
+        raise ConfigError(f"{queries} queries of {k:,} rows exceed the limit of {MAX_HOT_ROWS:,} hot rows")
+    hot_rows = settings.hot_rows or min((queries + 1) * k, MAX_HOT_ROWS)
+    if hot_rows < queries * k:
+        raise ConfigError(f"{hot_rows:,} hot rows are too few: a step can select {queries * k:,} rows")
+    # A step's new rows get their slots first, and its selections must never need to evict them.
+    return max(hot_rows, queries * (k + 1))

@@ -41,6 +41,7 @@ class LayerCache:
         layout = pools.geometry.layout
         self.layout = layer
         self.kernels = pools.kernels
+        self.max_tokens = pools.geometry.settings.max_tokens
         self._pools = pools
         self._blocks = pools.arena.block_store(layer)
         self._window = self._pages = self._host = None
@@ -52,7 +53,7 @@ class LayerCache:
             self._group_index = list(layout.groups).index(layer.group)
             place = layout.groups[layer.group].index(layer.index)
             self._pages = pools.stores[layer.group].layer(place)
-            if pools.host.stores:
+            if pools.geometry.offloads and pools.host.pages:
                 self._host = pools.host.stores[layer.group].layer(place)
         self._hot = pools.hot.group(self._group_index)
 
@@ -125,9 +126,7 @@ class LayerCache:
             scores = self.kernels.scores(queries[part], weights[part], keys, tokens, step.history_rows)
             found.append(self.kernels.top_k(scores, tokens, ratio, pools.geometry.layout.top_k, table))
         entries = found[0] if len(found) == 1 else torch.cat(found)
-        return (
-            self.select(step, entries) if table is None else Selection(step, self.layout.index, entries, True)
-        )
+        return self.select(step, entries) if table is None else self._selection(step, entries, True)
 
     def select(self, step: Step, rows: Tensor) -> Selection:
         """Selects `rows`, int32 [tokens, top-k], for the whole group; a decode step fetches its misses here.
@@ -146,11 +145,11 @@ class LayerCache:
                 rows.contiguous(), step.segments, pools.tables.on_device, self._hot, mode
             )
             self.kernels.copy_rows(pools.host.stores[group], pools.stores[group], *fetch)
-            return Selection(step, group, slots[0], True)
+            return self._selection(step, slots[0], True)
         rows = torch.where(rows < ((step.positions + 1) // ratio)[:, None], rows, -1).contiguous()
         if step.is_decode:
             rows = translate(pools.tables.on_device.resident, step.tokens.line, rows)
-        return Selection(step, group, rows, step.is_decode)
+        return self._selection(step, rows, step.is_decode)
 
     def read(self, selection: Selection) -> Iterator[Part]:
         """This layer's selected rows on the device: in one part for a decode step, else maybe in several.
@@ -161,6 +160,8 @@ class LayerCache:
         step.check(self._pools)
         if self._pages is None or group != self.layout.group:
             raise RequestError(f"layer {self.layout.index} does not share the selection of layer {group}")
+        if step.selections[group] is not entries:
+            raise RequestError(f"layer {group} has selected again, which may have evicted these rows")
         if not resolved:
             return stage(self._pools, step, entries, self._pages, self._host)
         cuts = [chunk.tokens for chunk in step.staging.chunks] if step.staging else [slice(0, len(entries))]
@@ -169,6 +170,15 @@ class LayerCache:
     def gather(self, selection: Selection) -> Tensor:
         """The selected rows as float32 [tokens, top-k, elements], with zeros for none."""
         return torch.cat([codec.gather(part.store, part.slots) for part in self.read(selection)])
+
+    def check(self, step: Step, x: Tensor, width: int) -> None:
+        """Raises unless the step is current and `x` has a line of `width` for each of its tokens."""
+        step.check(self._pools)
+        self._check(x, "hidden states", step.shape.tokens, width)
+
+    def _selection(self, step: Step, entries: Tensor, resolved: bool) -> Selection:
+        step.selections[self.layout.index] = entries
+        return Selection(step, self.layout.index, entries, resolved)
 
     def _has(self, cache: T | None, name: str) -> T:
         if cache is None:

@@ -40,11 +40,6 @@ class Lines:
         groups = len(layout.groups)
         hot_groups = groups if geometry.offloads else 0
 
-        def ring(compressor: CompressorLayout) -> Tensor:
-            return carver.take(
-                torch.float32, count, compressor.span_tokens + ROLLBACK_TOKENS, compressor.width
-            )
-
         self.tables = carver.take(torch.int32, count * (3 * geometry.table_pages + geometry.hot_pages))
         self.position_of = carver.take(torch.int32, hot_groups, count, geometry.hot_rows)
         self.age = carver.take(torch.int32, hot_groups, count, geometry.hot_rows)
@@ -52,7 +47,17 @@ class Lines:
         self.step = carver.take(torch.int32, count * step_words(geometry))
         window_bytes = layout.row_format.page_bytes(geometry.window_ring) if layout.window_tokens else 0
         self.windows = carver.take(torch.uint8, len(layout.layers), count, window_bytes)
-        self.rings = {layer.index: ring(layer.compressor) for layer in layout.layers if layer.compressor}
-        self.key_rings = {
-            layer.index: ring(layer.key_compressor) for layer in layout.layers if layer.key_compressor
-        }
+        self.rings: dict[int, Tensor] = {}
+        self.key_rings: dict[int, Tensor] = {}
+        users: dict[tuple[int, CompressorLayout], list[tuple[dict[int, Tensor], int]]] = {}
+        for layer in layout.layers:
+            for rings, compressor in ((self.rings, layer.compressor), (self.key_rings, layer.key_compressor)):
+                if compressor:
+                    users.setdefault((layer.ratio, compressor), []).append((rings, layer.index))
+        # Rings of one kind are one tensor, so that a snapshot reads them all at once.
+        self.ring_stacks: dict[tuple[int, CompressorLayout], Tensor] = {}
+        for (ratio, compressor), layers in users.items():
+            shape = (len(layers), count, compressor.span_tokens + ROLLBACK_TOKENS, compressor.width)
+            stack = self.ring_stacks[ratio, compressor] = carver.take(torch.float32, *shape)
+            for (rings, index), ring in zip(layers, stack, strict=True):
+                rings[index] = ring

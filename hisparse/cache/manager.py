@@ -1,21 +1,23 @@
 """The KV manager: the life of a request in the cache."""
 
-from collections.abc import Hashable, Mapping
-from numbers import Integral
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 
+from hisparse.cache import snapshots
 from hisparse.cache.geometry import ROLLBACK_TOKENS, Geometry
 from hisparse.cache.layer import LayerCache
 from hisparse.cache.pools import Pools
-from hisparse.cache.residency import Request, Residency
+from hisparse.cache.request import Request, Snapshot
+from hisparse.cache.residency import Residency
 from hisparse.cache.settings import CacheSettings
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.stats import CacheStats, PoolUsage, ReadCounts
 from hisparse.cache.step import Step
 from hisparse.cache.stepper import Stepper
-from hisparse.errors import RequestError
+from hisparse.errors import CapacityError, RequestError, check_range
 from hisparse.kernels.backend import Kernels, choose_device, kernels_for
 from hisparse.layout.layout import Layout
 
@@ -23,7 +25,7 @@ from hisparse.layout.layout import Layout
 class KVManager:
     """Keeps requests' rows in resident pages, hot buffers and a pinned host pool.
 
-    All memory is allocated here. Call it from one thread, on one CUDA stream. A call that raises has
+    Its pools are allocated here. Call it from one thread, on one CUDA stream. A call that raises has
     changed nothing. `device` defaults to the current GPU, or to the CPU if there is none.
     """
 
@@ -36,12 +38,12 @@ class KVManager:
     ) -> None:
         self.layout, self.settings = layout, settings
         self.device = choose_device(device)
-        self._pools = Pools(
-            Sizing.of(Geometry.of(layout, settings)), self.device, kernels or kernels_for(self.device)
-        )
+        self.kernels = kernels or kernels_for(self.device)
+        with torch.inference_mode(False):  # So that the cache can be used in either mode.
+            self._pools = Pools(Sizing.of(Geometry.of(layout, settings)), self.device, self.kernels)
+            self._layers = {layer.index: LayerCache(self._pools, layer) for layer in layout.layers}
         self._residency = Residency(self._pools)
         self._stepper = Stepper(self._pools)
-        self._layers = {layer.index: LayerCache(self._pools, layer) for layer in layout.layers}
         self._has_rings = bool(layout.window_tokens or self._pools.lines.rings)
         self._requests: dict[Hashable, Request] = {}
         self._step: Step | None = None
@@ -58,17 +60,37 @@ class KVManager:
             raise RequestError(f"layer {index} is not in this cache's layout")
         return self._layers[index]
 
-    def admit(self, request_id: Hashable, max_tokens: int) -> None:
+    def admit(self, request_id: Hashable, max_tokens: int, start: Snapshot | None = None) -> None:
         """Reserves every pool up to the request's last token, spilling others' pages if need be.
 
-        Raises CapacityError, which names the pool, if the request does not fit.
+        With `start`, the request begins with that snapshot's tokens. Raises CapacityError, which names
+        the pool, if the request does not fit.
         """
         self._check_open()
         if request_id in self._requests:
             raise RequestError(f"request {request_id!r} is already admitted")
-        _check_count("max_tokens", max_tokens, 1, self.settings.max_tokens)
-        self._requests[request_id] = self._residency.admit(int(max_tokens))
+        shared = self._shared_pages(max_tokens, start)
+        request = self._requests[request_id] = self._residency.admit(int(max_tokens), shared)
         self._end_step()
+        if start:
+            snapshots.restore(self._pools, request, start)
+
+    def refusal(
+        self, max_tokens: int, start: Snapshot | None = None, without: Iterable[Hashable] = ()
+    ) -> CapacityError | None:
+        """What `admit` would raise if the requests in `without` had left the GPU."""
+        shared = self._shared_pages(max_tokens, start)
+        try:
+            self._residency.choose_offload(max_tokens, len(shared), [*map(self._request, without)])
+        except CapacityError as error:
+            return error.with_traceback(None)
+        return None
+
+    def lacks_host_memory(self, max_tokens: int, start: Snapshot | None = None) -> bool:
+        """Whether a request that is worth offloading could not be, for want of free host pages."""
+        pages, host = self.layout.pages(max_tokens), self._pools.host
+        room = host.free_pages + len(self._shared_pages(max_tokens, start))
+        return self._pools.geometry.worth_offloading(pages) and room < pages <= host.pages
 
     def begin_step(self, tokens: Mapping[Any, int], pad_to: int | None = None) -> Step:
         """Extends each request by its number of new tokens, for the layers to write and read.
@@ -78,16 +100,11 @@ class KVManager:
         self._check_open()
         requests = [self._request(request_id) for request_id in tokens]
         for (request_id, count), request in zip(tokens.items(), requests, strict=True):
-            if not (type(count) is int and 0 < count <= request.max_tokens - request.tokens):
-                if request.tokens == request.max_tokens:
-                    raise RequestError(
-                        f"request {request_id!r} has all the {request.tokens} tokens it was admitted for"
-                    )
-                _check_count(
-                    f"the new tokens of request {request_id!r}", count, 1, request.max_tokens - request.tokens
-                )
+            left = request.max_tokens - request.tokens
+            if not (isinstance(count, int | np.integer) and 0 < count <= left):
+                raise RequestError(f"request {request_id!r} has room for {left:,} more tokens, not {count!r}")
         if pad_to is not None:
-            _check_count("pad_to", pad_to, max(len(requests), 1), self.settings.max_requests)
+            check_range("pad_to", pad_to, max(len(requests), 1), self.settings.max_requests, RequestError)
         elif not requests:
             raise RequestError("a step needs a request, or pad_to")
         counts = [int(count) for count in tokens.values()]
@@ -107,7 +124,9 @@ class KVManager:
         A model with a window can go back 8 tokens from the furthest point that the request has reached.
         """
         request, ratio = self._request(request_id), self.layout.ratio
-        _check_count("the tokens to roll back", tokens, 0, request.tokens - request.oldest_rollback)
+        check_range(
+            "the tokens to roll back", tokens, 0, request.tokens - request.oldest_rollback, RequestError
+        )
         self._end_step()
         rows_before = request.tokens // ratio
         request.tokens -= int(tokens)
@@ -121,6 +140,20 @@ class KVManager:
             self._end_step()
             self._residency.release(request)
 
+    def save(self, request_id: Hashable) -> Snapshot:
+        """Snapshots a request once its step has been launched. It can no longer roll back past here.
+
+        Raises CapacityError if the host pool has no room.
+        """
+        self._check_open()
+        return snapshots.save(self._pools, self._request(request_id))
+
+    def drop(self, snapshot: Snapshot) -> None:
+        """Frees a snapshot. Requests that started from it go on. Dropping twice does nothing."""
+        if snapshot.owner is self._pools:
+            snapshot.owner = None
+            self._pools.host.free(snapshot.pages)
+
     def length(self, request_id: Hashable) -> int:
         """The request's tokens so far, those of the current step included."""
         return self._request(request_id).tokens
@@ -128,7 +161,7 @@ class KVManager:
     def stats(self) -> CacheStats:
         """Pool use and read counts. This is the one call that waits for the device."""
         pools, residency = self._pools, self._residency
-        arena, page = pools.arena, pools.geometry.host_page_bytes
+        arena, page = pools.arena, self.layout.host_page_bytes
         host_used = (pools.host.pages - pools.host.free_pages) * page
         counts = pools.hot.counters.sum(1).tolist()
         return CacheStats(
@@ -161,6 +194,19 @@ class KVManager:
             raise RequestError(f"request {request_id!r} is not admitted")
         return self._requests[request_id]
 
+    def _shared_pages(self, max_tokens: int, start: Snapshot | None) -> np.ndarray:
+        """Checks what a new request asks for, and returns the host pages that it can share."""
+        if start and start.owner is not self._pools:
+            raise RequestError("the snapshot was dropped, or is another cache's")
+        check_range(
+            "max_tokens",
+            max_tokens,
+            max(start.tokens if start else 0, 1),
+            self.settings.max_tokens,
+            RequestError,
+        )
+        return start.rows[: start.tokens // self.layout.page_tokens] if start else np.empty(0, dtype=np.int64)
+
     def _check_open(self) -> None:
         if self._closed:
             raise RequestError("the cache is closed")
@@ -170,8 +216,3 @@ class KVManager:
         if self._step:
             self._step.owner = None
         self._step = None
-
-
-def _check_count(name: str, value: object, low: int, high: int) -> None:
-    if not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise RequestError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")

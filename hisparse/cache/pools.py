@@ -1,11 +1,12 @@
 """All the memory of one cache."""
 
+import numpy as np
 import torch
 
 from hisparse.cache.arena import Arena
 from hisparse.cache.host import HostPool
 from hisparse.cache.lines import Carver, Lines
-from hisparse.cache.memory import allocate_device
+from hisparse.cache.memory import allocate_device, upload
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.tables import Tables
 from hisparse.errors import ConfigError
@@ -33,7 +34,7 @@ class Pools:
         self.staging = RowStore(staging, layout.row_format, PAGE_ROWS)
         self.lines = Lines(geometry, geometry.settings.max_requests, carver)
         self.tables = Tables(geometry, self.lines.tables)
-        self.arena = Arena(geometry, carver.take(torch.uint8, arena_bytes), self.tables)
+        self.arena = Arena(geometry, carver.take(torch.uint8, arena_bytes), self.tables, kernels)
         self.stores = self.arena.group_stores()
         self.hot = HotState(
             self.arena.slot_of(len(self.lines.age)),
@@ -41,3 +42,17 @@ class Pools:
             self.lines.age.zero_(),
             self.lines.counters.zero_(),
         )
+
+    def copy_pages(
+        self,
+        source: dict[int, RowStore],
+        source_pages: np.ndarray,
+        target: dict[int, RowStore],
+        target_pages: np.ndarray,
+    ) -> None:
+        """Copies whole pages of every group. Each side is `stores` or `host.stores`."""
+        if len(source_pages):
+            slots = np.stack([source_pages, target_pages])[..., None] * PAGE_ROWS + np.arange(PAGE_ROWS)
+            sources, targets = upload(slots.reshape(2, -1).astype(np.int32), self.device)
+            for group in source:
+                self.kernels.copy_rows(source[group], target[group], sources, targets)

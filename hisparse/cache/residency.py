@@ -5,28 +5,15 @@ pages are on the GPU, and it has a hot buffer unless that is all of them. Every 
 request is written to the host as it is appended, so a spill only drops the GPU's copy.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
 
 import numpy as np
 
-from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
+from hisparse.cache.request import Request
 from hisparse.cache.tables import TableName
 from hisparse.errors import CapacityError
-from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import ceil_div, format_bytes
-
-
-@dataclass(eq=False)
-class Request:
-    line: int
-    max_tokens: int
-    pages: int
-    offloaded: bool  # It has host pages. Otherwise it stays resident.
-    resident: int = 0
-    has_hot_buffer: bool = False
-    tokens: int = 0
-    oldest_rollback: int = 0
 
 
 class Residency:
@@ -39,20 +26,25 @@ class Residency:
         self.spilled_pages = 0
         self.promoted_pages = 0
 
-    def check(self, max_tokens: int) -> bool:
-        """Whether a new request would be offloaded. Raises CapacityError if it does not fit at all."""
+    def choose_offload(self, max_tokens: int, shared_pages: int, without: Collection[Request] = ()) -> bool:
+        """Whether a new request would be offloaded. Raises CapacityError if it would not fit at all.
+
+        `shared_pages` of its host pages exist already. The requests in `without` count as off the GPU.
+        """
         geometry = self._geometry
-        ways = [True, False] if geometry.settings.offload == "auto" else [True]
+        ways = [geometry.worth_offloading(geometry.layout.pages(max_tokens))]
+        if ways[0] and geometry.settings.offload == "auto":
+            ways.append(False)
         refusals = []
-        for offloaded in ways if geometry.offloads else [False]:
-            if (refusal := self._refusal(max_tokens, offloaded)) is None:
+        for offloaded in ways:
+            if (refusal := self._refusal(max_tokens, offloaded, shared_pages, without)) is None:
                 return offloaded
             refusals.append(refusal)
         raise min(refusals, key=lambda refusal: refusal.permanent)
 
-    def admit(self, max_tokens: int) -> Request:
+    def admit(self, max_tokens: int, shared_pages: np.ndarray) -> Request:
         geometry, pools = self._geometry, self._pools
-        offloaded = self.check(max_tokens)
+        offloaded = self.choose_offload(max_tokens, len(shared_pages))
         request = Request(self._free_lines.pop(), max_tokens, geometry.layout.pages(max_tokens), offloaded)
         reserved = geometry.arena_bytes(request.pages, offloaded)
         self._make_room(reserved)
@@ -60,9 +52,8 @@ class Residency:
         self._requests[request.line] = request
         pools.arena.blocks.allocate(self._cells("blocks", request, 0, request.pages))
         if offloaded:
-            pools.tables.set(
-                self._cells("host", request, 0, request.pages), pools.host.allocate(request.pages)
-            )
+            pages = [pools.host.share(shared_pages), pools.host.allocate(request.pages - len(shared_pages))]
+            pools.tables.set(self._cells("host", request, 0, request.pages), np.concatenate(pages))
         if geometry.page_bytes:
             always = geometry.settings.offload == "always"
             self._place(request, 0 if always else self._resident_within(request, self._free_pages))
@@ -98,29 +89,28 @@ class Residency:
     def _free_pages(self) -> int:
         return self._pools.arena.free_bytes // self._geometry.page_bytes
 
-    def _refusal(self, max_tokens: int, offloaded: bool) -> CapacityError | None:
-        geometry, host, arena = self._geometry, self._pools.host, self._pools.arena
-        pages, page = geometry.layout.pages(max_tokens), geometry.host_page_bytes
-        pools = (
-            ("host", pages * page * offloaded, host.free_pages * page, host.pages * page),
-            (
-                "gpu",
-                geometry.arena_bytes(pages, offloaded),
-                arena.capacity_bytes - self.reserved_bytes,
-                arena.capacity_bytes,
-            ),
-        )
-        for permanent in (True, False):
-            for name, needed, free, capacity in pools:
-                if needed > (capacity if permanent else free):
-                    has = (
-                        f"holds only {format_bytes(capacity)}"
-                        if permanent
-                        else f"has {format_bytes(free)} free"
-                    )
-                    needs = f"a request of {max_tokens:,} tokens needs {format_bytes(needed)}"
-                    return CapacityError(f"{needs} of the {name} pool, which {has}", name, permanent)
-        if not self._free_lines:
+    def _refusal(
+        self, max_tokens: int, offloaded: bool, shared_pages: int, without: Collection[Request]
+    ) -> CapacityError | None:
+        geometry, host, capacity = self._geometry, self._pools.host, self._pools.arena.capacity_bytes
+        pages, page = geometry.layout.pages(max_tokens), geometry.layout.host_page_bytes
+        reserved = self.reserved_bytes - sum(geometry.arena_bytes(r.pages, r.offloaded) for r in without)
+        needs = {"host": pages * page * offloaded, "gpu": geometry.arena_bytes(pages, offloaded)}
+        for pool, room, permanent in (
+            ("host", host.pages * page, True),
+            ("gpu", capacity, True),
+            ("host", (host.free_pages + shared_pages) * page, False),
+            ("gpu", capacity - reserved, False),
+        ):
+            if needs[pool] > room:
+                need = (
+                    f"a request of {max_tokens:,} tokens needs {format_bytes(needs[pool])} of the {pool} pool"
+                )
+                excess = (
+                    f"{format_bytes(needs[pool] - room)} more than {'it holds' if permanent else 'is free'}"
+                )
+                return CapacityError(f"{need}, {excess}", pool, permanent)
+        if not self._free_lines and not without:
             return CapacityError(
                 f"the requests pool is full: max_requests is {len(self._requests)}", "requests"
             )
@@ -165,14 +155,9 @@ class Residency:
         self.spilled_pages += max(-change, 0)
         self.promoted_pages += max(change, 0)
         if change > 0:
-            self._load(request, np.arange(before * PAGE_ROWS, (before + change) * PAGE_ROWS))
-
-    def _load(self, request: Request, rows: np.ndarray) -> None:
-        pools = self._pools
-        source = upload(pools.tables.slots("host", request.line, rows, PAGE_ROWS), pools.device)
-        target = upload(pools.tables.slots("resident", request.line, rows, PAGE_ROWS), pools.device)
-        for group, store in pools.stores.items():
-            pools.kernels.copy_rows(pools.host.stores[group], store, source, target)
+            pools, span = self._pools, (request.line, before, before + change)
+            source, target = pools.tables.pages("host", *span), pools.tables.pages("resident", *span)
+            pools.copy_pages(pools.host.stores, source, pools.stores, target)
 
     def _cells(self, table: TableName, request: Request, first: int, end: int) -> np.ndarray:
         return self._pools.tables.cells(table, request.line, np.arange(first, end))

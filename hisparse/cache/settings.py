@@ -4,13 +4,14 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from hisparse.errors import ConfigError
+from hisparse.errors import ConfigError, check_range
 
 Offload = Literal["auto", "always", "never"]
 Policy = Literal["lru"]
 
 MAX_QUERIES = 8
 MAX_HOT_ROWS = 18432  # One program resolves a whole hot buffer. This is the default for 8 queries of 2,048.
+MAX_TOKENS = 1 << 24
 MAX_REQUESTS = 1 << 20
 
 
@@ -20,7 +21,7 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
     max_requests: requests admitted at once.
     max_tokens: the longest request, prompt and reply together.
     offload: "auto" keeps pages on the GPU while there is room, "always" keeps none, "never" all.
-    gpu_bytes, host_bytes: all that the cache allocates there. The default is the least that holds
+    gpu_bytes, host_bytes: the size of its pools there. The default is the least that holds
         `max_requests` requests of `max_tokens`.
     hot_rows: rows in a request's hot buffer, for each layer. Default: (`max_queries` + 1) x top-k.
     max_queries: the most tokens of one request in a decode batch; above 1 for speculative decoding.
@@ -48,7 +49,7 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
                 )
         for name, low, high, optional in (
             ("max_requests", 1, MAX_REQUESTS, False),
-            ("max_tokens", 1, 1 << 24, False),
+            ("max_tokens", 1, MAX_TOKENS, False),
             ("max_queries", 1, MAX_QUERIES, False),
             ("promote_pages", 0, 1 << 20, False),
             ("gpu_bytes", 0, 1 << 50, True),
@@ -56,6 +57,5 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
             ("hot_rows", 1, MAX_HOT_ROWS, True),
             ("staging_rows", 1, 1 << 22, True),
         ):
-            value = getattr(self, name)
-            if not (value is None and optional) and not (isinstance(value, int) and low <= value <= high):
-                raise ConfigError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
+            if not (optional and getattr(self, name) is None):
+                check_range(name, getattr(self, name), low, high)

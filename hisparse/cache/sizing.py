@@ -34,7 +34,8 @@ class Sizing(Struct, frozen=True):
 
     @property
     def request_host_bytes(self) -> int:
-        return self.geometry.table_pages * self.geometry.host_page_bytes
+        geometry = self.geometry
+        return geometry.table_pages * geometry.layout.host_page_bytes if geometry.offloads else 0
 
     @property
     def gpu_bytes(self) -> int:
@@ -58,12 +59,11 @@ class Sizing(Struct, frozen=True):
 
     @property
     def host_pages(self) -> int:
-        geometry, settings = self.geometry, self.geometry.settings
-        if not geometry.offloads:
-            return 0
-        if settings.host_bytes is None:
-            return settings.max_requests * geometry.table_pages
-        return settings.host_bytes // geometry.host_page_bytes
+        settings = self.geometry.settings
+        least = settings.max_requests * self.request_host_bytes
+        return (
+            least if settings.host_bytes is None else settings.host_bytes
+        ) // self.geometry.layout.host_page_bytes
 
     def requests_on_gpu(self, gpu_bytes: int) -> int:
         return max(gpu_bytes - self.shared_bytes, 0) // self.request_gpu_bytes

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
-from hisparse.cache.residency import Request
+from hisparse.cache.request import Request
 from hisparse.cache.step import Chunk, StagingPlan, Step
 from hisparse.kernels.paging import translate
 from hisparse.kernels.store import RowStore
@@ -55,6 +55,7 @@ def stage(pools: Pools, step: Step, rows: Tensor, device: RowStore, host: RowSto
     plan, tables = step.staging, pools.tables.on_device
     assert plan is not None
     for tokens, size, spilled in plan.chunks:
+        step.check(pools)
         line, wanted = step.tokens.line[tokens], rows[tokens]
         resident = translate(tables.resident, line, wanted)
         if not spilled or host is None:

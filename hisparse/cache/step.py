@@ -1,6 +1,6 @@
 """One forward pass, as the layers see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -70,6 +70,7 @@ class Step:
     window_scratch: WindowScratch | None
     staging: StagingPlan | None
     owner: object | None
+    selections: dict[int, Tensor] = field(default_factory=dict)  # The latest entries of each group.
 
     @property
     def positions(self) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.predicate import is_decode_batch
-from hisparse.cache.residency import Request
+from hisparse.cache.request import Request
 from hisparse.cache.staging import plan_staging
 from hisparse.cache.step import FIELD_WORDS, Step, StepShape, WindowScratch, WriteSlots, block_ratios
 from hisparse.cache.tables import TableName

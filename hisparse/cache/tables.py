@@ -33,6 +33,9 @@ class Tables:
         start, width = self._places[table]
         return start + np.asarray(line, dtype=np.int64) * width + pages
 
+    def pages(self, table: TableName, line: int, first: int, end: int) -> np.ndarray:
+        return self.values[self.cells(table, line, np.arange(first, end))].astype(np.int64)
+
     def slots(self, table: TableName, line: int | np.ndarray, index: np.ndarray, per_page: int) -> np.ndarray:
         """Translates tokens or rows, with `per_page` of them to a page; -1 where either is -1."""
         page = self.values[self.cells(table, line, np.maximum(index, 0) // per_page)]
@@ -42,9 +45,8 @@ class Tables:
         if len(cells):
             self.values[cells] = values
             self._changed.append(cells)
-        if (
-            len(self._changed) > 4096
-        ):  # Bounds the list for a caller that admits and releases without stepping.
+        # A caller may admit and release for ever without a step.
+        if len(self._changed) > 4096:
             self.flush()
 
     def flush(self) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from hisparse.analysis.demo import DemoResult, DemoRun, DemoSettings, run_demo
+from hisparse.cache.settings import MAX_REQUESTS
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.errors import HisparseError
@@ -15,10 +16,11 @@ _BY_DEVICE = "by device"
 
 def demo(
     layers: Annotated[
-        int | None, typer.Option(min=1, help="How many of the 43 layers.", show_default=_BY_DEVICE)
+        int | None, typer.Option(min=3, help="How many of the 43 layers.", show_default=_BY_DEVICE)
     ] = None,
     requests: Annotated[
-        int | None, typer.Option(min=1, help="Requests in the batch.", show_default=_BY_DEVICE)
+        int | None,
+        typer.Option(min=1, max=MAX_REQUESTS, help="Requests in the batch.", show_default=_BY_DEVICE),
     ] = None,
     context: Annotated[
         int | None,

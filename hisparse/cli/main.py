@@ -7,15 +7,17 @@ import torch
 import typer
 
 from hisparse.cli.demo import demo
+from hisparse.cli.generate import generate
 from hisparse.cli.output import print_error
 from hisparse.cli.plan import plan
+from hisparse.cli.random_checkpoint import random_checkpoint
 from hisparse.cli.replay import replay
 from hisparse.errors import HisparseError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     app = typer.Typer(help="Hierarchical sparse KV offload.", add_completion=False)
-    for command in (demo, plan, replay):
+    for command in (demo, generate, plan, random_checkpoint, replay):
         app.command()(command)
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:

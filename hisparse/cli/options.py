@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from hisparse.cache.settings import MAX_TOKENS
 from hisparse.layout.builder import KVFormat
 from hisparse.units import GIB
 
@@ -13,10 +14,15 @@ MODEL_HELP = "A preset name, a config.json, a model folder or a hub name."
 
 
 def parse_tokens(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,12})([KM]?)", re.sub(r"[,_](?=[0-9]{3})", "", str(text).strip().upper()))
-    if not match or not int(match[1]):
-        raise typer.BadParameter(f"{text!r} is not a positive number of tokens, such as 131072 or 128K")
-    return int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]]
+    match = re.fullmatch(
+        r"([0-9]{1,12})([KM]?)", re.sub(r"[,_](?=[0-9]{3}(?![0-9]))", "", str(text).strip().upper())
+    )
+    tokens = int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]] if match else 0
+    if not 0 < tokens <= MAX_TOKENS:
+        raise typer.BadParameter(
+            f"{text!r} is not a positive number of tokens up to 16M, such as 131072 or 128K"
+        )
+    return tokens
 
 
 def parse_gib(text: str) -> int:

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterable, Sequence
 
 import msgspec
-from rich import box, progress
+from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 
 
@@ -15,7 +16,7 @@ def printable(text: str) -> str:
 
 
 def print_json(result: object) -> None:
-    print(msgspec.json.encode(result).decode())
+    print(msgspec.json.encode(result).decode(), flush=True)
 
 
 def print_error(message: str) -> None:
@@ -40,7 +41,10 @@ def print_report(
 def track(steps: range, label: str) -> Iterable[int]:
     """A bar on a terminal; in a log, one line for each phase."""
     console = Console(stderr=True)
-    if console.is_terminal:
-        return progress.track(steps, label, console=console, transient=True)
-    print(f"{label}...", file=sys.stderr)
-    return steps
+    if not console.is_terminal:
+        print(f"{label}...", file=sys.stderr)
+        yield from steps
+        return
+    # Rich would take over standard output, which must stay with the results.
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        yield from bar.track(steps, description=label)

@@ -47,5 +47,7 @@ def plan(
         counts = (result.max_requests_resident, result.max_requests_offloaded)
         rows.append(("Requests that fit", *("-" if count is None else f"{count:,}" for count in counts)))
         notes.append(f"The {result.limited_by} pool limits the offloaded requests.")
+    if result.limited_by == "host":
+        notes.append("In mode auto, GPU memory that is left over admits further requests as resident.")
     title = f"{result.model}: {context:,} tokens, {kv_format} rows, {result.hot_rows:,} hot rows"
     print_report(title, ("", "Resident", "Offloaded"), rows, notes)

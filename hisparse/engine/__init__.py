@@ -1,1 +1,1 @@
-"""Runs a model over the cache."""
+"""The embedded engine: one model on one GPU, or on the CPU."""

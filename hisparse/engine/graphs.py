@@ -22,13 +22,13 @@ class GraphRunner:
     batches, and all on the CPU, always run eagerly. A result is valid until the next call.
     """
 
-    def __init__(self, forward: Callable[[Tensor, Step], Tensor]) -> None:
-        self._forward = forward
+    def __init__(self, forward: Callable[[Tensor, Step], Tensor], enabled: bool = True) -> None:
+        self._forward, self._enabled = forward, enabled
         self._graphs: dict[StepShape, _Captured] = {}
         self.replays = 0
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        if not (step.is_decode and x.is_cuda):
+        if not (self._enabled and step.is_decode and x.is_cuda):
             return self._forward(x, step)
         if captured := self._graphs.get(step.shape):
             captured.input.copy_(x)

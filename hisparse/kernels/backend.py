@@ -7,7 +7,20 @@ import torch
 from torch import Tensor
 
 from hisparse.errors import ConfigError
-from hisparse.kernels import append, attention, compress, copy, resolve, rope, scores, slots, topk
+from hisparse.kernels import (
+    append,
+    attention,
+    compress,
+    copy,
+    matmul,
+    resolve,
+    rope,
+    route,
+    scores,
+    slots,
+    streams,
+    topk,
+)
 
 MIN_CAPABILITY = (8, 9)  # Triton has e4m3 from Ada on.
 
@@ -23,6 +36,10 @@ class Kernels(NamedTuple):
     attention: Callable[..., Tensor]
     rope: Callable[..., Tensor]
     compress: Callable[..., Tensor]
+    linear: Callable[..., Tensor]
+    route: Callable[..., tuple[Tensor, Tensor]]
+    read_streams: Callable[..., tuple[Tensor, Tensor | None]]
+    write_streams: Callable[..., Tensor]
 
 
 TRITON = Kernels(
@@ -36,6 +53,10 @@ TRITON = Kernels(
     attention.attention_triton,
     rope.rope_triton,
     compress.compress_triton,
+    matmul.linear_triton,
+    route.route_triton,
+    streams.read_streams_triton,
+    streams.write_streams_triton,
 )
 TORCH = Kernels(
     "torch",
@@ -48,6 +69,10 @@ TORCH = Kernels(
     attention.attention_torch,
     rope.rope_torch,
     compress.compress_torch,
+    matmul.linear_torch,
+    route.route_torch,
+    streams.read_streams_torch,
+    streams.write_streams_torch,
 )
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.errors import LayoutError
-from hisparse.layout.formats import VECTOR_BYTES, RowFormat
+from hisparse.layout.formats import VECTOR_BYTES, RowFormat, plain
 from hisparse.units import ceil_div, next_power_of_two
 
 MAX_SLOTS = 1 << 31
@@ -65,6 +65,11 @@ class RowStore:
         return cls(torch.empty(shape, dtype=torch.uint8, device=device), format, page_rows)
 
     @classmethod
+    def raw(cls, units: Tensor) -> "RowStore":
+        """Views uint8 [units, bytes] as rows, so that `copy_rows` can move bytes of any kind."""
+        return cls(units[:, None], plain(units.shape[1] // 4, 4), page_rows=1)
+
+    @classmethod
     def wrap(cls, tensor: Tensor, format: RowFormat) -> "RowStore":
         """Views an engine's cache of shape [pages, rows per page, ..., row] without copying it."""
         row_bytes = math.prod(tensor.shape[2:]) * tensor.element_size()
@@ -86,8 +91,8 @@ class RowStore:
     def layers(self) -> int:
         return self.pages.shape[1]
 
-    def layer(self, index: int, count: int = 1) -> "RowStore":
-        return RowStore(self.pages[:, index : index + count], self.format, self.page_rows)
+    def layer(self, index: int) -> "RowStore":
+        return RowStore(self.pages[:, index : index + 1], self.format, self.page_rows)
 
     def flashmla_view(self) -> Tensor:
         """The first layer as FlashMLA takes it: uint8 [pages, rows per page, 1, row bytes]."""

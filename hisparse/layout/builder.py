@@ -33,7 +33,9 @@ class _V4Dimensions(_Dimensions, frozen=True, kw_only=True):
 class _TokenSparseDimensions(_Dimensions, frozen=True, kw_only=True):
     kv_lora_rank: _Width
     indexer_types: list[Literal["full", "shared"]] | None = None
-    index_topk_pattern: Annotated[str, Meta(pattern="^[FS]*$")] | None = None
+    index_topk_pattern: (
+        Annotated[str, Meta(pattern="^[FS]*$")] | list[Literal["F", "S", "full", "shared"]] | None
+    ) = None
     index_topk_freq: Size = 1
     index_skip_topk_offset: int = 2
 
@@ -99,7 +101,7 @@ def _token_sparse_layers(config: ModelConfig, dims: _TokenSparseDimensions) -> t
     if dims.indexer_types is not None:
         key, selects = "indexer_types", [kind == "full" for kind in dims.indexer_types]
     elif dims.index_topk_pattern is not None:
-        key, selects = "index_topk_pattern", [kind == "F" for kind in dims.index_topk_pattern]
+        key, selects = "index_topk_pattern", [kind in ("F", "full") for kind in dims.index_topk_pattern]
     else:
         shifted = (max(i - dims.index_skip_topk_offset + 1, 0) for i in range(dims.num_hidden_layers))
         key, selects = "index_skip_topk_offset", [i % dims.index_topk_freq == 0 for i in shifted]

@@ -46,6 +46,8 @@ class ModelConfig(Struct, frozen=True):
             return msgspec.convert(self.values, fields, strict=False)
         except msgspec.ValidationError as error:
             raise self.error(str(error).replace("`$.", "`")) from error
+        except UnicodeError as error:
+            raise self.error("a key or value is not valid Unicode") from error
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(f"{self.name}: {message}")
@@ -58,6 +60,8 @@ class _TransformersV4(Struct, frozen=True):
     """What transformers saves in place of `compress_ratios` and `qk_rope_head_dim`."""
 
     head_dim: Size
+    num_hidden_layers: LayerCount
+    compress_ratios: list[int] = []
     layer_types: list[str] | None = None
     compress_rates: dict[str, int] = {}
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -66,14 +70,14 @@ class _TransformersV4(Struct, frozen=True):
 def load_config(model: str | os.PathLike[str]) -> ModelConfig:
     """Reads the config of a preset, a config.json, a model folder or a hub name."""
     name = os.fspath(model)
-    return normalise(name, read_json_object(find_config(name)))
+    return normalise(name.encode(errors="backslashreplace").decode(), read_json_object(find_config(name)))
 
 
 def normalise(name: str, raw: dict[str, Any]) -> ModelConfig:
     values = {key: value for key, value in raw.items() if value is not None}
     for alias, published in _ALIASES.items():
-        if alias in values:
-            values.setdefault(published, values[alias])
+        if alias in values and values.setdefault(published, values[alias]) != values[alias]:
+            raise ConfigError(f"{name}: {alias} and {published} mean the same, but differ")
     config = ModelConfig(name, values)
     if (version := values.get("hisparse_preset", PRESET_VERSION)) != PRESET_VERSION:
         raise config.error(
@@ -112,4 +116,9 @@ def _with_published_v4_keys(config: ModelConfig) -> ModelConfig:
     rates["sliding_attention"] = 0
     if unknown := set(saved.layer_types) - set(rates):
         raise config.error(f"layer_types has the unknown entry {min(unknown)!r}")
-    return config.replace(compress_ratios=[rates[kind] for kind in saved.layer_types])
+    ratios = [rates[kind] for kind in saved.layer_types]
+    if len(ratios) < saved.num_hidden_layers:
+        raise config.error(f"layer_types has {len(ratios)} entries for {saved.num_hidden_layers} layers")
+    if any(a != b for a, b in zip(saved.compress_ratios, ratios, strict=False)):
+        raise config.error("layer_types and compress_ratios disagree")
+    return config.replace(compress_ratios=ratios)

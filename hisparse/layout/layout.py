@@ -84,7 +84,7 @@ class Layout(Struct, frozen=True):
     @property
     def host_page_bytes(self) -> int:
         """One page in host memory, where a row's values and scales lie together."""
-        return self.offloadable_layers * PAGE_ROWS * self.row_format.page_bytes(1)
+        return max(self.offloadable_layers, 1) * PAGE_ROWS * self.row_format.page_bytes(1)
 
     def block_part(self, layer: LayerLayout) -> tuple[RowFormat, int] | None:
         """The format and number of the rows that a layer keeps in each block."""

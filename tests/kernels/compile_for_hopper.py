@@ -14,6 +14,10 @@ from triton.backends.compiler import GPUTarget
 from hisparse import CacheSettings, KVManager, load_layout
 from hisparse.analysis.synthetic import AttentionStack
 from hisparse.kernels.backend import TRITON
+from hisparse.kernels.matmul import Dispatch, Matrices, grouped_triton
+from hisparse.kernels.rope import Norm
+from hisparse.kernels.route import Router
+from hisparse.kernels.streams import Mixer
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
 from hisparse.models.deepseek_v4.config import AttentionConfig
@@ -68,6 +72,34 @@ def run_shared_selection():
     cache.layer(2).select_top_k(step, torch.zeros(1, 32, 128), torch.zeros(1, 32))
 
 
+def run_body(dtype):
+    """The kernels round the attention layer, at V4-Flash's widths."""
+    fp8 = Matrices(torch.zeros(1, 256, 4096, dtype=torch.float8_e4m3fn), torch.ones(1, 2, 32), (128, 128))
+    mxfp4 = Matrices(*(torch.zeros(2, 256, size, dtype=torch.uint8) for size in (2048, 128)), (1, 32))
+    for tokens in (1, 64, 1024):
+        x, dispatch = (
+            torch.zeros(tokens, 4096, dtype=dtype),
+            Dispatch.of(torch.zeros(tokens, 2, dtype=torch.int32), 2),
+        )
+        TRITON.linear(x, fp8)
+        grouped_triton(x, mxfp4, dispatch)
+    grouped_triton(x, Matrices(torch.zeros(2, 256, 4096, dtype=dtype)), dispatch)
+    ids = torch.zeros(1, dtype=torch.int64)
+    for scoring, bias, table in (
+        ("sqrtsoftplus", None, ids.int()),
+        ("sigmoid", x[0].float(), None),
+        ("softmax", x[0].float(), None),
+    ):
+        TRITON.route(torch.zeros(1, 384), ids, Router(scoring, 6, 1.5, bias, table))
+    streams = torch.zeros(1, 4, 4096, dtype=dtype)
+    for size in (4, 24):
+        mixer = Mixer(
+            torch.zeros(size, 16384), torch.zeros(size), torch.ones(3), 1e-6, 20, Norm(1e-6, torch.ones(4096))
+        )
+        _, mixing = TRITON.read_streams(streams, mixer)
+    TRITON.write_streams(streams, x[:1], mixing)
+
+
 if __name__ == "__main__":
     results = {}
     compile_instead_of_launching(results)
@@ -76,4 +108,6 @@ if __name__ == "__main__":
     run_v4("bfloat16", torch.bfloat16, "always", [1])
     run_v4("float32", torch.float32, "always", [1])
     run_shared_selection()
+    run_body(torch.bfloat16)
+    run_body(torch.float32)
     print(json.dumps(results))

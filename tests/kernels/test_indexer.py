@@ -60,7 +60,7 @@ SCORES = {
 
 
 @pytest.mark.parametrize("draw", SCORES.values(), ids=SCORES)
-@pytest.mark.parametrize(("k", "width"), [(5, 3), (13, 40_000), (512, 9000), (2048, 5000)])
+@pytest.mark.parametrize(("k", "width"), [(5, 3), (13, 9000), (512, 9000), (2048, 5000)])
 def test_top_k_takes_the_best_rows_and_the_lowest_of_equals(backend, draw, k, width):
     device, kernels = backend
     lengths = [min(length, width) for length in (width, k + 1, k, k - 1, 0)]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hisparse.cache.layer import LayerCache, Selection
 from hisparse.cache.step import Step
+from hisparse.errors import ConfigError
 from hisparse.kernels.attention import ListedRows, Window
 from hisparse.kernels.rope import Norm
 from hisparse.layout.layout import LayerLayout
@@ -27,16 +28,14 @@ class Attention:
         self.index = layer.index
         self._config = config
         self._rope = rope.compress if layer.ratio else rope.main
-        self._latent = weights.linear(f"{name}.wq_a", config.q_lora_rank, hidden)
+        self._latent = weights.matrix(f"{name}.wq_a", config.q_lora_rank, hidden)
         self._latent_norm = weights.tensor(f"{name}.q_norm.weight", config.q_lora_rank)
-        self._query = weights.linear(f"{name}.wq_b", width, config.q_lora_rank)
-        self._row = weights.linear(f"{name}.wkv", elements, hidden)
+        self._query = weights.matrix(f"{name}.wq_b", width, config.q_lora_rank)
+        self._row = weights.matrix(f"{name}.wkv", elements, hidden)
         self._row_norm = Norm(config.rms_norm_eps, weights.tensor(f"{name}.kv_norm.weight", elements))
         self._sinks = weights.tensor(f"{name}.attn_sink", config.num_attention_heads)
-        self._grouped_output = weights.linear(
-            f"{name}.wo_a", groups * config.o_lora_rank, width // groups, groups
-        )
-        self._output = weights.linear(f"{name}.wo_b", hidden, groups * config.o_lora_rank)
+        self._grouped_output = weights.matrix(f"{name}.wo_a", groups * config.o_lora_rank, width // groups)
+        self._output = weights.matrix(f"{name}.wo_b", hidden, groups * config.o_lora_rank)
         self._compressor = self._indexer = None
         if layer.ratio:
             self._compressor = Compressor(
@@ -48,15 +47,19 @@ class Attention:
     def __call__(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """From the step's normalised hidden states [tokens, hidden] to as many outputs."""
         config, kernels, positions = self._config, cache.kernels, step.positions
-        latent = rms_norm(self._latent(x), self._latent_norm, config.rms_norm_eps)
+        cache.check(step, x, config.hidden_size)
+        if cache.max_tokens > len(self._rope):
+            raise ConfigError(
+                f"the cache takes {cache.max_tokens:,} tokens, but the RoPE tables {len(self._rope):,}"
+            )
+        latent = rms_norm(kernels.linear(x, self._latent), self._latent_norm, config.rms_norm_eps)
         # The token that closes a group sees its row in the same step, so the write comes first.
         if self._compressor:
             cache.append(step, self._compressor(x, step, cache.compressor_state, kernels))
         selection = self._indexer(x, latent, step, cache) if self._indexer else None
-        window = cache.append_window(
-            step, kernels.rope(self._row(x)[:, None], positions, self._rope, self._row_norm)[:, 0]
-        )
-        queries = self._query(latent).unflatten(1, (-1, config.head_dim))
+        row = kernels.rope(kernels.linear(x, self._row)[:, None], positions, self._rope, self._row_norm)
+        window = cache.append_window(step, row[:, 0])
+        queries = kernels.linear(latent, self._query).unflatten(1, (-1, config.head_dim))
         queries = kernels.rope(queries, positions, self._rope, Norm(config.rms_norm_eps))
         if selection:
             heads = self._attend_to_selection(queries, window, selection, cache)
@@ -66,7 +69,8 @@ class Attention:
             )
         # Values are the rotated rows, so the output is rotated back.
         heads = kernels.rope(heads, positions, self._rope, inverse=True)
-        return self._output(self._grouped_output(heads.flatten(1)))
+        grouped = kernels.linear(heads.flatten(1), self._grouped_output, config.o_groups)
+        return kernels.linear(grouped, self._output)
 
     def _attend_to_selection(
         self, queries: Tensor, window: Window, selection: Selection, cache: LayerCache

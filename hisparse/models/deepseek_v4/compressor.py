@@ -16,7 +16,7 @@ class Compressor:
         self, config: AttentionConfig, weights: Weights, name: str, ratio: int, elements: int, rope: Tensor
     ) -> None:
         width = 2 * elements if ratio == 4 else elements  # Ratio-4 rows overlap the previous group.
-        parts = [weights.matrix(f"{name}.{part}", width, config.hidden_size) for part in ("wkv", "wgate")]
+        parts = [weights.dense(f"{name}.{part}", width, config.hidden_size) for part in ("wkv", "wgate")]
         self._values_and_gates = torch.cat(parts)
         norm = Norm(config.rms_norm_eps, weights.tensor(f"{name}.norm.weight", elements))
         self._pooling = Pooling(weights.tensor(f"{name}.ape", ratio, width), norm, rope)

@@ -1,10 +1,11 @@
-"""The dimensions of V4's attention layers."""
+"""The dimensions of V4's layers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from hisparse.layout.config import V4, ModelConfig, Size
+from hisparse.kernels.route import Scoring
+from hisparse.layout.config import V4, LayerCount, ModelConfig, Size
 
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 Base = Annotated[float, Meta(gt=1, le=1e30)]
@@ -45,6 +46,47 @@ class AttentionConfig(Struct, frozen=True):
         if self.qk_rope_head_dim > self.index_head_dim:
             raise config.error("qk_rope_head_dim must not exceed index_head_dim")
         return self
+
+
+class BodyConfig(Struct, frozen=True):
+    """Everything round the attention layers. The defaults are those of transformers."""
+
+    vocab_size: Size
+    hidden_size: Annotated[int, Meta(ge=1, le=1 << 15)]
+    num_hidden_layers: LayerCount
+    n_routed_experts: Annotated[int, Meta(ge=1, le=1 << 14)]
+    num_experts_per_tok: Annotated[int, Meta(ge=1, le=64)]
+    moe_intermediate_size: Size
+    n_shared_experts: Literal[1] = 1
+    num_hash_layers: Annotated[int, Meta(ge=0)] = 3
+    mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
+    scoring_func: Scoring = "sqrtsoftplus"
+    routed_scaling_factor: Positive = 1.5
+    swiglu_limit: Annotated[float, Meta(ge=0)] = 10  # 0 for no clamp.
+    hidden_act: Literal["silu"] = "silu"
+    hc_mult: Annotated[int, Meta(ge=1, le=8)] = 4
+    hc_sinkhorn_iters: Annotated[int, Meta(ge=1, le=1000)] = 20
+    hc_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "BodyConfig":
+        AttentionConfig.of(config)
+        self = config.parse(cls)
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise config.error(
+                f"a token takes {self.num_experts_per_tok} experts of only {self.n_routed_experts}"
+            )
+        if self.mlp_layer_types is not None and len(self.mlp_layer_types) < self.num_hidden_layers:
+            raise config.error(f"mlp_layer_types has too few entries for {self.num_hidden_layers} layers")
+        return self
+
+    def routes_by_hash(self, layer: int) -> bool:
+        return (
+            self.mlp_layer_types[layer] == "hash_moe"
+            if self.mlp_layer_types
+            else layer < self.num_hash_layers
+        )
 
 
 class _RopeKeys(Struct, frozen=True):

@@ -15,13 +15,13 @@ class Indexer:
     ) -> None:
         heads, elements = config.index_n_heads, config.index_head_dim
         self._compressor = Compressor(config, weights, f"{name}.compressor", ratio, elements, rope)
-        self._query = weights.linear(f"{name}.wq_b", heads * elements, config.q_lora_rank)
-        self._head_weights = weights.matrix(f"{name}.weights_proj", heads, config.hidden_size)
+        self._query = weights.matrix(f"{name}.wq_b", heads * elements, config.q_lora_rank)
+        self._head_weights = weights.dense(f"{name}.weights_proj", heads, config.hidden_size)
         self._rope = rope
 
     def __call__(self, x: Tensor, latent: Tensor, step: Step, cache: LayerCache) -> Selection:
         cache.append_keys(step, self._compressor(x, step, cache.key_compressor_state, cache.kernels))
-        queries = self._query(latent).unflatten(1, (len(self._head_weights), -1))
+        queries = cache.kernels.linear(latent, self._query).unflatten(1, (len(self._head_weights), -1))
         queries = cache.kernels.rope(queries, step.positions, self._rope)
         # The model also scales scores by a positive constant, which cannot change their order.
         return cache.select_top_k(step, queries, project_float32(x, self._head_weights))

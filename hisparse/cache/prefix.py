@@ -1,0 +1,69 @@
+"""Finds snapshots by the tokens that they hold, so that a request can skip the prefill of a known prefix."""
+
+import bisect
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from hisparse.cache.manager import KVManager
+from hisparse.cache.request import Snapshot
+
+
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int], page_tokens: int) -> None:
+    """Adds a hash for each further whole page. It covers all tokens up to that page's end."""
+    for first in range(len(hashes) * page_tokens, len(tokens) - page_tokens + 1, page_tokens):
+        page = np.array(tokens[first : first + page_tokens], dtype=np.int32).tobytes()
+        hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + page).digest())
+
+
+def common_pages(first: list[bytes], second: list[bytes]) -> int:
+    """Once two lists of hashes differ they stay different, so bisection finds the place."""
+    return bisect.bisect(
+        range(min(len(first), len(second))), False, key=lambda page: first[page] != second[page]
+    )
+
+
+class PrefixIndex:
+    """Owns snapshots that end on a page edge. A prefix is the list of its pages' hashes."""
+
+    def __init__(self, cache: KVManager) -> None:
+        self._cache = cache
+        self._snapshots: dict[bytes, tuple[Snapshot, list[bytes]]] = {}  # Least recently used first.
+        self._pages: Counter[bytes] = Counter()
+
+    def __contains__(self, last_hash: bytes) -> bool:
+        return last_hash in self._snapshots
+
+    def add(self, hashes: list[bytes], snapshot: Snapshot) -> None:
+        self.remove(hashes[-1])
+        self._snapshots[hashes[-1]] = (snapshot, hashes)
+        self._pages.update(hashes)
+
+    def find(self, hashes: list[bytes]) -> Snapshot | None:
+        """The snapshot of the longest prefix, which becomes the most recently used."""
+        for key in reversed(hashes):
+            if key in self._snapshots:
+                self._snapshots[key] = self._snapshots.pop(key)
+                return self._snapshots[key][0]
+        return None
+
+    def known_pages(self, hashes: list[bytes]) -> int:
+        """How many leading pages some snapshot holds, whether or not one ends there."""
+        return next((count for count, key in enumerate(hashes) if key not in self._pages), len(hashes))
+
+    def remove(self, last_hash: bytes) -> None:
+        if entry := self._snapshots.pop(last_hash, None):
+            self._cache.drop(entry[0])
+            for key in entry[1]:
+                self._pages[key] -= 1
+                if not self._pages[key]:
+                    del self._pages[key]
+
+    def evict(self, keep: Snapshot | None = None) -> bool:
+        """Drops the least recently used snapshot other than `keep`, if there is one."""
+        oldest = next((key for key, (snapshot, _) in self._snapshots.items() if snapshot is not keep), None)
+        if oldest is not None:
+            self.remove(oldest)
+        return oldest is not None

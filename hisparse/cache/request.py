@@ -1,0 +1,42 @@
+"""The cache's records of requests, live and saved."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class BlockRun(NamedTuple):
+    blocks: int
+    pages: np.ndarray  # The host pages that hold them.
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """All that is needed to continue from a request's first `tokens` tokens, in host memory.
+
+    It holds a reference to each of its host pages, so snapshots can share pages and go in any order.
+    """
+
+    tokens: int
+    rows: np.ndarray  # A host page for each page of the request.
+    runs: list[BlockRun]
+    state: np.ndarray  # The host pages that hold its windows and the tokens of its open groups.
+    owner: object | None  # None once dropped.
+
+    @property
+    def pages(self) -> np.ndarray:
+        return np.concatenate([self.rows, *(run.pages for run in self.runs), self.state])
+
+
+@dataclass(eq=False)
+class Request:
+    line: int
+    max_tokens: int
+    pages: int
+    offloaded: bool  # It has host pages. Otherwise it stays resident.
+    resident: int = 0
+    has_hot_buffer: bool = False
+    tokens: int = 0
+    oldest_rollback: int = 0
+    snapshots: list[Snapshot] = field(default_factory=list)  # Of its own history, shortest first.

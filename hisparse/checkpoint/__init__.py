@@ -1,0 +1,1 @@
+"""Reads model folders: safetensors shards and the tokenizer. It knows no model."""

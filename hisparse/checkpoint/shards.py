@@ -1,0 +1,111 @@
+"""The tensors of a folder of safetensors files. Opening it reads the headers only."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hisparse.errors import CheckpointError
+from hisparse.layout.source import read_json_object
+from hisparse.units import MIB
+
+INDEX = "model.safetensors.index.json"
+MAX_INDEX_BYTES = 64 * MIB
+
+
+class Entry(NamedTuple):
+    """A stored tensor, or the `part` of one that holds several."""
+
+    file: Path
+    key: str
+    dtype: str  # As safetensors spells it: BF16, F8_E4M3, ...
+    shape: tuple[int, ...]
+    part: tuple[int | slice, ...] = ()
+
+    def error(self, message: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: tensor {self.key} {message}")
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._files: dict[Path, Any] = {}
+        index = _read_index(folder) if (folder / INDEX).exists() else {}
+        self.listing = folder / INDEX if index else folder
+        for path in sorted(set(index.values())) or _find_shards(folder):
+            if not path.is_file():
+                holds = next((f", which holds {key}," for key, file in index.items() if file == path), "")
+                raise CheckpointError(f"the shard {path}{holds} is missing")
+            self._open(path)
+        for key, path in index.items():
+            if key not in self.entries:
+                raise CheckpointError(f"{path}: tensor {key} is missing, though {INDEX} lists it there")
+
+    def read(self, entry: Entry) -> Tensor:
+        file = self._files[entry.file]
+        return file.get_slice(entry.key)[entry.part] if entry.part else file.get_tensor(entry.key)
+
+    def _open(self, path: Path) -> None:
+        try:
+            file = self._files[path] = safe_open(path, "pt")
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(
+                f"{path}: {_damage(path) or f'not a valid safetensors file: {error}'}"
+            ) from error
+        for key in file.keys():  # noqa: SIM118 (it is not a mapping)
+            header = file.get_slice(key)
+            entry = Entry(path, key, header.get_dtype(), tuple(header.get_shape()))
+            if self.entries.setdefault(key, entry) is not entry:
+                raise entry.error(f"is also in {self.entries[key].file.name}")
+
+
+def _read_index(folder: Path) -> dict[str, Path]:
+    files = read_json_object(folder / INDEX, MAX_INDEX_BYTES).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise CheckpointError(f"{folder / INDEX}: it has no weight_map")
+    for key, name in files.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[^/\\\0]{1,200}", name):
+            raise CheckpointError(
+                f"{folder / INDEX}: tensor {key} is in {name!r}, which is not a file of the folder"
+            )
+    paths = {name: folder / name for name in set(files.values())}
+    return {key: paths[name] for key, name in files.items()}
+
+
+def _find_shards(folder: Path) -> list[Path]:
+    """Without an index, the files' own numbering shows whether one is missing."""
+    paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    if not paths:
+        raise CheckpointError(f"{folder}: the folder has no .safetensors file")
+    if numbered := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5,6})\.safetensors)", paths[0].name):
+        first = min(int(numbered[2]), 1)
+        return [folder / f"{numbered[1]}{n:05}{numbered[3]}" for n in range(first, first + int(numbered[4]))]
+    return paths
+
+
+def _damage(path: Path) -> str | None:
+    """The library says only that a header does not match its file. This finds the usual reasons."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(8)
+            if start == b"version ":
+                return "it is a Git LFS pointer, not the weights"
+            length = int.from_bytes(start, "little")
+            if size < 8 or size - 8 < length <= MAX_INDEX_BYTES:
+                return "truncated inside its header"
+            header = json.loads(file.read(min(length, MAX_INDEX_BYTES)))
+        ends = sorted(
+            (8 + length + value["data_offsets"][1], key)
+            for key, value in header.items()
+            if key != "__metadata__"
+        )
+        return next(
+            (f"truncated at {size:,} bytes; tensor {key} ends at {end:,}" for end, key in ends if end > size),
+            None,
+        )
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None

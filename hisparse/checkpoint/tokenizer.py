@@ -1,0 +1,37 @@
+"""A model's tokenizer.json, if it has one."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from hisparse.errors import CheckpointError, first_line
+from hisparse.layout.source import read_text
+from hisparse.units import MIB
+
+TOKENIZER = "tokenizer.json"
+MAX_TOKENIZER_BYTES = 128 * MIB
+
+
+def load_tokenizer(folder: Path) -> Tokenizer | None:
+    if not (folder / TOKENIZER).exists():
+        return None
+    text = read_text(folder / TOKENIZER, MAX_TOKENIZER_BYTES)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise CheckpointError(f"{folder / TOKENIZER}: not a valid tokenizer: {first_line(error)}") from error
+    # Settings left over from training must not cut or pad a prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def byte_tokenizer() -> Tokenizer:
+    """Ids 0 and 1 begin and end a text, and the next 256 are bytes."""
+    special = ["<begin>", "<end>"]
+    vocabulary = special + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    return tokenizer

@@ -1,0 +1,130 @@
+"""`hisparse generate`."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec import structs
+
+from hisparse.cache.settings import MAX_TOKENS, Offload
+from hisparse.cli import options
+from hisparse.cli.output import print_json, print_report, printable, track
+from hisparse.engine.engine import Engine, check_context
+from hisparse.engine.prompts import read_prompts
+from hisparse.engine.sequence import Completion, Sampling
+from hisparse.engine.settings import DType, EngineSettings
+from hisparse.engine.source import ModelSource
+from hisparse.errors import HisparseError, RequestError
+from hisparse.layout.builder import build_layout
+from hisparse.models.deepseek_v4.moe_backends import BackendName
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A DeepSeek-V4 folder or hub name.")],
+    prompts: Annotated[
+        Path | None, typer.Option(help='A file of lines {"prompt": text or token ids}.')
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(help="One prompt, as text.")] = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, max=MAX_TOKENS, help="The most new tokens for a prompt.")
+    ] = 16,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Draw from the likeliest tokens that sum to this.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="Makes draws repeatable; prompt i gets seed + i.")] = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")
+    ] = False,
+    offload: Annotated[Offload, typer.Option(help="When pages leave the GPU.")] = "auto",
+    hot_rows: options.HotRows = None,
+    gpu_bytes: options.GpuBytes = None,
+    host_bytes: options.HostBytes = None,
+    max_requests: Annotated[int, typer.Option(min=1, help="The most prompts that run at once.")] = 64,
+    dtype: Annotated[
+        DType | None, typer.Option(help="Of weights and activations.", show_default="by device")
+    ] = None,
+    kv_format: options.Format = "fp8",
+    moe_backend: Annotated[BackendName, typer.Option(help="How routed experts run.")] = "auto",
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """Continue prompts with a DeepSeek-V4 checkpoint."""
+    if (prompts is None) == (prompt is None):
+        raise typer.BadParameter("give either --prompts FILE or --prompt TEXT")
+    sampling = Sampling(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, ignore_eos=ignore_eos
+    )
+    given = list(read_prompts(prompts)) if prompts else [("--prompt", prompt or "")]
+    if not given:
+        raise RequestError(f"{prompts}: the file has no prompts")
+    source, encoded = ModelSource.open(model), {}
+    limit = build_layout(source.config).max_tokens
+    for place, text in given:
+        with _at(place):
+            encoded[place] = source.vocabulary.encode(text)
+            check_context(len(encoded[place]), sampling, limit)
+    settings = EngineSettings(
+        offload=offload,
+        hot_rows=hot_rows,
+        gpu_bytes=gpu_bytes,
+        host_bytes=host_bytes,
+        max_context=max(map(len, encoded.values())) + max_tokens,
+        max_requests=min(max_requests, len(encoded)),
+        dtype=dtype,
+        kv_format=kv_format,
+        moe_backend=moe_backend,
+        device=device,
+    )
+    with Engine(source, settings, track) as engine:
+        results = []
+        for number, (place, tokens) in enumerate(encoded.items()):
+            with _at(place):
+                own_seed = None if seed is None else (seed + number) % (1 << 64)
+                results.append(engine.submit(tokens, structs.replace(sampling, seed=own_seed)))
+        for result in _finish_in_order(engine, results, max_tokens):
+            if json:
+                fields = {key: value for key, value in structs.asdict(result).items() if value is not None}
+                print_json({"version": 1} | fields)
+        if not json:
+            _print_table(engine, results)
+
+
+@contextlib.contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except HisparseError as error:
+        raise RequestError(f"{place}: {error}") from error
+
+
+def _finish_in_order(engine: Engine, results: list[Completion], max_tokens: int) -> Iterator[Completion]:
+    """Runs the engine, and yields each result as soon as it and all before it have finished."""
+    total, finished = sum(result.prompt_tokens + max_tokens for result in results), 0
+    for percent in track(range(1, 101), "Generating"):
+        while finished < len(results) and (percent == 100 or 100 * engine.computed_tokens < percent * total):
+            engine.step()
+            while finished < len(results) and results[finished].finish_reason:
+                yield results[finished]
+                finished += 1
+
+
+def _print_table(engine: Engine, results: list[Completion]) -> None:
+    rows = [
+        (
+            str(number),
+            f"{r.prompt_tokens:,}",
+            f"{r.cached_tokens:,}",
+            f"{len(r.token_ids):,}",
+            str(r.finish_reason),
+        )
+        for number, r in enumerate(results, 1)
+    ]
+    replies = [
+        f"{number}: "
+        + "\n".join(map(printable, (str(r.token_ids) if r.text is None else r.text).split("\n")))
+        for number, r in enumerate(results, 1)
+    ]
+    cache, experts = engine.cache, ", ".join(sorted(variant.name for variant in engine.model.moe_variants))
+    title = f"{cache.layout.name} on {cache.device}: offload {cache.settings.offload}, experts by {experts}"
+    print_report(title, ("Prompt", "Tokens", "Cached", "New", "Ended by"), rows, replies)

@@ -1,0 +1,92 @@
+"""What a user chooses about an engine, and cache sizes that fit the machine where they do not."""
+
+from typing import Literal, get_args
+
+import torch
+from msgspec import Struct, structs
+
+from hisparse.cache.geometry import Geometry
+from hisparse.cache.memory import available_bytes, available_host_bytes
+from hisparse.cache.settings import MAX_TOKENS, CacheSettings, Offload
+from hisparse.cache.sizing import Sizing
+from hisparse.errors import ConfigError, check_range
+from hisparse.layout.builder import KVFormat
+from hisparse.layout.layout import Layout
+from hisparse.models.deepseek_v4.moe_backends import BackendName
+from hisparse.units import GIB
+
+DType = Literal["float32", "bfloat16"]
+DEFAULT_CONTEXT = 1 << 17
+_ACTIVATION_BYTES = 6 * GIB  # Left free on a GPU for a prefill step, or half of what is free if that is less.
+_USUAL_HOST_BYTES = 32 * GIB
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """Sizes and modes of an `Engine`. Those that `CacheSettings` also has mean the same.
+
+    max_context: the most tokens of a prompt and its reply. Default: the model's limit, up to 128K.
+    max_requests: requests that run at once, if the GPU budget allows so many. Others wait.
+    max_batch_tokens: the most prompt tokens in a step.
+    prefix_interval: tokens between the points of a long text from which others can resume; 0 turns
+        prefix reuse off.
+    dtype: of weights and activations. Default: bfloat16 on a GPU, float32 on the CPU.
+    """
+
+    offload: Offload = "auto"
+    hot_rows: int | None = None
+    gpu_bytes: int | None = None
+    host_bytes: int | None = None
+    max_context: int | None = None
+    max_requests: int = 64
+    max_batch_tokens: int = 4096
+    prefix_interval: int = 4096
+    dtype: DType | None = None
+    kv_format: KVFormat = "fp8"
+    moe_backend: BackendName = "auto"
+    cuda_graphs: bool = True
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, *get_args(DType)):
+            raise ConfigError(f"dtype must be one of {', '.join(get_args(DType))}, not {self.dtype!r}")
+        check_range("max_batch_tokens", self.max_batch_tokens, 1, 1 << 16)
+        check_range("prefix_interval", self.prefix_interval, 0, MAX_TOKENS)
+        if self.max_context is not None:
+            check_range("max_context", self.max_context, 2, MAX_TOKENS)
+
+    def for_cache(self, layout: Layout) -> CacheSettings:
+        """The cache's settings as given, checked against the layout."""
+        if self.prefix_interval % layout.page_tokens:
+            raise ConfigError(f"prefix_interval must be a multiple of a page's {layout.page_tokens} tokens")
+        settings = CacheSettings(
+            max_requests=self.max_requests,
+            max_tokens=self.max_context or min(layout.max_tokens, DEFAULT_CONTEXT),
+            offload=self.offload,
+            gpu_bytes=self.gpu_bytes,
+            host_bytes=self.host_bytes,
+            hot_rows=self.hot_rows,
+        )
+        Geometry.of(layout, settings)
+        return settings
+
+
+def fit_to_machine(layout: Layout, settings: CacheSettings, device: torch.device) -> CacheSettings:
+    """Fills in the budgets, and lowers `max_requests` to what the GPU budget is worth."""
+    sizing = Sizing.of(Geometry.of(layout, settings))
+    geometry, gpu_bytes, host_bytes = sizing.geometry, settings.gpu_bytes, settings.host_bytes
+    whole_request = sizing.line_bytes + geometry.arena_bytes(geometry.table_pages, offloaded=False)
+    if gpu_bytes is None:
+        free = available_bytes(device)
+        spare = free // 4 if device.type == "cpu" else max(free - _ACTIVATION_BYTES, free // 2)
+        wanted = sizing.request_gpu_bytes if settings.offload == "always" else whole_request
+        gpu_bytes = min(sizing.shared_bytes + settings.max_requests * wanted, spare)
+    # A request's fixed state is paid for whether or not it runs. Beyond as many longest requests as
+    # fit, shorter ones may take a quarter of the budget, so long as one longest request still fits.
+    beside_longest = gpu_bytes - sizing.shared_bytes - sizing.request_gpu_bytes + sizing.line_bytes
+    short_requests = min(gpu_bytes // 4, beside_longest) // sizing.line_bytes
+    requests = min(max(sizing.requests_on_gpu(gpu_bytes), short_requests, 1), settings.max_requests)
+    if host_bytes is None:
+        # Each request's pages, and room for its snapshots: a few states, each smaller than a line.
+        one = 2 * whole_request + 4 * max(sizing.line_bytes, layout.host_page_bytes)
+        host_bytes = min((requests + 1) * one, max(_USUAL_HOST_BYTES, one), available_host_bytes() // 2)
+    return structs.replace(settings, max_requests=requests, gpu_bytes=gpu_bytes, host_bytes=host_bytes)

@@ -1,0 +1,137 @@
+"""Reads a V4 checkpoint. All names, types, shapes and scales are checked before any payload is read."""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from hisparse.checkpoint.shards import Entry, Shards
+from hisparse.errors import CheckpointError
+from hisparse.kernels.matmul import MXFP4_BLOCK, Encoding, Matrices
+from hisparse.layout.config import ModelConfig, Size
+from hisparse.models.deepseek_v4.config import BodyConfig
+from hisparse.models.deepseek_v4.manifest import Wanted, manifest
+from hisparse.models.deepseek_v4.names import by_published_name
+from hisparse.models.deepseek_v4.weights import Weights
+from hisparse.units import ceil_div
+
+_FLOATS = ("BF16", "F16", "F32")
+_EXPONENTS = ("F8_E8M0", "U8")
+_ENCODINGS: dict[str, Encoding] = {"F8_E4M3": "fp8", "I8": "mxfp4", "U8": "mxfp4"}
+
+
+class _Quantisation(Struct, frozen=True):
+    quant_method: Literal["fp8"] = "fp8"
+    weight_block_size: tuple[Size, Literal[16, 32, 64, 128, 256, 512]] = (128, 128)
+
+
+class _Declared(Struct, frozen=True):
+    quantization_config: _Quantisation = _Quantisation()
+
+
+class Checkpoint(Weights):
+    def __init__(self, config: ModelConfig, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        body, wanted = BodyConfig.of(config), manifest(config)
+        self._fp8_block = config.parse(_Declared).quantization_config.weight_block_size
+        self._shards = Shards(folder)
+        self._entries = by_published_name(
+            self._shards.entries.values(), body.num_hidden_layers, body.n_routed_experts
+        )
+        self._unchecked = set(self._entries) - ({"head.weight"} if body.tie_word_embeddings else set())
+        self.device_bytes = sum(map(self._check, wanted))
+        if self._unchecked:
+            raise self._entries[min(self._unchecked)].error(
+                "has no place in the model that the config describes"
+            )
+        experts = (item.names[0] for item in wanted if ".experts." in item.names[0])
+        self.expert_encodings = {self._encoding(name) for name in experts}
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._read(name).to(self.device, torch.float32, copy=True)
+
+    def table(self, name: str, rows: int, columns: int, limit: int) -> Tensor:
+        table = self._read(name)
+        if not 0 <= table.min() <= table.max() < limit:
+            raise self._entries[name].error(f"names an expert outside 0 to {limit - 1}")
+        return table.to(self.device, torch.int32, copy=True)
+
+    def matrices(self, names: list[str], rows: int, columns: int) -> Matrices:
+        encoding = self._encoding(names[0])
+        dtype = {"dense": self.dtype, "fp8": torch.float8_e4m3fn, "mxfp4": torch.uint8}[encoding]
+        values = torch.empty(
+            (len(names), *self._entries[f"{names[0]}.weight"].shape), dtype=dtype, device=self.device
+        )
+        for target, name in zip(values, names, strict=True):
+            stored = self._read(f"{name}.weight")
+            target.copy_(stored if encoding == "dense" else stored.view(dtype))
+        if encoding == "dense":
+            return Matrices(values)
+        scales = torch.stack([self._scales(f"{name}.scale", encoding) for name in names])
+        return Matrices(values, scales.to(self.device), self._block(encoding))
+
+    def _scales(self, name: str, encoding: Encoding) -> Tensor:
+        scales = self._read(name)
+        if self._entries[name].dtype in _FLOATS:
+            return scales.float()
+        scales = scales.view(torch.uint8)
+        if scales.max() == 255:
+            raise self._entries[name].error("holds NaN")
+        return scales if encoding == "mxfp4" else (scales.int() << 23).view(torch.float32)
+
+    def _read(self, name: str) -> Tensor:
+        return self._shards.read(self._entries[name])
+
+    def _encoding(self, name: str) -> Encoding:
+        return _ENCODINGS.get(self._find(f"{name}.weight").dtype, "dense")
+
+    def _block(self, encoding: Encoding) -> tuple[int, int]:
+        """The declared block, never one inferred from shapes: the last block may be short."""
+        return (1, MXFP4_BLOCK) if encoding == "mxfp4" else self._fp8_block
+
+    def _check(self, wanted: Wanted) -> int:
+        """Checks the headers of what is wanted, and returns the bytes that it will take."""
+        if wanted.kind in ("tensor", "table"):
+            self._expect(
+                wanted.names[0], _FLOATS if wanted.kind == "tensor" else ("I32", "I64"), wanted.shape
+            )
+            return 4 * math.prod(wanted.shape)
+        (rows, columns), encoding = wanted.shape, self._encoding(wanted.names[0])
+        dtypes = tuple(dtype for dtype, kind in _ENCODINGS.items() if kind == encoding) or _FLOATS
+        block = self._block(encoding)
+        scale_shape = (ceil_div(rows, block[0]), ceil_div(columns, block[1]))
+        for name in wanted.names:
+            weight = self._expect(
+                f"{name}.weight", dtypes, (rows, columns // 2 if encoding == "mxfp4" else columns)
+            )
+            if encoding == "dense":
+                continue
+            if encoding == "mxfp4" and columns % MXFP4_BLOCK:
+                raise weight.error(f"is MXFP4, but its {columns} inputs are not a multiple of {MXFP4_BLOCK}")
+            if f"{name}.scale" not in self._entries:
+                raise weight.error(f"is quantised, but its scales, {name}.scale, are missing")
+            self._expect(
+                f"{name}.scale", _EXPONENTS if encoding == "mxfp4" else _EXPONENTS + _FLOATS, scale_shape
+            )
+        if encoding == "dense" or wanted.kind == "dense":
+            return len(wanted.names) * rows * columns * self.dtype.itemsize
+        return len(wanted.names) * (
+            math.prod(weight.shape) + math.prod(scale_shape) * (4 if encoding == "fp8" else 1)
+        )
+
+    def _expect(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> Entry:
+        entry = self._find(name)
+        if entry.dtype not in dtypes:
+            raise entry.error(f"has type {entry.dtype}, not {' or '.join(dtypes)}")
+        if entry.shape != shape:
+            raise entry.error(f"has shape {[*entry.shape]}, but the config gives {[*shape]}")
+        self._unchecked.discard(name)
+        return entry
+
+    def _find(self, name: str) -> Entry:
+        if name not in self._entries:
+            raise CheckpointError(f"{self._shards.listing}: tensor {name} is missing")
+        return self._entries[name]

@@ -1,0 +1,48 @@
+"""The feed-forward sub-block: a router, routed experts and a shared expert."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hisparse.kernels.backend import Kernels
+from hisparse.kernels.matmul import Dispatch
+from hisparse.kernels.route import Router
+from hisparse.models.deepseek_v4.config import BodyConfig
+from hisparse.models.deepseek_v4.moe_backends import BackendName, choose_variant
+from hisparse.models.deepseek_v4.weights import Weights, project_float32
+
+
+class MoE:
+    def __init__(self, config: BodyConfig, layer: int, weights: Weights, backend: BackendName) -> None:
+        name, hidden, width = f"layers.{layer}.ffn", config.hidden_size, config.moe_intermediate_size
+        count, choices = config.n_routed_experts, config.num_experts_per_tok
+        self._limit = config.swiglu_limit
+        self._gate = weights.dense(f"{name}.gate", count, hidden)
+        bias = table = None
+        if config.routes_by_hash(layer):
+            table = weights.table(f"{name}.gate.tid2eid", config.vocab_size, choices, count)
+        else:
+            bias = weights.tensor(f"{name}.gate.bias", count)
+        self._router = Router(config.scoring_func, choices, config.routed_scaling_factor, bias, table)
+        shapes = {"w1": (width, hidden), "w3": (width, hidden), "w2": (hidden, width)}  # gate, up, down
+        self._shared = [
+            weights.matrix(f"{name}.shared_experts.{part}", *shape) for part, shape in shapes.items()
+        ]
+        self._routed = [
+            weights.matrices([f"{name}.experts.{expert}.{part}" for expert in range(count)], *shape)
+            for part, shape in shapes.items()
+        ]
+        self.variant = choose_variant(backend, weights.device, self._routed[0].encoding)
+
+    def __call__(self, x: Tensor, token_ids: Tensor, kernels: Kernels) -> Tensor:
+        experts, weights = kernels.route(project_float32(x, self._gate), token_ids, self._router)
+        dispatch, grouped = Dispatch.of(experts, len(self._gate)), self.variant.grouped
+        gate, up, down = self._routed
+        routed = grouped(self._swiglu(grouped(x, gate, dispatch), grouped(x, up, dispatch)), down, dispatch)
+        gate, up, down = self._shared
+        shared = kernels.linear(self._swiglu(kernels.linear(x, gate), kernels.linear(x, up)), down)
+        return ((routed.unflatten(0, weights.shape) * weights[..., None]).sum(1) + shared).to(x.dtype)
+
+    def _swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self._limit:
+            gate, up = gate.clamp_max_(self._limit), up.clamp_(-self._limit, self._limit)
+        return F.silu(gate) * up

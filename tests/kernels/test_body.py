@@ -1,0 +1,142 @@
+"""Quantised products, routing and the residual streams."""
+
+import math
+
+import pytest
+import torch
+
+from hisparse.kernels.backend import TORCH, TRITON
+from hisparse.kernels.matmul import Dispatch, Matrices, grouped_torch, grouped_triton
+from hisparse.kernels.rope import Norm
+from hisparse.kernels.route import Router
+from hisparse.kernels.streams import Mixer
+from tests.oracle import dequantise
+
+every_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+
+
+def random_matrices(encoding, count, rows, columns, dtype, device, block=(128, 128)):
+    """Stacked weights, and their exact values."""
+    if encoding == "dense":
+        values = torch.randn(count, rows, columns).to(dtype)
+        return Matrices(values.to(device)), values.double()
+    if encoding == "mxfp4":
+        values, block = torch.randint(256, (count, rows, columns // 2), dtype=torch.uint8), (1, 32)
+        scales = torch.randint(120, 130, (count, rows, columns // 32), dtype=torch.uint8)
+    else:
+        values = torch.randn(count, rows, columns).to(torch.float8_e4m3fn)
+        scales = 2.0 ** torch.randint(-4, 4, (count, -(-rows // block[0]), -(-columns // block[1])))
+    exact = torch.stack([dequantise(*pair, block) for pair in zip(values, scales, strict=True)])
+    return Matrices(values.to(device), scales.to(device), block), exact.double()
+
+
+def assert_near(found, exact, dtype):
+    assert found.dtype == dtype and found.shape == exact.shape
+    errors = (found.cpu().double() - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.max() < (1e-6 if dtype == torch.float32 else 4e-3)
+
+
+@every_type
+@pytest.mark.parametrize(
+    ("encoding", "tokens", "rows", "columns", "groups", "block"),
+    [
+        ("fp8", 3, 576, 200, 1, (128, 128)),
+        ("fp8", 70, 144, 160, 3, (128, 128)),
+        ("fp8", 260, 40, 96, 2, (32, 32)),
+        ("mxfp4", 5, 70, 160, 1, None),
+    ],
+)
+def test_a_quantised_product_is_that_of_the_exact_weights(
+    triton_device, dtype, encoding, tokens, rows, columns, groups, block
+):
+    weight, exact = random_matrices(encoding, 1, rows, columns, dtype, triton_device, block)
+    x = torch.randn(tokens, groups * columns).to(dtype)
+    expected = x.double() @ torch.block_diag(*exact[0].chunk(groups)).T
+    for kernels in (TRITON, TORCH):
+        assert_near(kernels.linear(x.to(triton_device), weight, groups), expected, dtype)
+
+
+@every_type
+@pytest.mark.parametrize("encoding", ["mxfp4", "fp8", "dense"])
+@pytest.mark.parametrize(("tokens", "per_pair"), [(1, False), (45, False), (45, True)])
+def test_each_pair_meets_its_own_expert(triton_device, dtype, encoding, tokens, per_pair):
+    weights, exact = random_matrices(encoding, 7, 136, 160, dtype, triton_device)
+    experts = torch.multinomial(torch.tensor([1.0, 0, 30, 1, 1, 1, 1]).expand(tokens, -1), 3).int()
+    x = torch.randn(tokens * (3 if per_pair else 1), 160).to(dtype)
+    inputs = x if per_pair else x.repeat_interleave(3, 0)
+    expected = torch.stack(
+        [exact[e] @ row.double() for e, row in zip(experts.flatten(), inputs, strict=True)]
+    )
+    for grouped in (grouped_triton, grouped_torch):
+        assert_near(
+            grouped(x.to(triton_device), weights, Dispatch.of(experts.to(triton_device), 7)), expected, dtype
+        )
+
+
+def exact_scores(logits, scoring):
+    logits = logits.double()
+    return {
+        "sqrtsoftplus": logits.exp().log1p().sqrt(),
+        "sigmoid": logits.sigmoid(),
+        "softmax": logits.softmax(1),
+    }[scoring]
+
+
+@pytest.mark.parametrize("scoring", ["sqrtsoftplus", "sigmoid", "softmax"])
+@pytest.mark.parametrize(("count", "choices"), [(1, 1), (5, 5), (384, 6), (1000, 3)])
+@pytest.mark.parametrize("by_hash", [False, True])
+def test_routing_chooses_by_biased_scores_and_weighs_by_unbiased(backend, scoring, count, choices, by_hash):
+    device, kernels = backend
+    # float64 can still hold the scores of these logits, and float32 cannot.
+    logits = torch.randn(6, count) * 2 + torch.tensor([0, 0, -12, -30, -300, 300])[:, None]
+    bias, table, ids = (
+        torch.randperm(count) / count,
+        torch.rand(9, count).topk(choices).indices,
+        torch.randint(9, (6,)),
+    )
+    router = Router(
+        scoring, choices, 2.5, *((None, table.int().to(device)) if by_hash else (bias.to(device), None))
+    )
+    experts, weights = kernels.route(logits.to(device), ids.to(device), router)
+    scores = exact_scores(logits, scoring)
+    expected = table[ids] if by_hash else (scores + bias).topk(choices).indices
+    chosen = scores.gather(1, expected)
+    assert experts.tolist() == expected.tolist()
+    torch.testing.assert_close(
+        weights.cpu().double(), 2.5 * chosen / chosen.sum(1, keepdim=True), rtol=1e-4, atol=0
+    )
+
+
+@pytest.mark.parametrize("scoring", ["sqrtsoftplus", "sigmoid", "softmax"])
+def test_routing_survives_any_logits_and_breaks_ties_low(backend, scoring):
+    device, kernels = backend
+    logits = torch.tensor([0.0, 1e38, -1e38, math.inf, -math.inf, math.nan])[:, None].repeat(1, 7).to(device)
+    router = Router(scoring, 3, 1.5, torch.zeros(7, device=device), None)
+    experts, weights = kernels.route(logits, torch.zeros(6, dtype=torch.int64, device=device), router)
+    assert experts.tolist() == [[0, 1, 2]] * 6
+    torch.testing.assert_close(weights, torch.full_like(weights, 0.5))
+
+
+@every_type
+@pytest.mark.parametrize(("count", "hidden"), [(4, 4096), (3, 72), (1, 8)])
+def test_the_stream_kernels_equal_their_twins(triton_device, dtype, count, hidden):
+    """The twins are checked against transformers in test_model.py."""
+
+    def noise(*shape):
+        return torch.randn(shape).to(triton_device)
+
+    streams, output = noise(3, count, hidden).to(dtype), noise(3, hidden).to(dtype)
+    for size in (count, count * (count + 2)):
+        mixer = Mixer(
+            noise(size, count * hidden) * hidden**-0.5,
+            noise(size),
+            noise(3),
+            1e-3,
+            5,
+            Norm(1e-2, noise(hidden)),
+        )
+        x, mixing = TRITON.read_streams(streams, mixer)
+        torch.testing.assert_close((x, mixing), TORCH.read_streams(streams, mixer))
+    torch.testing.assert_close(
+        *(kernels.write_streams(streams, output, mixing) for kernels in (TRITON, TORCH))
+    )

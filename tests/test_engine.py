@@ -1,0 +1,239 @@
+import json
+import math
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from hisparse import CapacityError, Engine, EngineSettings, RequestError, Sampling
+from hisparse.engine.sampling import sample
+from tests import oracle
+from tests.support import TINY_MODEL, random_tokens, small_layout, write_model
+
+LAYOUT = small_layout()
+every_mode = pytest.mark.parametrize("offload", ["always", "auto", "never"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), True, **TINY_MODEL)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return oracle.load_reference(folder)
+
+
+@pytest.fixture
+def make_engine(folder, device):
+    def make_engine(**changes):
+        exact = {"dtype": "float32", "kv_format": "float32", "max_context": 1024, "device": device.type}
+        return Engine(folder, EngineSettings(**exact | changes))
+
+    return make_engine
+
+
+def tokens(count, **options):
+    return Sampling(max_tokens=count, ignore_eos=True, **options)
+
+
+def finish(engine):
+    for _ in range(5000):
+        engine.step()
+        if not engine.unfinished:
+            return
+    pytest.fail("the engine hangs")
+
+
+def assert_nothing_leaked(engine):
+    while engine._scheduler._reuse.index.evict():
+        pass
+    assert [pool.used for pool in engine.cache.stats().pools.values()] == [0, 0, 0]
+
+
+def test_chunked_and_mixed_batches_give_transformers_tokens(make_engine, reference, device):
+    engine = make_engine(offload="always", max_batch_tokens=100, max_requests=3)
+    prompts = [random_tokens(length, seed=length) for length in (1, 127, 255, 2, 258, 129)]
+    results = engine.generate(prompts, tokens(12))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert (len(result.token_ids), result.finish_reason) == (12, "length")
+        oracle.assert_greedy(reference, prompt, result.token_ids)
+    assert engine.cache.stats().total_reads.misses > 50
+    assert (engine._runner.replays > 5) == (device.type == "cuda")
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_format"), [("bfloat16", "fp8"), ("bfloat16", "bfloat16"), ("float32", "float32")]
+)
+def test_tokens_do_not_depend_on_the_offload_mode(make_engine, dtype, kv_format):
+    shared = random_tokens(600)
+    prompts = [[*shared, 5], [*shared, 6, 7], random_tokens(300, seed=1)]
+    results = [
+        make_engine(dtype=dtype, kv_format=kv_format, offload=offload).generate(prompts, tokens(20))
+        for offload in ("always", "never", "auto")
+    ]
+    assert results[0] == results[1] == results[2]
+    assert [result.cached_tokens for result in results[0]] == [0, 512, 0]
+
+
+@every_mode
+def test_a_continued_prompt_recomputes_at_most_a_page_and_gives_the_same_tokens(make_engine, offload):
+    first = random_tokens(4000)
+    second = first + random_tokens(50, seed=1)
+    engine = make_engine(offload=offload, max_context=4200)
+    engine.generate([first], tokens(3))
+    engine.cache._pools.arena.pages.units.fill_(255)
+    engine.cache._pools.lines.windows.fill_(255)
+    for rings in engine.cache._pools.lines.ring_stacks.values():
+        rings.fill_(math.nan)
+    before = engine.computed_tokens
+    (hit,) = engine.generate([second], tokens(10))
+    assert hit.cached_tokens == 3840 and engine.computed_tokens - before == 160 + 50 + 9
+    (miss,) = make_engine(offload="never", max_context=4200, prefix_interval=0).generate([second], tokens(10))
+    assert miss.cached_tokens == 0 and hit.token_ids == miss.token_ids
+    assert_nothing_leaked(engine)
+
+
+def test_a_conversation_resumes_from_the_last_page_of_the_reply(make_engine, reference):
+    engine, prompt = make_engine(offload="always"), random_tokens(250)
+    (first,) = engine.generate([prompt], tokens(270))
+    prompt += [*first.token_ids, 9, 9]
+    (second,) = engine.generate([prompt], tokens(5))
+    assert second.cached_tokens == 512 and len(engine._scheduler._reuse.index._snapshots) == 1
+    oracle.assert_greedy(reference, prompt, second.token_ids)
+
+
+def test_snapshots_are_kept_at_intervals_and_where_prompts_part(make_engine):
+    engine, base = make_engine(max_context=2048, prefix_interval=512), random_tokens(1792)
+
+    def cached(shared_tokens, seed):
+        return engine.generate([base[:shared_tokens] + random_tokens(300, seed)], tokens(1))[0].cached_tokens
+
+    assert [engine.generate([base], tokens(1))[0].cached_tokens for _ in range(2)] == [0, 1536]
+    assert [cached(1100, 1), cached(800, 2), cached(800, 3), cached(255, 4)] == [1024, 512, 768, 0]
+    assert engine.generate([[3, *base[1:]]], tokens(1))[0].cached_tokens == 0
+
+
+@every_mode
+def test_unused_prefixes_make_way(make_engine, offload):
+    engine = make_engine(offload=offload, host_bytes=16 * LAYOUT.host_page_bytes)
+    prompts = [random_tokens(520, seed) for seed in range(8)]
+    first = [engine.generate([prompt], tokens(2))[0] for prompt in prompts]
+    again = [engine.generate([prompts[index]], tokens(2))[0] for index in (7, 0)]
+    assert [result.cached_tokens for result in again] == [512, 0]
+    assert [result.token_ids for result in again] == [first[7].token_ids, first[0].token_ids]
+    assert_nothing_leaked(engine)
+
+
+@every_mode
+@pytest.mark.parametrize("steps", [1, 5, 6])
+def test_a_preempted_request_resumes_without_recomputing(make_engine, offload, steps):
+    options = {"offload": offload, "max_requests": 1, "max_batch_tokens": 151}
+    prompts, sampling = [random_tokens(378), random_tokens(300, 1)], tokens(12, temperature=1, seed=3)
+    engine = make_engine(**options)
+    low = engine.submit(prompts[0], sampling)
+    for _ in range(steps):
+        engine.step()
+    equal, high = engine.submit([7], sampling), engine.submit(prompts[1], sampling, priority=1)
+    while not high.finish_reason:
+        assert engine.step() in ([], [high])
+    finish(engine)
+    assert (low.preemptions, equal.preemptions, engine.computed_tokens) == (1, 0, 378 + 300 + 1 + 3 * 11)
+    alone = make_engine(**options).generate(prompts, sampling)
+    assert [low.token_ids, high.token_ids] == [result.token_ids for result in alone]
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize(
+    ("offload", "host_pages"), [("always", 9), ("always", 60), ("auto", 9), ("never", 0), ("never", 12)]
+)
+def test_overload_with_priorities_and_aborts_queues_and_ends_right(make_engine, offload, host_pages):
+    roomy, rng = make_engine(offload="never", prefix_interval=0), random.Random(2)
+    gpu_bytes = make_engine(offload="never", max_requests=1).cache.gpu_bytes * 5 // 2
+    engine = make_engine(
+        offload=offload,
+        gpu_bytes=gpu_bytes,
+        host_bytes=host_pages * LAYOUT.host_page_bytes,
+        max_batch_tokens=300,
+    )
+    prompts = [random_tokens(900, rng.randrange(3))[: rng.randint(200, 900)] for _ in range(20)]
+    results = []
+    for number, prompt in enumerate(prompts):
+        results.append(engine.submit(prompt, tokens(6), priority=rng.randrange(2) + number // 4))
+        engine.step()
+        if number % 7 == 6:
+            engine.abort(results[number - 2].id)
+    finish(engine)
+    assert sum(result.finish_reason == "length" for result in results) >= 18
+    assert any(result.preemptions for result in results) or host_pages < 10
+    for result, expected in zip(results, roomy.generate(prompts, tokens(6)), strict=True):
+        assert result.token_ids == expected.token_ids[: 6 if result.finish_reason else len(result.token_ids)]
+    assert_nothing_leaked(engine)
+
+
+def test_a_request_that_can_never_run_is_refused_at_once(make_engine):
+    engine = make_engine(offload="always", host_bytes=2 * LAYOUT.host_page_bytes)
+    with pytest.raises(CapacityError, match="host pool") as refusal:
+        engine.generate([[1], random_tokens(600)])
+    assert refusal.value.permanent
+    for prompt, cause in (
+        ([1] * 1020, "context of 1,024"),
+        ([], "empty"),
+        ([1, 258], "token id 258 at place 1"),
+        ([-1], "outside the vocabulary"),
+        ([True], "not a token id"),
+        ([1.0], "not a token id"),
+        (None, "text or a list"),
+        ("\ud800", "cannot be tokenized"),
+    ):
+        with pytest.raises(RequestError, match=cause):
+            engine.submit(prompt)
+    for options in ({"max_tokens": 0}, {"temperature": math.nan}, {"top_p": 0}, {"seed": 1.5}):
+        with pytest.raises(RequestError, match=next(iter(options))):
+            Sampling(**options)
+    assert engine.unfinished == 0 and engine.step() == []
+
+
+def test_a_reply_stops_at_the_end_token(tmp_path):
+    folder, settings = write_model(tmp_path, **TINY_MODEL), EngineSettings(max_context=64, device="cpu")
+    (free,) = Engine(folder, settings).generate(["Hello"], tokens(10))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [free.token_ids[3]]}))
+    (stopped,) = Engine(folder, settings).generate(["Hello"], Sampling(max_tokens=10))
+    assert (stopped.prompt_tokens, stopped.finish_reason) == (5, "stop")
+    assert stopped.token_ids == free.token_ids[: free.token_ids.index(free.token_ids[3]) + 1]
+
+
+def test_a_seed_gives_the_same_tokens_in_any_batch(make_engine):
+    engine, prompt = make_engine(), random_tokens(20)
+    (alone,) = engine.generate([prompt], tokens(15, temperature=1, top_p=0.9, seed=1))
+    others = [
+        engine.submit(prompt, tokens(15, temperature=t, top_p=0.9, seed=s))
+        for t, s in ((0, 1), (1, 2), (1, 1))
+    ]
+    finish(engine)
+    assert [result.token_ids == alone.token_ids for result in others] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "weights"),
+    [
+        (1, 1, [1, 4, 0, 2, 3]),
+        (0.5, 1, [1, 16, 0, 4, 9]),
+        (1, 0.69, [0, 4, 0, 0, 3]),
+        (1, 1e-9, [0, 1, 0, 0, 0]),
+        (1e-300, 1, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_tempered_nucleus(device, temperature, top_p, weights):
+    sequence = SimpleNamespace(
+        sampling=Sampling(temperature=temperature, top_p=top_p), random=random.Random(0)
+    )
+    logits = torch.tensor([1.0, 4, 0, 2, 3], device=device).log().expand(20_000, -1)
+    counts = Counter(sample(logits, [sequence] * len(logits)))
+    assert set(counts) == {token for token, weight in enumerate(weights) if weight}
+    assert [counts[token] / len(logits) for token in range(5)] == pytest.approx(
+        [w / sum(weights) for w in weights], abs=0.012
+    )

@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from hisparse import CacheSettings, CapacityError, KVManager, RequestError
+from tests.driver import Driver
+from tests.support import REAL_ROWS, SMALL_GLM, small_layout
+
+V4 = small_layout(kv_format="fp8", **REAL_ROWS)
+
+
+def driver_for(layout, device, offload, host_pages=200):
+    settings = CacheSettings(
+        max_requests=3,
+        max_tokens=80 * layout.page_tokens,
+        offload=offload,
+        host_bytes=host_pages * layout.host_page_bytes,
+    )
+    return Driver(KVManager(layout, settings, device))
+
+
+@pytest.mark.parametrize(
+    "layout", [small_layout(kv_format="fp8"), small_layout(SMALL_GLM)], ids=["v4", "glm"]
+)
+@pytest.mark.parametrize("offload", ["always", "auto", "never"])
+@pytest.mark.parametrize("past_the_edge", [0, 7])
+def test_requests_from_one_snapshot_see_its_rows_and_not_each_others(device, layout, offload, past_the_edge):
+    driver, page = driver_for(layout, device, offload, 400), layout.page_tokens
+    cache, snapshots = driver.cache, []
+    driver.admit("a", 6 * page)
+    for tokens in (page, page, page + past_the_edge):
+        driver.step({"a": tokens})
+        snapshots.append(cache.save("a"))
+    driver.step({"a": 30})
+    cache.drop(snapshots[1]), cache.drop(snapshots[0]), cache.release("a")
+    cache._pools.arena.pages.units.fill_(255)
+    for request in "bc":
+        driver.admit(request, 5 * page, snapshots[2], history="a")
+    cache.drop(snapshots[2])
+    for counts in [{"b": 40, "c": 1}, {"c": 40}] + [{"b": 1, "c": 1}] * 8:
+        driver.check_whole_histories(driver.step(counts), counts)
+    for first in range(3 * page // layout.ratio - 8, 3 * page // layout.ratio + 8, 8):
+        driver.step({"b": 1, "c": 1}, choose=lambda visible, first=first: torch.arange(first, first + 8))
+    cache.release("b"), cache.release("c")
+    assert [pool.used for pool in cache.stats().pools.values()] == [0, 0, 0]
+
+
+def test_a_long_request_shares_its_rows_and_earlier_blocks_between_snapshots(device):
+    driver = driver_for(small_layout(kv_format="fp8"), device, "always", 500)
+    cache = driver.cache
+    driver.admit("a", 80 * 256)
+    used = [cache.stats().pools["host"].used]
+    for pages in (70, 9):
+        driver.step({"a": pages * 256})
+        snapshot = cache.save("a")
+        used.append(cache.stats().pools["host"].used)
+    assert used[2] - used[1] < (used[1] - used[0]) / 3
+    driver.admit("b", 80 * 256, snapshot, history="a")
+    assert cache.stats().pools["host"].used - used[2] == cache.layout.host_page_bytes
+    driver.check_whole_histories(driver.step({"b": 1}), ["b"])
+
+
+def test_a_snapshot_that_cannot_be_made_or_used_is_refused():
+    driver = driver_for(V4, "cpu", "always", host_pages=12)
+    cache = driver.cache
+    driver.admit("a", 512)
+    driver.step({"a": 256})
+    snapshot = cache.save("a")
+    with pytest.raises(RequestError, match="from 0 to 0"):
+        cache.rollback("a", 1)
+    with pytest.raises(RequestError, match="from 256 to"):
+        cache.admit("b", 255, snapshot)
+    driver.step({"a": 250})
+    before = cache.stats()
+    with pytest.raises(CapacityError, match="host pool lacks"):
+        cache.save("a")
+    assert cache.stats() == before
+    cache.drop(snapshot), cache.drop(snapshot)
+    with pytest.raises(RequestError, match="dropped"):
+        cache.admit("b", 300, snapshot)
+    assert cache.stats().pools["host"].used == 2 * V4.host_page_bytes
