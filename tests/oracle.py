@@ -4,14 +4,17 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import DeepseekV4ForCausalLM
+from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def load_reference(folder):
     """Published weights are bfloat16 or narrower, so widening after the load loses nothing."""
-    return DeepseekV4ForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).float().eval()
+    config = DeepseekV4Config.from_pretrained(folder)
+    if hasattr(config, "quantization_config"):  # Beside a GPU, transformers would keep them quantised.
+        config.quantization_config["dequantize"] = True
+    return DeepseekV4ForCausalLM.from_pretrained(folder, config=config, dtype=torch.bfloat16).float().eval()
 
 
 @torch.no_grad()
