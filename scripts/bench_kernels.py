@@ -7,6 +7,7 @@ import torch
 
 import hisparse
 from hisparse.analysis.synthetic import fill_history
+from hisparse.analysis.timing import timer
 from hisparse.kernels.attention import ListedRows
 from hisparse.kernels.backend import TRITON
 
@@ -15,19 +16,8 @@ LAYER, CONTEXT, CALLS, REPLAYS = 2, 131072, 10, 15
 
 def microseconds(call: Callable[[], object]) -> float:
     """The median over replays of a CUDA graph that holds several calls."""
-    call()
-    graph, times = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        for _ in range(CALLS):
-            call()
-    for _ in range(REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / CALLS)
-    return statistics.median(times)
+    run = timer(lambda: [call() for _ in range(CALLS)], torch.device("cuda"))
+    return statistics.median(run() for _ in range(REPLAYS)) / CALLS
 
 
 def kernel_calls(batch: int) -> dict[str, Callable[[], object]]:

@@ -64,3 +64,14 @@ def run(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def broken_fetch(monkeypatch):
+    from hisparse.kernels import backend
+
+    def skip_fetches(source, target, source_slots, target_slots, counts=None):
+        if counts is None:
+            backend.copy.copy_rows_torch(source, target, source_slots, target_slots)
+
+    monkeypatch.setattr(backend, "TORCH", backend.TORCH._replace(copy_rows=skip_fetches))

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from hisparse.analysis.trace import load_trace
-from hisparse.kernels import backend
 from hisparse.units import MIB
 from tests.support import SMALL_V4, assert_one_line, run_python
 
@@ -21,15 +20,6 @@ def run_json(run):
         return json.loads(out)
 
     return run_json
-
-
-@pytest.fixture
-def broken_fetch(monkeypatch):
-    def skip_fetches(source, target, source_slots, target_slots, counts=None):
-        if counts is None:
-            backend.copy.copy_rows_torch(source, target, source_slots, target_slots)
-
-    monkeypatch.setattr(backend, "TORCH", backend.TORCH._replace(copy_rows=skip_fetches))
 
 
 def lru_miss_rates(trace, k, hot_rows):
@@ -62,12 +52,29 @@ def lru_miss_rates(trace, k, hot_rows):
 )
 def test_replay_misses_as_a_plain_lru_does(run_json, device, model, k, hot_rows):
     result = run_json(
-        "replay", "sample", "--model", model, "--top-k", k, "--hot-rows", hot_rows, "--device", device
+        "replay",
+        "sample",
+        "--policy",
+        "lru",
+        "--model",
+        model,
+        "--top-k",
+        k,
+        "--hot-rows",
+        hot_rows,
+        "--device",
+        device,
     )
     expected = lru_miss_rates(load_trace("sample"), k, hot_rows)
     assert result["miss_rate_by_layer"] == pytest.approx(expected, abs=0.003)
     assert result["miss_rate"] == pytest.approx(np.mean(expected), abs=0.003)
     assert (result["wrong_rows"], result["checked_rows"]) == (0, 160 * 2 * k)
+
+
+def test_the_default_policy_misses_less_than_lru(run_json, device):
+    result = run_json("replay", "sample", "--device", device)
+    assert (result["policy"], result["wrong_rows"]) == ("decayed", 0)
+    assert result["miss_rate"] < 0.96 * np.mean(lru_miss_rates(load_trace("sample"), 512, 1024))
 
 
 def test_replay_follows_a_trace_that_starts_empty_stalls_and_jumps(run_json, tmp_path):
@@ -77,7 +84,7 @@ def test_replay_follows_a_trace_that_starts_empty_stalls_and_jumps(run_json, tmp
         tmp_path / "odd.npz", rows=rows, topk=np.asfortranarray(np.repeat(np.array(selected)[:, None], 3, 1))
     )
     for model, layers in (("deepseek-v4-flash", 3), ("glm-5.2", 6)):
-        result = run_json("replay", tmp_path / "odd.npz", "--model", model)
+        result = run_json("replay", tmp_path / "odd.npz", "--policy", "lru", "--model", model)
         assert (result["wrong_rows"], result["checked_rows"], result["miss_rate"]) == (0, 12 * layers, 1 / 12)
 
 
@@ -105,7 +112,7 @@ def test_plan_gives_flashs_figures(run_json):
     assert result["host_bytes"] == 21 * 32768 * 592
     assert (result["max_requests_resident"], result["max_requests_offloaded"], result["limited_by"]) == (
         49,
-        190,
+        188,
         "gpu",
     )
     result = run_json("plan", "deepseek-v4-flash", "--context", "131,072", "--host-gib", 1.5)

@@ -23,7 +23,7 @@ _REQUEST = "trace"
 class ReplaySettings(Struct, frozen=True, kw_only=True):
     top_k: int | None = None  # Default: all the trace's columns.
     hot_rows: int | None = None  # Default: 2 x top_k.
-    policy: Policy = "lru"
+    policy: Policy = "decayed"
     warmup_steps: int | None = None  # Default: 64, or none if the trace is no longer than that.
     device: str | None = None
 

@@ -95,7 +95,7 @@ class Arena:
         return RowStore(self.blocks.units[:, None, start:], *part)
 
     def slot_of(self, groups: int) -> Tensor:
-        """int16 [blocks, groups, rows]. Keeping it in the blocks makes it grow with the request."""
+        """int32 [blocks, groups, rows]. Keeping it in the blocks makes it grow with the request."""
         start = self._layout.block_offsets()[1]
-        table = self.blocks.units[:, start : start + groups * PAGE_ROWS * 2]
-        return table.view(torch.int16).unflatten(1, (groups, PAGE_ROWS))
+        table = self.blocks.units[:, start : start + groups * PAGE_ROWS * 4]
+        return table.view(torch.int32).unflatten(1, (groups, PAGE_ROWS))

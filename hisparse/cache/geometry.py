@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from hisparse.cache.settings import MAX_HOT_ROWS, MAX_QUERIES, CacheSettings
 from hisparse.errors import ConfigError
+from hisparse.kernels.resolve import ResolveMode
 from hisparse.layout.layout import PAGE_ROWS, Layout
 from hisparse.units import ceil_div
 
@@ -32,7 +33,7 @@ class Geometry(Struct, frozen=True):
             hot_rows = _hot_rows(layout, settings)
         if settings.offload == "auto" and pages <= ceil_div(hot_rows, PAGE_ROWS):
             hot_rows = 0  # Every request is smaller than a hot buffer.
-        slot_of_bytes = len(layout.groups) * PAGE_ROWS * 2 if hot_rows else 0
+        slot_of_bytes = len(layout.groups) * PAGE_ROWS * 4 if hot_rows else 0
         # Room for a whole history lets a prefill chunk fetch each row once.
         staging = settings.staging_rows or max(
             min(pages * PAGE_ROWS, MAX_DEFAULT_STAGING_ROWS), 16 * layout.top_k
@@ -60,6 +61,9 @@ class Geometry(Struct, frozen=True):
     @property
     def window_ring(self) -> int:
         return self.layout.window_tokens + ROLLBACK_TOKENS
+
+    def resolve_mode(self, queries: int, reading: bool) -> ResolveMode:
+        return ResolveMode(self.layout.ratio, queries, self.settings.policy == "decayed", reading)
 
     def worth_offloading(self, pages: int) -> bool:
         """Under "auto", a request no larger than a hot buffer just stays resident."""

@@ -14,7 +14,6 @@ from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels import codec
 from hisparse.kernels.attention import Window
 from hisparse.kernels.paging import PagedRows, translate
-from hisparse.kernels.resolve import ResolveMode
 from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import LayerLayout
 
@@ -140,7 +139,7 @@ class LayerCache:
         if rows.dtype != torch.int32:
             raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
         if step.is_decode and self._host:
-            mode = ResolveMode(ratio, step.shape.queries, reading=True)
+            mode = pools.geometry.resolve_mode(step.shape.queries, reading=True)
             slots, *fetch = self.kernels.resolve(
                 rows.contiguous(), step.segments, pools.tables.on_device, self._hot, mode
             )

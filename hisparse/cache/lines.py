@@ -43,6 +43,7 @@ class Lines:
         self.tables = carver.take(torch.int32, count * (3 * geometry.table_pages + geometry.hot_pages))
         self.position_of = carver.take(torch.int32, hot_groups, count, geometry.hot_rows)
         self.age = carver.take(torch.int32, hot_groups, count, geometry.hot_rows)
+        self.clock = carver.take(torch.int32, hot_groups, count)
         self.counters = carver.take(torch.int64, hot_groups, count, len(COUNTERS))
         self.step = carver.take(torch.int32, count * step_words(geometry))
         window_bytes = layout.row_format.page_bytes(geometry.window_ring) if layout.window_tokens else 0

@@ -40,6 +40,7 @@ class Pools:
             self.arena.slot_of(len(self.lines.age)),
             self.lines.position_of,
             self.lines.age.zero_(),
+            self.lines.clock.zero_(),
             self.lines.counters.zero_(),
         )
 

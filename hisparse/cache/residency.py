@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request
 from hisparse.cache.tables import TableName
@@ -52,6 +53,9 @@ class Residency:
         self._requests[request.line] = request
         pools.arena.blocks.allocate(self._cells("blocks", request, 0, request.pages))
         if offloaded:
+            # Stamps left by an earlier owner would make miss counts depend on the past.
+            blocks = pools.tables.pages("blocks", request.line, 0, request.pages)
+            pools.hot.slot_of.index_fill_(0, upload(blocks, pools.device), 0)
             pages = [pools.host.share(shared_pages), pools.host.allocate(request.pages - len(shared_pages))]
             pools.tables.set(self._cells("host", request, 0, request.pages), np.concatenate(pages))
         if geometry.page_bytes:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from hisparse.errors import ConfigError, check_range
 
 Offload = Literal["auto", "always", "never"]
-Policy = Literal["lru"]
+Policy = Literal["decayed", "lru"]
 
 MAX_QUERIES = 8
 MAX_HOT_ROWS = 18432  # One program resolves a whole hot buffer. This is the default for 8 queries of 2,048.
@@ -25,7 +25,7 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
         `max_requests` requests of `max_tokens`.
     hot_rows: rows in a request's hot buffer, for each layer. Default: (`max_queries` + 1) x top-k.
     max_queries: the most tokens of one request in a decode batch; above 1 for speculative decoding.
-    policy: which hot row is evicted.
+    policy: evict the hot row with the lowest "decayed" count of selections, or by "lru".
     staging_rows: size of the one buffer through which other batches read spilled rows.
     promote_pages: about how many spilled pages a step may bring back under "auto".
     """
@@ -37,7 +37,7 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
     host_bytes: int | None = None
     hot_rows: int | None = None
     max_queries: int = 1
-    policy: Policy = "lru"
+    policy: Policy = "decayed"
     staging_rows: int | None = None
     promote_pages: int = 32
 

@@ -12,7 +12,6 @@ from hisparse.cache.staging import plan_staging
 from hisparse.cache.step import FIELD_WORDS, Step, StepShape, WindowScratch, WriteSlots, block_ratios
 from hisparse.cache.tables import TableName
 from hisparse.kernels.batch import Segments, Tokens
-from hisparse.kernels.resolve import ResolveMode
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import round_up
 
@@ -64,6 +63,7 @@ class Stepper:
         by_token = _pack(
             [line, batch.start[batch.owner], window_base, position, window_slot, *slots], shape.tokens, -1
         )
+        by_request[1, len(counts) :] = len(line)
         by_token[:3, len(line) :] = 0
         segments, fields, compressed, device_slots = self._upload(by_request, by_token, len(slots), is_decode)
         pools.kernels.compress_slots(fields[-len(slots) :], self._ratios, compressed)
@@ -90,7 +90,7 @@ class Stepper:
         closes_spilled_row = (slots[1] < 0) & (position % layout.ratio == layout.ratio - 1)
         if is_decode and geometry.offloads and closes_spilled_row.any():
             # A new row of a spilled page goes straight into the hot buffer, where it is no miss.
-            mode = ResolveMode(layout.ratio, queries, reading=False)
+            mode = geometry.resolve_mode(queries, reading=False)
             placed = pools.kernels.resolve(
                 new_rows[:, None], step.segments, pools.tables.on_device, pools.hot, mode
             )

@@ -38,6 +38,7 @@ def generate(
     ] = False,
     offload: Annotated[Offload, typer.Option(help="When pages leave the GPU.")] = "auto",
     hot_rows: options.HotRows = None,
+    policy: options.Eviction = "decayed",
     gpu_bytes: options.GpuBytes = None,
     host_bytes: options.HostBytes = None,
     max_requests: Annotated[int, typer.Option(min=1, help="The most prompts that run at once.")] = 64,
@@ -67,6 +68,7 @@ def generate(
     settings = EngineSettings(
         offload=offload,
         hot_rows=hot_rows,
+        policy=policy,
         gpu_bytes=gpu_bytes,
         host_bytes=host_bytes,
         max_context=max(map(len, encoded.values())) + max_tokens,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 import typer
 
+from hisparse.cli.bench import swap
 from hisparse.cli.demo import demo
 from hisparse.cli.generate import generate
 from hisparse.cli.output import print_error
@@ -19,6 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     app = typer.Typer(help="Hierarchical sparse KV offload.", add_completion=False)
     for command in (demo, generate, plan, random_checkpoint, replay):
         app.command()(command)
+    benchmarks = typer.Typer(help="Measure speed.")
+    benchmarks.command()(swap)
+    app.add_typer(benchmarks, name="bench")
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         return typer.main.get_command(app).main(words, "hisparse", standalone_mode=False) or 0

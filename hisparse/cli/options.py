@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hisparse.cache.settings import MAX_TOKENS
+from hisparse.cache.settings import MAX_TOKENS, Policy
 from hisparse.layout.builder import KVFormat
 from hisparse.units import GIB
 
@@ -38,6 +38,7 @@ def parse_gib(text: str) -> int:
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda.", show_default="a GPU if there is one")]
+Eviction = Annotated[Policy, typer.Option(help="Which hot row is evicted.")]
 Format = Annotated[KVFormat, typer.Option(help="Format of the cached rows.")]
 HotRows = Annotated[
     int | None, typer.Option(min=1, help="Hot-buffer rows per request and layer.", show_default="2 x top-k")

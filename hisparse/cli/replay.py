@@ -6,7 +6,6 @@ import typer
 
 from hisparse.analysis import replay as analysis
 from hisparse.analysis.trace import load_trace
-from hisparse.cache.settings import Policy
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.errors import HisparseError
@@ -20,7 +19,7 @@ def replay(
         int | None, typer.Option(min=1, help="Columns of the trace to use.", show_default="all")
     ] = None,
     hot_rows: options.HotRows = None,
-    policy: Annotated[Policy, typer.Option(help="Eviction policy.")] = "lru",
+    policy: options.Eviction = "decayed",
     warmup: Annotated[
         int | None, typer.Option(min=0, help="Steps left out of the miss rate.", show_default="64")
     ] = None,

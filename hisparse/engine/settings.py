@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from hisparse.cache.geometry import Geometry
 from hisparse.cache.memory import available_bytes, available_host_bytes
-from hisparse.cache.settings import MAX_TOKENS, CacheSettings, Offload
+from hisparse.cache.settings import MAX_TOKENS, CacheSettings, Offload, Policy
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import ConfigError, check_range
 from hisparse.layout.builder import KVFormat
@@ -34,6 +34,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
 
     offload: Offload = "auto"
     hot_rows: int | None = None
+    policy: Policy = "decayed"
     gpu_bytes: int | None = None
     host_bytes: int | None = None
     max_context: int | None = None
@@ -65,6 +66,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             gpu_bytes=self.gpu_bytes,
             host_bytes=self.host_bytes,
             hot_rows=self.hot_rows,
+            policy=self.policy,
         )
         Geometry.of(layout, settings)
         return settings

@@ -6,10 +6,10 @@ from torch import Tensor
 
 
 class Segments(NamedTuple):
-    """A batch by request, int32 [requests] each. A padding row has no tokens."""
+    """A batch by request, int32 [requests] each. Padding rows come last, and are empty."""
 
     line: Tensor  # The request's line in every per-request table.
-    first_token: Tensor  # Index of its first token in the batch.
+    first_token: Tensor  # The tokens of the requests before it, for padding too.
     tokens: Tensor
     start: Tensor  # Position of its first token.
 

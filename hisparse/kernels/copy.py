@@ -11,7 +11,7 @@ from hisparse.units import ceil_div, next_power_of_two
 
 _VECTORS = 1024  # 16-byte vectors that a program has in flight.
 # Reads of host memory are limited by how scattered they are, so few programs beat many.
-_HOST_PROGRAMS = 16
+_HOST_PROGRAMS, _HOST_LISTS = 16, 16
 _DEVICE_PROGRAMS = 256
 
 
@@ -53,16 +53,17 @@ def _copy_rows_kernel(
             source_body, source_tail = locate(source, source_slot, layer)
             target_body, target_tail = locate(target, target_slot, layer)
             in_body = (moved & (vector < body_vectors))[:, None]
-            body = tl.load(_words(source_body + vector * 16, 4), in_body)
-            if source.format.tail_bytes > 0:
-                in_tail = (moved & (vector == body_vectors))[:, None]
-                in_tail &= tl.arange(0, TAIL_WORDS)[None, :] * 4 < source.format.tail_bytes
-                tl.store(
-                    _words(target_tail, TAIL_WORDS),
-                    tl.load(_words(source_tail, TAIL_WORDS), in_tail),
-                    in_tail,
-                )
-            tl.store(_words(target_body + vector * 16, 4), body, in_body)
+            in_tail = (moved & (vector == body_vectors))[:, None]
+            tail_words: tl.constexpr = source.format.tail_bytes // 4
+            # A packed row's tail fills the vector after its body, so one read across the link takes both.
+            packed: tl.constexpr = source.page_rows == 1 and tail_words <= 4
+            words = tl.load(_words(source_body + vector * 16, 4), moved[:, None] if packed else in_body)
+            if tail_words > 0:
+                width_words: tl.constexpr = 4 if packed else TAIL_WORDS
+                in_tail &= tl.arange(0, width_words)[None, :] < tail_words
+                tail = words if packed else tl.load(_words(source_tail, width_words), in_tail)
+                tl.store(_words(target_tail, width_words), tail, in_tail)
+            tl.store(_words(target_body + vector * 16, 4), words, in_body)
 
 
 def copy_rows_triton(
@@ -86,8 +87,8 @@ def copy_rows_triton(
     if lanes >= 1 << 30:
         raise LayoutError(f"a list of {width:,} rows is too long for one copy")
     programs = _DEVICE_PROGRAMS if source.pages.is_cuda and target.pages.is_cuda else _HOST_PROGRAMS
-    per_list = min(max(programs // lists, 1), ceil_div(lanes, _VECTORS))
-    _copy_rows_kernel[per_list, min(lists, programs)](
+    at_once = min(lists, programs if programs == _DEVICE_PROGRAMS else _HOST_LISTS)
+    _copy_rows_kernel[min(programs // at_once, ceil_div(lanes, _VECTORS)), at_once](
         source.argument,
         target.argument,
         source_slots,
@@ -98,7 +99,7 @@ def copy_rows_triton(
         LAYERS=source.layers,
         TAIL_WORDS=next_power_of_two(source.format.tail_bytes // 4),
         VECTORS=_VECTORS,
-        num_warps=16,
+        num_warps=_VECTORS // 64,
     )
 
 

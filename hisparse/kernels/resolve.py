@@ -1,8 +1,7 @@
 """Resolves selected rows to device slots, and evicts hot rows to make room for the misses.
 
 There is no hash table. A row is hot if `position_of[slot_of[row]] == row`, so an eviction invalidates
-nothing and `slot_of` may hold garbage. Eviction is least recently used, and among the rows of one
-step a hit outlives a fetch. Equally old slots go lowest first.
+nothing and `slot_of` may hold garbage.
 """
 
 from typing import NamedTuple
@@ -13,14 +12,21 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.kernels.batch import Segments
+from hisparse.kernels.eviction import (
+    FREE_AGE,
+    SELECTED_AGE,
+    choose_victims,
+    decayed_credit,
+    list_victims,
+    load_credit,
+)
 from hisparse.kernels.paging import load_slots, translate
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import next_power_of_two
 
 COUNTERS = ("resident", "hits", "misses")
-# Ages: 0 after a hit, 1 after a fetch, and 2 more with every step. A free slot is older than any row.
-_FREE = 1023
-_FREE_AGE = tl.constexpr(_FREE)
+_SELECTED_AGE = tl.constexpr(SELECTED_AGE)
+_SLOTS_PER_WARP, _MOST_WARPS = 128, 16
 _PAGE = tl.constexpr(PAGE_ROWS)
 
 
@@ -36,14 +42,15 @@ class PageTables(NamedTuple):
 class HotState(NamedTuple):
     """The hot buffers of one or more selection groups. All but `slot_of` are contiguous."""
 
-    slot_of: Tensor  # int16 [blocks, groups, PAGE_ROWS]
+    slot_of: Tensor  # int32 [blocks, groups, PAGE_ROWS]: a row's slot in the low half, its stamp in the high
     position_of: Tensor  # int32 [groups, lines, hot rows]; -1 for a free slot
     age: Tensor  # int32 [groups, lines, hot rows]. Triton 3.6's assembler miscompiles paired 16-bit sums.
+    clock: Tensor  # int32 [groups, lines]
     counters: Tensor  # int64 [groups, lines, COUNTERS]
 
     def group(self, index: int) -> "HotState":
         part = slice(index, index + 1)
-        return HotState(self.slot_of[:, part], self.position_of[part], self.age[part], self.counters[part])
+        return HotState(self.slot_of[:, part], *(tensor[part] for tensor in self[1:]))
 
 
 class Resolved(NamedTuple):
@@ -58,50 +65,8 @@ class Resolved(NamedTuple):
 class ResolveMode(NamedTuple):
     ratio: int  # Tokens per row. A selected row that its query cannot see yet counts as -1.
     queries: int  # The most tokens of any request. The hot buffer must hold `queries` x k rows.
+    decayed: bool  # Evict by decayed count, not LRU.
     reading: bool  # False finds slots for rows about to be written: nothing ages or is counted.
-
-
-@triton.jit
-def _eviction_threshold(age: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The age of the `wanted`-th oldest slot, and how many slots of just that age must go.
-
-    Ages have 10 bits, so two 32-bin histograms find it. A negative age takes no part.
-    """
-    bins = tl.arange(0, 32)
-    coarse = tl.histogram(age >> 5, 32, mask=age >= 0)
-    high = tl.max(tl.where(tl.cumsum(coarse, 0, reverse=True) >= wanted, bins, 0))
-    wanted -= tl.sum(tl.where(bins > high, coarse, 0))
-    fine = tl.histogram(age & 31, 32, mask=age >> 5 == high)
-    low = tl.max(tl.where(tl.cumsum(fine, 0, reverse=True) >= wanted, bins, 0))
-    return high * 32 + low, wanted - tl.sum(tl.where(bins > low, fine, 0))
-
-
-@triton.jit
-def _evict(
-    ages: tl.tensor,
-    positions: tl.tensor,
-    victims: tl.tensor,
-    wanted: tl.tensor,
-    first_new_row: tl.tensor,
-    hot_rows: tl.constexpr,
-    mode: ResolveMode,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Lists `wanted` slots in `victims` and ages the rest. This step's hits carry the age -1."""
-    slot = tl.arange(0, BLOCK)
-    stored = tl.load(ages + slot, slot < hot_rows, -1)
-    position = tl.load(positions + slot, slot < hot_rows, 0)
-    older = tl.minimum(stored + 2, _FREE_AGE - 1)
-    # A row of this step goes last: the later layers of its group have yet to write it.
-    age = tl.where(position < 0, _FREE_AGE, tl.where(position >= first_new_row, 0, older))
-    age = tl.where(stored < 0, -1, age)
-    threshold, ties = _eviction_threshold(age, wanted)
-    # One scan serves both counts, which are below 2^16.
-    ranks = tl.cumsum((age > threshold).to(tl.int32) * 65536 + (age == threshold).to(tl.int32), 0)
-    evicted = (age > threshold) | ((age == threshold) & (ranks % 65536 <= ties))
-    tl.store(victims + ranks // 65536 + tl.minimum(ranks % 65536, ties) - 1, slot, evicted)
-    kept = older if mode.reading else stored
-    tl.store(ages + slot, tl.where(evicted, 1, tl.where(stored < 0, 0, kept)), slot < hot_rows)
 
 
 @triton.jit(do_not_specialize=["lines", "tokens"])
@@ -129,48 +94,60 @@ def _resolve_kernel(
     in_batch = entry < tl.load(segments.tokens + request) * K
     row = tl.load(selected + first_token * K + entry, in_batch, -1)
     valid = (row >= 0) & (row < (start + entry // K + 1) // mode.ratio)
+    # These loads do not depend on each other, so their latencies overlap.
     slot = load_slots(tables.resident + line * table_pages, row, valid, _PAGE)
-    spilled = valid & (slot < 0)
-    totals = tl.sum(valid.to(tl.int32) * 65536 + spilled.to(tl.int32))
+    host_slot = load_slots(tables.host + line * table_pages, row, valid, _PAGE)
+    block = tl.load(tables.blocks + line * table_pages + row // _PAGE, valid, 0).to(tl.int64)
     state = group * lines + line
+    clock = tl.load(hot.clock + state)
+    spilled = valid & (slot < 0)
+    cell = hot.slot_of + block * slot_of_stride + group * _PAGE + row % _PAGE
+    noted = tl.load(cell, spilled, 0)
+    totals = tl.sum(valid.to(tl.int32) * 65536 + spilled.to(tl.int32))
     fetch = group * tl.num_programs(0) + request
     misses = 0
     if totals % 65536 > 0:
         positions, ages = hot.position_of + state * HOT_ROWS, hot.age + state * HOT_ROWS
-        block = tl.load(tables.blocks + line * table_pages + row // _PAGE, spilled, 0).to(tl.int64)
-        cell = hot.slot_of + block * slot_of_stride + group * _PAGE + row % _PAGE
-        hot_slot = tl.load(cell, spilled, -1).to(tl.int32)
-        hit = tl.load(positions + hot_slot, (hot_slot >= 0) & (hot_slot < HOT_ROWS), -1) == row
-        hit &= spilled
+        hot_slot = noted & 0xFFFF
+        hit = spilled & (tl.load(positions + hot_slot, spilled & (hot_slot < HOT_ROWS), -1) == row)
         tl.store(ages + hot_slot, -1, hit)
         fetched = spilled & ~hit
+        credit = load_credit(noted >> 16, clock) if mode.decayed else hit.to(tl.int32)
         tl.debug_barrier()
         if mode.queries > 1:
             # Of the entries that miss the same row, the last query's fetches it.
             for query in tl.static_range(mode.queries):
-                tl.store(cell, -1 - entry, fetched & (entry // K == query))
+                tl.store(cell, entry, fetched & (entry // K == query))
                 tl.debug_barrier()
-            fetched &= tl.load(cell, fetched, 0) == -1 - entry
+            fetched &= tl.load(cell, fetched, -1) == entry
         rank = tl.cumsum(fetched.to(tl.int32), 0) - 1
         misses = tl.sum(fetched.to(tl.int32))
+        # The victims wait in the list of host slots, until the entries that read them replace them.
         host_slots = out.host_slots + fetch * (mode.queries * K)
-        # The victims wait in the list of host slots, and each entry replaces the one that it has read.
-        _evict(ages, positions, host_slots, misses, start // mode.ratio, HOT_ROWS, mode, HOT_BLOCK)
+        tick: tl.constexpr = 2 if mode.reading else 0
+        list_victims(ages, positions, host_slots, misses, start // mode.ratio, tick, HOT_ROWS, HOT_BLOCK)
         tl.debug_barrier()
         hot_slot = tl.where(fetched, tl.load(host_slots + rank, fetched, 0), hot_slot)
         tl.store(positions + hot_slot, row, fetched)
-        tl.store(cell, hot_slot, fetched)
+        tl.store(ages + hot_slot, -credit + _SELECTED_AGE, hit | fetched)
+        tl.store(cell, (clock + credit) << 16 | hot_slot, hit | fetched)
+        tl.store(hot.clock + state, clock + tick & 0xFFFF)
         tl.debug_barrier()
         if mode.queries > 1:
-            hot_slot = tl.load(cell, spilled, 0).to(tl.int32)
+            hot_slot = tl.load(cell, spilled, 0) & 0xFFFF
         hot_pages = tables.hot + line * ((HOT_ROWS + _PAGE - 1) // _PAGE)
         slot = tl.where(spilled, load_slots(hot_pages, hot_slot, spilled, _PAGE), slot)
-        tl.store(
-            host_slots + rank, load_slots(tables.host + line * table_pages, row, fetched, _PAGE), fetched
-        )
+        tl.store(host_slots + rank, host_slot, fetched)
         tl.store(out.hot_slots + fetch * (mode.queries * K) + rank, slot, fetched)
     tl.store(out.slots + (group * tokens + first_token) * K + entry, slot, in_batch)
     tl.store(out.counts + fetch, misses)
+    # Padding tokens belong to no request, so each program clears its share of them.
+    last = tl.num_programs(0) - 1
+    padding = request * (mode.queries * K) + entry
+    padding += (tl.load(segments.first_token + last) + tl.load(segments.tokens + last)) * K
+    tl.store(
+        out.slots + group * tokens * K + padding, -1, (entry < mode.queries * K) & (padding < tokens * K)
+    )
     if mode.reading:
         kind = tl.arange(0, 4)
         resident, hits = totals // 65536 - totals % 65536, totals % 65536 - misses
@@ -184,9 +161,8 @@ def _allocate(selected: Tensor, segments: Segments, hot: HotState, mode: Resolve
     groups, k = len(hot.age), selected.shape[1]
     lists = groups * len(segments.line)
     host_slots, hot_slots = (selected.new_empty((lists, mode.queries * k)) for _ in range(2))
-    # Padding tokens belong to no request, so no program writes their slots.
     return Resolved(
-        selected.new_full((groups, *selected.shape), -1), host_slots, hot_slots, selected.new_empty(lists)
+        selected.new_empty((groups, *selected.shape)), host_slots, hot_slots, selected.new_empty(lists)
     )
 
 
@@ -213,7 +189,7 @@ def resolve_triton(
         HOT_ROWS=hot_rows,
         ENTRY_BLOCK=max(next_power_of_two(mode.queries * k), 32),
         HOT_BLOCK=hot_block,
-        num_warps=min(max(hot_block // 128, 4), 16),
+        num_warps=min(max(hot_block // _SLOTS_PER_WARP, 4), _MOST_WARPS),
     )
     return out
 
@@ -235,7 +211,7 @@ def resolve_torch(
     # From here on, tensors are [groups, requests, entries or hot rows].
     hot_slot, fetched = _place_torch(spilled, segments, tables, hot, mode)
     slot = torch.where(resident, slot, translate(tables.hot, segments.line, hot_slot))
-    out.slots[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
+    out.slots.fill_(-1)[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
     misses = fetched.sum(2)
     out.counts.copy_(misses.flatten())
     listed = torch.arange(row.shape[1], device=row.device) < out.counts[:, None]
@@ -252,35 +228,37 @@ def _place_torch(
 ) -> tuple[Tensor, Tensor]:
     """The hot slot of each spilled `row`, and whether that entry is the one that fetches it."""
     line, spilled = segments.line, row >= 0
-    positions, stored = hot.position_of.index_select(1, line), hot.age.index_select(1, line)
+    positions, ages = hot.position_of.index_select(1, line), hot.age.index_select(1, line)
     groups, _, hot_rows = positions.shape
     cell = translate(tables.blocks, line, row).clamp_min_(0).long()
     group = torch.arange(groups, device=row.device)[:, None, None]
     cell = cell // PAGE_ROWS * hot.slot_of.stride(0) + cell % PAGE_ROWS + group * PAGE_ROWS
     span = (len(hot.slot_of) - 1) * hot.slot_of.stride(0) + groups * PAGE_ROWS
     slot_of = hot.slot_of.as_strided((span,), (1,))
-    claimed = slot_of.take(cell).long()
-    hot_slot = claimed.clamp(0, hot_rows - 1)
+    noted, clock = slot_of.take(cell), hot.clock.index_select(1, line)[..., None]
+    claimed = (noted & 0xFFFF).long()
+    hot_slot = claimed.clamp_max(hot_rows - 1)
     hit = spilled & (hot_slot == claimed) & (positions.gather(2, hot_slot) == row)
     fetched = spilled & ~hit
+    credit = decayed_credit(noted >> 16, clock) if mode.decayed else hit.int()
     if mode.queries > 1:
         ordered, order = torch.where(fetched, row, -1).sort(stable=True)
         last = ordered != torch.nn.functional.pad(ordered[..., 1:], (0, 1), value=-1)
         fetched &= torch.empty_like(last).scatter_(2, order, last)
-    was_hit = torch.zeros_like(stored).scatter_add_(2, hot_slot, hit.int()) > 0
-    older = (stored + 2).clamp_max_(_FREE - 1)
-    age = older.masked_fill(positions >= (segments.start // mode.ratio)[:, None], 0)
-    oldest = (
-        age.masked_fill_(positions < 0, _FREE).masked_fill_(was_hit, -1).argsort(descending=True, stable=True)
-    )
-    slots = torch.arange(hot_rows, dtype=torch.int16, device=row.device)
-    goes = slots < fetched.sum(2, keepdim=True)
-    evicted = torch.empty_like(goes).scatter_(2, oldest, goes)
+    ages.scatter_reduce_(2, hot_slot, torch.where(hit, -1, FREE_AGE).int(), "amin")
+    first_new_row, tick = (segments.start // mode.ratio)[:, None], 2 * mode.reading
+    evicted, ages = choose_victims(ages, positions, fetched.sum(2, keepdim=True), first_new_row, tick)
     # Both masks hold as many entries for each request, so the n-th fetch takes the n-th evicted slot.
-    slot_of[cell.masked_select(fetched)] = slots.masked_select(evicted)
+    hot_slot.masked_scatter_(fetched, evicted.nonzero()[:, 2])
     positions.masked_scatter_(evicted, row.masked_select(fetched))
-    age = (older if mode.reading else stored).masked_fill_(was_hit, 0).masked_fill_(evicted, 1)
+    placed = (hit | fetched).nonzero(as_tuple=True)
+    slot_of[cell[placed]] = ((clock + credit) << 16 | hot_slot.int())[placed]
+    ages[placed[0], placed[1], hot_slot[placed]] = SELECTED_AGE - credit[placed]
     busy = spilled.any(1).nonzero()[:, 0]
-    for state, updated in ((hot.position_of, positions), (hot.age, age)):
+    for state, updated in (
+        (hot.position_of, positions),
+        (hot.age, ages),
+        (hot.clock, clock[..., 0] + tick & 0xFFFF),
+    ):
         state.index_copy_(1, line[busy].long(), updated.index_select(1, busy))
-    return slot_of.take(cell).int().masked_fill_(~spilled, -1), fetched
+    return (slot_of.take(cell) & 0xFFFF).masked_fill_(~spilled, -1), fetched

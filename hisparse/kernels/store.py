@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hisparse.errors import LayoutError
 from hisparse.layout.formats import VECTOR_BYTES, RowFormat, plain
-from hisparse.units import ceil_div, next_power_of_two
+from hisparse.units import ceil_div, next_power_of_two, round_up
 
 MAX_SLOTS = 1 << 31
 
@@ -38,6 +38,9 @@ class RowStore:
 
     def __post_init__(self) -> None:
         pages, needed = self.pages, self.page_rows * self.format.row_bytes
+        needed = (
+            round_up(needed, VECTOR_BYTES) if self.page_rows == 1 else needed
+        )  # Copies read whole vectors.
         if pages.dtype != torch.uint8 or pages.dim() != 3:
             raise LayoutError(
                 f"pages must be uint8 [pages, layers, bytes], not {pages.dtype} {[*pages.shape]}"

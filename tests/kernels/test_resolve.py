@@ -19,11 +19,14 @@ def fresh_state(device, hot_rows, pages, groups=1):
     resident = ints(torch.full((LINES, pages), -1), device)
     resident[2, 0] = 5000
     tables = PageTables(scattered(pages), resident, scattered(pages), scattered(-(-hot_rows // 64)))
-    garbage = torch.randint(-50, 2 * hot_rows, (LINES * pages, groups + 1, 64), generator=generator)
+    shape = (LINES * pages, groups + 1, 64)
+    garbage = torch.randint(-50, 2 * hot_rows, shape, generator=generator)
+    garbage += torch.randint(-200, 200, shape, generator=generator) << 16
     hot = HotState(
-        garbage.to(device, torch.int16)[:, :groups],
+        garbage.to(device, torch.int32)[:, :groups],
         ints(torch.full((groups, LINES, hot_rows), -1), device),
         torch.zeros((groups, LINES, hot_rows), dtype=torch.int32, device=device),
+        ints(torch.full((groups, LINES), 65530), device),  # About to wrap round.
         torch.zeros((groups, LINES, 3), dtype=torch.int64, device=device),
     )
     return tables, hot
@@ -38,7 +41,10 @@ def fetches(out):
     ("k", "queries", "hot_rows", "groups"),
     [(8, 1, 8, 1), (13, 1, 29, 2), (13, 3, 41, 1), (16, 8, 130, 1), (512, 1, 1024, 1), (2048, 2, 6144, 1)],
 )
-def test_resolve_equals_its_twin_and_returns_the_right_rows(triton_device, k, queries, hot_rows, groups):
+@pytest.mark.parametrize("decayed", [False, True])
+def test_resolve_equals_its_twin_and_returns_the_right_rows(
+    triton_device, k, queries, hot_rows, groups, decayed
+):
     device, rows = triton_device, 3 * hot_rows + 70
     pages = rows // 64 + 2
     (tables, hot), (_, twin_hot) = (fresh_state(device, hot_rows, pages, groups) for _ in range(2))
@@ -46,9 +52,9 @@ def test_resolve_equals_its_twin_and_returns_the_right_rows(triton_device, k, qu
     memory = {(group, 5000 * 64 + row): host[2][0] * 64 + row for group in range(groups) for row in range(64)}
     for step in range(12 if k < 100 else 5):
         counts = [queries, 1 + step % queries, 0]  # The last request is padding, as is the last token.
-        lines, mode = [2, 0, 0], ResolveMode(4, queries, reading=step % 5 != 4)
+        lines, mode = [2, 0, 0], ResolveMode(4, queries, decayed, reading=step % 5 != 4)
         segments = Segments(
-            *(ints(x, device) for x in (lines, [0, queries, 0], counts, [4 * rows - 9] * 2 + [0]))
+            *(ints(x, device) for x in (lines, [0, queries, sum(counts)], counts, [4 * rows - 9] * 2 + [0]))
         )
         selected = torch.stack([torch.randperm(rows + 3)[:k] - 1 for _ in range(sum(counts) + 1)])
         out = TRITON.resolve(ints(selected, device), segments, tables, hot, mode)
@@ -81,10 +87,29 @@ def test_eviction_is_lru_with_hits_above_fetches(backend):
 
     def misses(*rows):
         selected = ints([[*rows, -1][:2]], device)
-        return kernels.resolve(selected, segments, tables, hot, ResolveMode(1, 1, True)).counts.item()
+        return kernels.resolve(selected, segments, tables, hot, ResolveMode(1, 1, False, True)).counts.item()
 
     assert [misses(1, 2), misses(2, 3), misses(4), misses(5)] == [2, 1, 1, 1]
     assert sorted(hot.position_of[0, 0].tolist()) == [2, 3, 4, 5]
     assert misses(6) == 1  # Rows 2 and 3 were last read in the same step, in which 3 was fetched.
     assert sorted(hot.position_of[0, 0].tolist()) == [2, 4, 5, 6]
     assert hot.counters[0, 0].tolist() == [0, 1, 6]
+
+
+def test_a_row_often_selected_outlives_newer_ones_and_is_remembered_once_evicted(backend):
+    device, kernels = backend
+    tables, hot = fresh_state(device, 3, 2)
+    hot.slot_of.fill_(0x7000 << 16)
+    segments = Segments(*(ints([x], device) for x in (0, 0, 1, 100)))
+
+    def hot_after(*steps):
+        for rows in steps:
+            kernels.resolve(
+                ints([[*rows, -1, -1][:3]], device), segments, tables, hot, ResolveMode(1, 1, True, True)
+            )
+        return sorted(hot.position_of[0, 0].tolist())
+
+    assert hot_after(*[[1]] * 10, [2], [3], [4], [5]) == [1, 4, 5]
+    assert hot_after([6, 7, 8]) == [6, 7, 8]
+    assert hot_after([1], [9], [10], [11]) == [1, 10, 11]
+    assert hot_after(*([row] for row in range(20, 70))) == [67, 68, 69]

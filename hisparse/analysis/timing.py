@@ -1,0 +1,51 @@
+"""Times short pieces of device work."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from msgspec import Struct
+
+
+class Timing(Struct, frozen=True):
+    """Microseconds: the median, and the quartiles round it."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: list[float]) -> "Timing":
+        low, median, high = statistics.quantiles(samples, method="inclusive")
+        return cls(median, low, high)
+
+
+def timer(work: Callable[[], object], device: torch.device) -> Callable[[], float]:
+    """Runs `work` once, and returns a function that runs it again and gives the microseconds.
+
+    On a GPU the work is captured, and what is timed is the replay of that graph.
+    """
+    work()
+
+    def on_cpu() -> float:
+        start = time.perf_counter()
+        work()
+        return (time.perf_counter() - start) * 1e6
+
+    if device.type == "cpu":
+        return on_cpu
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+
+    def on_gpu() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(400_000)  # Lets the CPU get ahead, so that launching is not timed.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000
+
+    return on_gpu
