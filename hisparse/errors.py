@@ -31,15 +31,15 @@ class CapacityError(HisparseError):
     """A pool is too small. Nothing was changed.
 
     `pool` is "gpu", "host" or "requests". `permanent` says that releasing requests would not help.
+    `missing_bytes` is the shortfall, where it is known.
     """
 
-    def __init__(self, message: str, pool: str, permanent: bool = False) -> None:
+    def __init__(self, message: str, pool: str, permanent: bool = False, missing_bytes: int = 0) -> None:
         super().__init__(message)
-        self.pool = pool
-        self.permanent = permanent
+        self.pool, self.permanent, self.missing_bytes = pool, permanent, missing_bytes
 
-    def __reduce__(self) -> tuple[type, tuple[str, str, bool]]:
-        return type(self), (str(self), self.pool, self.permanent)
+    def __reduce__(self) -> tuple[type, tuple[str, str, bool, int]]:
+        return type(self), (str(self), self.pool, self.permanent, self.missing_bytes)
 
 
 def first_line(error: Exception) -> str:

@@ -85,9 +85,9 @@ def test_a_continued_prompt_recomputes_at_most_a_page_and_gives_the_same_tokens(
     second = first + random_tokens(50, seed=1)
     engine = make_engine(offload=offload, max_context=4200)
     engine.generate([first], tokens(3))
-    engine.cache._pools.arena.pages.units.fill_(255)
-    engine.cache._pools.lines.windows.fill_(255)
-    for rings in engine.cache._pools.lines.ring_stacks.values():
+    engine.cache.pools.arena.pages.units.fill_(255)
+    engine.cache.pools.lines.windows.fill_(255)
+    for rings in engine.cache.pools.lines.ring_stacks.values():
         rings.fill_(math.nan)
     before = engine.computed_tokens
     (hit,) = engine.generate([second], tokens(10))
@@ -170,8 +170,62 @@ def test_overload_with_priorities_and_aborts_queues_and_ends_right(make_engine, 
     assert sum(result.finish_reason == "length" for result in results) >= 18
     assert any(result.preemptions for result in results) or host_pages < 10
     for result, expected in zip(results, roomy.generate(prompts, tokens(6)), strict=True):
-        assert result.token_ids == expected.token_ids[: 6 if result.finish_reason else len(result.token_ids)]
+        assert (
+            result.token_ids
+            == expected.token_ids[: 6 if result.finish_reason != "abort" else len(result.token_ids)]
+        )
     assert_nothing_leaked(engine)
+
+
+def test_a_step_that_fails_leaves_no_wrong_state(make_engine, reference):
+    engine, prompt = make_engine(offload="always"), random_tokens(250)
+    result, runner = engine.submit(prompt, tokens(12)), engine._runner
+
+    def interrupted(token_ids, step):
+        raise KeyboardInterrupt
+
+    for _ in range(3):
+        engine.step(), engine.step()
+        engine._runner = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            engine.step()
+        engine._runner = runner
+    finish(engine)
+    (later,) = engine.generate([prompt + result.token_ids], tokens(3))
+    assert (result.cached_tokens, later.cached_tokens) == (0, 256)
+    oracle.assert_greedy(reference, prompt, result.token_ids + later.token_ids)
+
+
+def test_prefixes_stay_when_evicting_them_would_not_help(make_engine):
+    engine = make_engine(offload="always", max_context=2400, host_bytes=26 * LAYOUT.host_page_bytes)
+    known = random_tokens(300)
+    engine.generate([known], tokens(1))
+    long = [engine.submit([token], tokens(2300)) for token in (2, 3, 4)]
+    engine.step()
+    assert [len(result.token_ids) for result in long] == [1, 1, 0]
+    for result in long:
+        engine.abort(result.id)
+    assert {result.finish_reason for result in long} == {"abort"}
+    assert engine.generate([known], tokens(1))[0].cached_tokens == 256
+
+
+def test_a_reply_does_not_replace_a_snapshot_that_another_prompt_ends_at(make_engine):
+    engine, prompt = make_engine(), random_tokens(250)
+    first = engine.submit(prompt, tokens(270))
+    while len(first.token_ids) < 20:
+        engine.step()
+    other = [*prompt, *first.token_ids[:10], 5, 5]
+    hit = engine.submit(other, tokens(1))
+    finish(engine)
+    assert hit.cached_tokens == engine.generate([other], tokens(1))[0].cached_tokens == 256
+
+
+def test_a_request_that_waits_for_a_shared_prefix_keeps_its_place(make_engine):
+    engine, prompt = make_engine(max_requests=2, max_batch_tokens=200), random_tokens(600)
+    _, twin, later = (engine.submit(each, tokens(30)) for each in (prompt, prompt, [3]))
+    while not twin.token_ids:
+        engine.step()
+    assert (twin.cached_tokens, later.token_ids) == (512, [])
 
 
 def test_a_request_that_can_never_run_is_refused_at_once(make_engine):

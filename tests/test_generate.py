@@ -58,6 +58,7 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(generate, folder,
         (b"{", "not valid JSON"),
         (b"[1]", 'the key "prompt"'),
         (b'{"text": "a"}', 'the key "prompt"'),
+        (b'{"prompt": "a", "max_tokens": 2}', "max_tokens cannot be set"),
         (b'{"prompt": 5}', "text or a list"),
         (b'{"prompt": ""}', "empty"),
         (b'{"prompt": [1, "2"]}', "not a token id"),
@@ -87,6 +88,14 @@ def test_other_bad_input_gets_one_line(generate, run, folder):
         (run("random-checkpoint", folder / "new", "--experts", 1), "2 experts of only 1"),
     ):
         assert_one_line(outcome, cause)
+
+
+def test_weights_that_give_nan_are_an_error(generate, folder, tmp_path):
+    tensors = oracle.read_tensors(folder)
+    tensors["head.weight"][7, 3] = torch.nan
+    broken = oracle.write_single_file(tmp_path / "broken", tensors, oracle.read_config(folder))
+    for flags in ([], ["--temperature", 1]):
+        assert_one_line(generate(broken, [[1]], *flags), "line 1", "not finite")
 
 
 def test_a_model_without_a_tokenizer_takes_and_gives_only_ids(generate, folder, tmp_path):

@@ -37,7 +37,7 @@ def tight_cache(layout, device, requests, tokens, spare_pages=0, kernels=None, *
     cache = KVManager(
         layout, structs.replace(settings, gpu_bytes=least + spare_pages * layout.page_bytes), device, kernels
     )
-    cache._pools.arena.pages.units.fill_(255)
+    cache.pools.arena.pages.units.fill_(255)
     return cache
 
 
@@ -146,7 +146,7 @@ def test_staging_is_bounded_and_exact_for_a_history_many_times_its_size(device):
     driver.step({"a": 2000})
     step = driver.step({"b": 90, "a": 50})
     assert len(step.staging.chunks) > 5
-    assert max(chunk.rows for chunk in step.staging.chunks) <= 70 and cache._pools.staging.rows == 128
+    assert max(chunk.rows for chunk in step.staging.chunks) <= 70 and cache.pools.staging.rows == 128
 
 
 def test_default_staging_stops_growing_with_the_context():
@@ -222,7 +222,7 @@ def test_the_plan_is_what_the_manager_allocates_and_admits(model, context, host_
         assert admit_until_refused(cache, context)[0] == 2
         pools = cache.stats().pools
         assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].used == pools["gpu"].capacity
-        assert cache._pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
+        assert cache.pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
 
 
 def test_a_refusal_names_the_pool_says_if_waiting_helps_and_changes_nothing():
@@ -315,7 +315,7 @@ def test_misuse_is_refused_and_changes_nothing():
         ({"staging_rows": 7}, ConfigError, "staging_rows"),
         ({"max_tokens": 65537}, ConfigError, "65,536 positions"),
         ({"gpu_bytes": 1000}, CapacityError, "gpu pool"),
-        ({"host_bytes": 1 << 50}, ConfigError, "host_bytes is too large"),
+        ({"host_bytes": 1 << 50}, ConfigError, "host pool is too large"),
     ],
 )
 def test_bad_settings_are_refused(options, error, cause):

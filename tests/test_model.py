@@ -102,7 +102,7 @@ def test_what_transformers_saves_loads(tmp_path, original_format):
 def test_draft_layers_are_skipped_and_int32_tables_read_the_same(tmp_path, quantised):
     tensors = oracle.read_tensors(quantised)
     tensors["layers.0.ffn.gate.tid2eid"] = tensors["layers.0.ffn.gate.tid2eid"].int()
-    tensors |= {"mtp.0.attn.wq_a.weight": torch.ones(3), "layers.4.enorm.weight": torch.ones(3)}
+    tensors |= {"mtp.0.attn.wq_a.weight": torch.ones(3)}
     changed, tokens = (
         oracle.write_single_file(tmp_path, tensors, oracle.read_config(quantised)),
         random_tokens(40),
@@ -147,6 +147,7 @@ EXPERT = "layers.3.ffn.experts.7.w2"
         (f"{EXPERT}.scale", torch.zeros(64, 2, dtype=torch.uint8), "has shape [64, 2]"),
         ("layers.0.ffn.gate.tid2eid", torch.zeros(258, 2), "has type F32"),
         ("head.weight", torch.zeros(257, 64), "has shape [257, 64]"),
+        ("layers.4.attn_norm.weight", torch.zeros(64), "has no place"),
         ("head.scale", torch.zeros(3, 1), "has no place"),
         ("layers.1.attn.wkv.bias", torch.zeros(32), "has no place"),
         ("model.norm.weight", torch.zeros(64), "second copy"),

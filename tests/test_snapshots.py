@@ -32,7 +32,7 @@ def test_requests_from_one_snapshot_see_its_rows_and_not_each_others(device, lay
         snapshots.append(cache.save("a"))
     driver.step({"a": 30})
     cache.drop(snapshots[1]), cache.drop(snapshots[0]), cache.release("a")
-    cache._pools.arena.pages.units.fill_(255)
+    cache.pools.arena.pages.units.fill_(255)
     for request in "bc":
         driver.admit(request, 5 * page, snapshots[2], history="a")
     cache.drop(snapshots[2])

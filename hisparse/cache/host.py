@@ -20,7 +20,7 @@ class HostPool:
     def __init__(self, geometry: Geometry, pages: int, device: torch.device) -> None:
         self.pages = self.free_pages = pages
         self.memory = HostMemory(pages * geometry.layout.host_page_bytes, device)
-        self._references = np.zeros(pages, dtype=np.int32)
+        self.references = np.zeros(pages, dtype=np.int32)
         self._allocations = 0
         format, groups = geometry.layout.row_format, geometry.layout.groups
         cells = self.memory.tensor.view(-1, PAGE_ROWS * format.page_bytes(1))
@@ -43,11 +43,11 @@ class HostPool:
         """The first free run that is long enough, or else the lowest free pages; rotated."""
         if not count:
             return np.empty(0, dtype=np.int64)
-        free = np.flatnonzero(self._references == 0)
+        free = np.flatnonzero(self.references == 0)
         runs = np.flatnonzero(free[count - 1 :] - free[: len(free) - count + 1] == count - 1)
         first = runs[0] if len(runs) else 0
         pages = free[first : first + count]
-        self._references[pages] = 1
+        self.references[pages] = 1
         self.free_pages -= count
         # Requests that decode in step would otherwise write a power of two apart. Such addresses
         # collide on their way into host memory, and the writes take a hundred times longer.
@@ -55,9 +55,9 @@ class HostPool:
         return np.roll(pages, self._allocations)
 
     def share(self, pages: np.ndarray) -> np.ndarray:
-        self._references[pages] += 1
+        self.references[pages] += 1
         return pages
 
     def free(self, pages: np.ndarray) -> None:
-        self._references[pages] -= 1
-        self.free_pages += int((self._references[pages] == 0).sum())
+        self.references[pages] -= 1
+        self.free_pages += int((self.references[pages] == 0).sum())

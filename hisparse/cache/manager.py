@@ -40,11 +40,12 @@ class KVManager:
         self.device = choose_device(device)
         self.kernels = kernels or kernels_for(self.device)
         with torch.inference_mode(False):  # So that the cache can be used in either mode.
-            self._pools = Pools(Sizing.of(Geometry.of(layout, settings)), self.device, self.kernels)
-            self._layers = {layer.index: LayerCache(self._pools, layer) for layer in layout.layers}
-        self._residency = Residency(self._pools)
-        self._stepper = Stepper(self._pools)
-        self._has_rings = bool(layout.window_tokens or self._pools.lines.rings)
+            # For the rest of this package; it is not part of the public API.
+            self.pools = Pools(Sizing.of(Geometry.of(layout, settings)), self.device, self.kernels)
+            self._layers = {layer.index: LayerCache(self.pools, layer) for layer in layout.layers}
+        self._residency = Residency(self.pools)
+        self._stepper = Stepper(self.pools)
+        self._has_rings = bool(layout.window_tokens or self.pools.lines.rings)
         self._requests: dict[Hashable, Request] = {}
         self._step: Step | None = None
         self._closed = False
@@ -52,7 +53,7 @@ class KVManager:
     @property
     def gpu_bytes(self) -> int:
         """All that the cache has allocated on its device."""
-        return len(self._pools.memory)
+        return len(self.pools.memory)
 
     def layer(self, index: int) -> LayerCache:
         """The caches of a layer, by its number in the whole model."""
@@ -73,24 +74,19 @@ class KVManager:
         request = self._requests[request_id] = self._residency.admit(int(max_tokens), shared)
         self._end_step()
         if start:
-            snapshots.restore(self._pools, request, start)
+            snapshots.restore(self.pools, request, start)
 
     def refusal(
         self, max_tokens: int, start: Snapshot | None = None, without: Iterable[Hashable] = ()
     ) -> CapacityError | None:
         """What `admit` would raise if the requests in `without` had left the GPU."""
+        self._check_open()
         shared = self._shared_pages(max_tokens, start)
         try:
             self._residency.choose_offload(max_tokens, len(shared), [*map(self._request, without)])
         except CapacityError as error:
             return error.with_traceback(None)
         return None
-
-    def lacks_host_memory(self, max_tokens: int, start: Snapshot | None = None) -> bool:
-        """Whether a request that is worth offloading could not be, for want of free host pages."""
-        pages, host = self.layout.pages(max_tokens), self._pools.host
-        room = host.free_pages + len(self._shared_pages(max_tokens, start))
-        return self._pools.geometry.worth_offloading(pages) and room < pages <= host.pages
 
     def begin_step(self, tokens: Mapping[Any, int], pad_to: int | None = None) -> Step:
         """Extends each request by its number of new tokens, for the layers to write and read.
@@ -110,7 +106,7 @@ class KVManager:
         counts = [int(count) for count in tokens.values()]
         self._end_step()
         self._residency.promote()
-        self._pools.tables.flush()
+        self.pools.tables.flush()
         self._step = self._stepper.build(requests, counts, pad_to)
         for request, count in zip(requests, counts, strict=True):
             request.tokens += count
@@ -131,7 +127,7 @@ class KVManager:
         rows_before = request.tokens // ratio
         request.tokens -= int(tokens)
         if request.has_hot_buffer and request.tokens // ratio < rows_before:
-            positions = self._pools.hot.position_of[:, request.line]
+            positions = self.pools.hot.position_of[:, request.line]
             positions.masked_fill_(positions >= request.tokens // ratio, -1)
 
     def release(self, request_id: Hashable) -> None:
@@ -146,13 +142,13 @@ class KVManager:
         Raises CapacityError if the host pool has no room.
         """
         self._check_open()
-        return snapshots.save(self._pools, self._request(request_id))
+        return snapshots.save(self.pools, self._request(request_id))
 
     def drop(self, snapshot: Snapshot) -> None:
         """Frees a snapshot. Requests that started from it go on. Dropping twice does nothing."""
-        if snapshot.owner is self._pools:
+        if snapshot.owner is self.pools:
             snapshot.owner = None
-            self._pools.host.free(snapshot.pages)
+            self.pools.host.free(snapshot.pages)
 
     def length(self, request_id: Hashable) -> int:
         """The request's tokens so far, those of the current step included."""
@@ -160,7 +156,7 @@ class KVManager:
 
     def stats(self) -> CacheStats:
         """Pool use and read counts. This is the one call that waits for the device."""
-        pools, residency = self._pools, self._residency
+        pools, residency = self.pools, self._residency
         arena, page = pools.arena, self.layout.host_page_bytes
         host_used = (pools.host.pages - pools.host.free_pages) * page
         counts = pools.hot.counters.sum(1).tolist()
@@ -181,7 +177,7 @@ class KVManager:
         """Waits for the device and unpins the host pool. The memory goes with the last reference."""
         self._end_step()
         self._closed = True
-        self._pools.host.memory.close()
+        self.pools.host.memory.close()
 
     def __enter__(self) -> Self:
         return self
@@ -196,7 +192,7 @@ class KVManager:
 
     def _shared_pages(self, max_tokens: int, start: Snapshot | None) -> np.ndarray:
         """Checks what a new request asks for, and returns the host pages that it can share."""
-        if start and start.owner is not self._pools:
+        if start and start.owner is not self.pools:
             raise RequestError("the snapshot was dropped, or is another cache's")
         check_range(
             "max_tokens",

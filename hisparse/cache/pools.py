@@ -23,9 +23,9 @@ class Pools:
         geometry = self.geometry = sizing.geometry
         layout, arena_bytes = geometry.layout, sizing.arena_bytes
         smallest = min(geometry.block_bytes, geometry.page_bytes or geometry.block_bytes)
-        for name, pages in (("gpu_bytes", arena_bytes // smallest), ("host_bytes", sizing.host_pages)):
+        for name, pages in (("gpu", arena_bytes // smallest), ("host", sizing.host_pages)):
             if pages * layout.page_tokens >= MAX_SLOTS:
-                raise ConfigError(f"{name} is too large: it holds more tokens than int32 slots can address")
+                raise ConfigError(f"the {name} pool is too large: int32 slots cannot address its tokens")
         self.device, self.kernels = device, kernels
         self.memory = allocate_device(sizing.gpu_bytes, device)
         self.host = HostPool(geometry, sizing.host_pages, device)

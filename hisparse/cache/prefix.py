@@ -32,6 +32,8 @@ class PrefixIndex:
         self._cache = cache
         self._snapshots: dict[bytes, tuple[Snapshot, list[bytes]]] = {}  # Least recently used first.
         self._pages: Counter[bytes] = Counter()
+        self._host = cache.pools.host
+        self._references = np.zeros_like(self._host.references)  # Those that this index holds.
 
     def __contains__(self, last_hash: bytes) -> bool:
         return last_hash in self._snapshots
@@ -40,6 +42,7 @@ class PrefixIndex:
         self.remove(hashes[-1])
         self._snapshots[hashes[-1]] = (snapshot, hashes)
         self._pages.update(hashes)
+        self._references[snapshot.pages] += 1
 
     def find(self, hashes: list[bytes]) -> Snapshot | None:
         """The snapshot of the longest prefix, which becomes the most recently used."""
@@ -55,11 +58,30 @@ class PrefixIndex:
 
     def remove(self, last_hash: bytes) -> None:
         if entry := self._snapshots.pop(last_hash, None):
+            self._references[entry[0].pages] -= 1
             self._cache.drop(entry[0])
             for key in entry[1]:
                 self._pages[key] -= 1
                 if not self._pages[key]:
                     del self._pages[key]
+
+    def make_room(self, pages: int, keep: Snapshot | None = None) -> bool:
+        """Evicts until `pages` host pages are free. If that cannot be done, it evicts nothing."""
+        if self._host.free_pages < pages:
+            freeable = self._references == self._host.references
+            if keep:
+                freeable[keep.pages] = False
+            if freeable.sum() < pages:
+                return False
+        while self._host.free_pages < pages:
+            self.evict(keep)
+        return True
+
+    def make_room_for(self, max_tokens: int, start: Snapshot | None) -> None:
+        """Makes room for a new request's host pages, if it is one that would be offloaded."""
+        layout = self._cache.layout
+        if self._cache.pools.geometry.worth_offloading(pages := layout.pages(max_tokens)):
+            self.make_room(pages - (start.tokens // layout.page_tokens if start else 0), keep=start)
 
     def evict(self, keep: Snapshot | None = None) -> bool:
         """Drops the least recently used snapshot other than `keep`, if there is one."""

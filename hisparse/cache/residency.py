@@ -113,7 +113,7 @@ class Residency:
                 excess = (
                     f"{format_bytes(needs[pool] - room)} more than {'it holds' if permanent else 'is free'}"
                 )
-                return CapacityError(f"{need}, {excess}", pool, permanent)
+                return CapacityError(f"{need}, {excess}", pool, permanent, needs[pool] - room)
         if not self._free_lines and not without:
             return CapacityError(
                 f"the requests pool is full: max_requests is {len(self._requests)}", "requests"

@@ -25,6 +25,7 @@ def save(pools: Pools, request: Request) -> Snapshot:
     pages = layout.pages(request.tokens)
     request.snapshots = [s for s in request.snapshots if s.owner and s.tokens % layout.page_tokens == 0]
     base = request.snapshots[-1] if request.snapshots else None
+    # Only a last run can be short, since every snapshot redoes it.
     runs = [run for run in base.runs if run.blocks >= _SHORTEST_SHARED_RUN] if base else []
     first_block = sum(run.blocks for run in runs)
     blocks = pools.tables.pages("blocks", request.line, first_block, pages)
@@ -38,8 +39,9 @@ def save(pools: Pools, request: Request) -> Snapshot:
     sizes = [len(state), *(len(run) * pools.geometry.block_bytes for run in new_runs)]
     needed = new_rows + sum(ceil_div(size, layout.host_page_bytes) for size in sizes)
     if needed > host.free_pages:
-        lacking = format_bytes((needed - host.free_pages) * layout.host_page_bytes)
-        raise CapacityError(f"the host pool lacks {lacking} for a snapshot", "host", needed > host.pages)
+        missing = (needed - host.free_pages) * layout.host_page_bytes
+        message = f"the host pool lacks {format_bytes(missing)} for a snapshot"
+        raise CapacityError(message, "host", needed > host.pages, missing)
 
     copied = host.allocate(new_rows)
     resident = pools.tables.pages("resident", request.line, pages - new_rows, pages)

@@ -1,7 +1,9 @@
 """The tensors of a folder of safetensors files. Opening it reads the headers only."""
 
 import json
+import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,16 +32,17 @@ class Entry(NamedTuple):
 
 
 class Shards:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_needed: Callable[[str], bool]) -> None:
         self.entries: dict[str, Entry] = {}
         self._files: dict[Path, Any] = {}
-        index = _read_index(folder) if (folder / INDEX).exists() else {}
+        index = _read_index(folder) if os.path.lexists(folder / INDEX) else {}
+        index = {key: path for key, path in index.items() if is_needed(key)}
         self.listing = folder / INDEX if index else folder
         for path in sorted(set(index.values())) or _find_shards(folder):
-            if not path.is_file():
+            if not os.path.isfile(path):
                 holds = next((f", which holds {key}," for key, file in index.items() if file == path), "")
                 raise CheckpointError(f"the shard {path}{holds} is missing")
-            self._open(path)
+            self._open(path, is_needed)
         for key, path in index.items():
             if key not in self.entries:
                 raise CheckpointError(f"{path}: tensor {key} is missing, though {INDEX} lists it there")
@@ -48,14 +51,14 @@ class Shards:
         file = self._files[entry.file]
         return file.get_slice(entry.key)[entry.part] if entry.part else file.get_tensor(entry.key)
 
-    def _open(self, path: Path) -> None:
+    def _open(self, path: Path, is_needed: Callable[[str], bool]) -> None:
         try:
             file = self._files[path] = safe_open(path, "pt")
         except (SafetensorError, OSError) as error:
             raise CheckpointError(
                 f"{path}: {_damage(path) or f'not a valid safetensors file: {error}'}"
             ) from error
-        for key in file.keys():  # noqa: SIM118 (it is not a mapping)
+        for key in filter(is_needed, file.keys()):
             header = file.get_slice(key)
             entry = Entry(path, key, header.get_dtype(), tuple(header.get_shape()))
             if self.entries.setdefault(key, entry) is not entry:

@@ -1,5 +1,6 @@
 """A model's tokenizer.json, if it has one."""
 
+import os
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -13,7 +14,7 @@ MAX_TOKENIZER_BYTES = 128 * MIB
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
-    if not (folder / TOKENIZER).exists():
+    if not os.path.lexists(folder / TOKENIZER):
         return None
     text = read_text(folder / TOKENIZER, MAX_TOKENIZER_BYTES)
     try:

@@ -84,7 +84,9 @@ def generate(
             with _at(place):
                 own_seed = None if seed is None else (seed + number) % (1 << 64)
                 results.append(engine.submit(tokens, structs.replace(sampling, seed=own_seed)))
-        for result in _finish_in_order(engine, results, max_tokens):
+        for place, result in zip(encoded, _finish_in_order(engine, results, max_tokens), strict=True):
+            if result.finish_reason == "error":
+                raise HisparseError(f"{place}: the model's logits are not finite; check its weights")
             if json:
                 fields = {key: value for key, value in structs.asdict(result).items() if value is not None}
                 print_json({"version": 1} | fields)

@@ -27,7 +27,7 @@ def random_checkpoint(
     json: options.Json = False,
 ) -> None:
     """Write a DeepSeek-V4 checkpoint of random weights, to try things without a download."""
-    config = load_config(like) if like else normalise("the small model", SMALL_MODEL)
+    config = load_config(like) if like is not None else normalise("the small model", SMALL_MODEL)
     changes = {
         key: value for key, value in (("num_hidden_layers", layers), ("n_routed_experts", experts)) if value
     }

@@ -16,7 +16,7 @@ from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.prompts import Prompt
 from hisparse.engine.sampling import sample
 from hisparse.engine.scheduler import Scheduler
-from hisparse.engine.sequence import Completion, Sampling, Sequence
+from hisparse.engine.sequence import Completion, FinishReason, Sampling, Sequence
 from hisparse.engine.settings import EngineSettings, fit_to_machine
 from hisparse.engine.source import ModelSource
 from hisparse.errors import RequestError, check_range
@@ -62,6 +62,8 @@ class Engine:
         A higher `priority` runs first and may preempt. A request that could never fit is refused here.
         """
         sampling, tokens = sampling or Sampling(), self.vocabulary.encode(prompt)
+        if not isinstance(sampling, Sampling):
+            raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         check_range("priority", priority, -(1 << 63), (1 << 63) - 1, RequestError)
         check_context(len(tokens), sampling, self.cache.settings.max_tokens)
         result = Completion(id=next(self._ids), prompt_tokens=len(tokens))
@@ -75,29 +77,26 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         """Frees a request, wherever it is. Aborting one that has finished does nothing."""
-        if sequence := self._sequences.pop(request_id, None):
-            self._scheduler.remove(sequence)
+        if sequence := self._sequences.get(request_id):
+            self._finish(sequence, "abort")
 
     def step(self) -> list[Completion]:
-        """Runs one forward pass, and returns the results that gained a token."""
-        if not (batch := self._scheduler.schedule()):
-            return []
-        step = self.cache.begin_step(
-            {sequence.id: count for sequence, count in batch.items()}, self._padding(len(batch))
-        )
-        token_ids = np.zeros(step.shape.tokens, dtype=np.int64)
-        new = [token for s, count in batch.items() for token in s.tokens[s.computed : s.computed + count]]
-        token_ids[: len(new)] = new
-        logits = self._runner(upload(token_ids, self.cache.device), step)
-        self.computed_tokens += len(new)
-        self._scheduler.advance(batch)
-        ready = {place: sequence for place, sequence in enumerate(batch) if not sequence.pending}
-        if not ready:
-            return []
-        logits = logits[: len(batch)] if len(ready) == len(batch) else logits[list(ready)]
-        for sequence, token in zip(ready.values(), sample(logits, list(ready.values())), strict=True):
-            self._extend(sequence, token)
-        return [sequence.result for sequence in ready.values()]
+        """Runs one forward pass, and returns the results that gained a token or ended.
+
+        If it raises, the requests that were in the pass go back to the queue, and recompute.
+        """
+        batch = self._scheduler.schedule()
+        try:
+            sampled = self._run(batch) if batch else {}
+            for sequence, token in sampled.items():
+                self._extend(sequence, token)
+        except BaseException:
+            # The cache may hold half a step, and must not be continued from or saved.
+            for sequence in batch:
+                if sequence.id in self._sequences:
+                    self._scheduler.requeue(sequence)
+            raise
+        return [sequence.result for sequence in sampled]
 
     def generate(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Completion]:
         """Runs prompts to their ends, and returns the results in the same order."""
@@ -123,6 +122,22 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _run(self, batch: dict[Sequence, int]) -> dict[Sequence, int]:
+        """The next token of each sequence that has now seen all its tokens."""
+        counts = {sequence.id: count for sequence, count in batch.items()}
+        step = self.cache.begin_step(counts, self._padding(len(batch)))
+        token_ids = np.zeros(step.shape.tokens, dtype=np.int64)
+        new = [token for s, count in batch.items() for token in s.tokens[s.computed : s.computed + count]]
+        token_ids[: len(new)] = new
+        logits = self._runner(upload(token_ids, self.cache.device), step)
+        self.computed_tokens += len(new)
+        self._scheduler.advance(batch)
+        ready = {place: sequence for place, sequence in enumerate(batch) if not sequence.pending}
+        if not ready:
+            return {}
+        logits = logits[: len(batch)] if len(ready) == len(batch) else logits[list(ready)]
+        return dict(zip(ready.values(), sample(logits, list(ready.values())), strict=True))
+
     def _padding(self, requests: int) -> int | None:
         """Decode batches come in a few sizes, so that few graphs serve them."""
         size = min(next_power_of_two(requests), round_up(requests, 8), self.cache.settings.max_requests)
@@ -130,13 +145,19 @@ class Engine:
 
     def _extend(self, sequence: Sequence, token: int) -> None:
         result, sampling = sequence.result, sequence.sampling
+        if token < 0:
+            return self._finish(sequence, "error")
         sequence.tokens.append(token)
         result.token_ids.append(token)
-        stops = token in self.vocabulary.end_ids and not sampling.ignore_eos
-        if stops or len(sequence.tokens) == result.prompt_tokens + sampling.max_tokens:
-            result.finish_reason = "stop" if stops else "length"
-            result.text = self.vocabulary.decode(result.token_ids)
-            self.abort(result.id)
+        if token in self.vocabulary.end_ids and not sampling.ignore_eos:
+            self._finish(sequence, "stop")
+        elif len(sequence.tokens) == result.prompt_tokens + sampling.max_tokens:
+            self._finish(sequence, "length")
+
+    def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        self._scheduler.remove(self._sequences.pop(sequence.id))
+        sequence.result.finish_reason = reason
+        sequence.result.text = self.vocabulary.decode(sequence.result.token_ids)
 
 
 def check_context(prompt_tokens: int, sampling: Sampling, limit: int) -> None:

@@ -1,6 +1,7 @@
 """Turns prompts into checked token ids. It needs no weights, so bad prompts are found before loading."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from hisparse.checkpoint.tokenizer import TOKENIZER, load_tokenizer
+from hisparse.engine.sequence import Sampling
 from hisparse.errors import RequestError, first_line
 from hisparse.layout.config import ModelConfig
 from hisparse.layout.source import read_json_object, read_text
@@ -30,7 +32,7 @@ class Vocabulary:
         self.size = BodyConfig.of(config).vocab_size
         self._tokenizer = load_tokenizer(folder)
         ends = config.parse(_Endings).eos_token_id
-        if (path := folder / "generation_config.json").exists():
+        if os.path.lexists(path := folder / "generation_config.json"):
             values = {key: value for key, value in read_json_object(path).items() if value is not None}
             ends = (
                 ModelConfig(str(path), values).parse(_Endings).eos_token_id
@@ -53,7 +55,7 @@ class Vocabulary:
                 raise RequestError(f"item {place} of the prompt is {token!r:.40}, not a token id")
             if not 0 <= int(token) < self.size:
                 raise RequestError(
-                    f"token id {token} at place {place} is outside the vocabulary of {self.size:,}"
+                    f"token id {token!s:.20} at place {place} is outside the vocabulary of {self.size:,}"
                 )
         return list(map(int, prompt))
 
@@ -87,4 +89,6 @@ def read_prompts(path: Path) -> Iterator[tuple[str, Prompt]]:
                 raise RequestError(f"{place}: not valid JSON: {getattr(error, 'msg', error)}") from error
             if not isinstance(record, dict) or "prompt" not in record:
                 raise RequestError(f'{place}: expected an object with the key "prompt"')
+            if options := sorted(record.keys() & set(Sampling.__struct_fields__)):
+                raise RequestError(f"{place}: {options[0]} cannot be set for one line; give it as a flag")
             yield place, record["prompt"]

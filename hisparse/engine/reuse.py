@@ -17,13 +17,11 @@ class PrefixReuse:
     def __init__(self, cache: KVManager, interval: int) -> None:
         self.index = PrefixIndex(cache)
         self._cache, self._interval, self._page = cache, interval, cache.layout.page_tokens
-
-    def find(self, sequence: Sequence) -> Snapshot | None:
-        return self.index.find(self._reusable(sequence))
+        self._latest_of_reply: dict[int, bytes] = {}  # By sequence: a snapshot that its next page replaces.
 
     def should_wait(self, sequence: Sequence, start: Snapshot | None, running: Iterable[Sequence]) -> bool:
         """Whether a running sequence is about to compute more of this one's prefix. If so, marks the spot."""
-        own = self._reusable(sequence)
+        own = self.reusable(sequence)
         for other in running:
             if other.priority >= sequence.priority and other.pending > 1:
                 shared = self._page * common_pages(own, other.hashes)
@@ -36,9 +34,11 @@ class PrefixReuse:
         """Chooses where a newly admitted sequence will keep snapshots."""
         if self._interval:
             prompt, page = sequence.result.prompt_tokens, self._page
-            parting = self.index.known_pages(self._reusable(sequence)) * page
+            parting = self.index.known_pages(self.reusable(sequence)) * page
             # The same prompt again must compute its last token, so it may need the page before.
             sequence.marks |= {parting, prompt // page * page, (prompt - 1) // page * page}
+            if page <= sequence.computed < prompt:
+                self._keep(sequence.hashes[sequence.computed // page - 1])
 
     def room(self, sequence: Sequence) -> int:
         """How many tokens the sequence may take in one step without passing a place for a snapshot."""
@@ -59,20 +59,32 @@ class PrefixReuse:
         hashes = sequence.hashes[: length // self._page]
         if hashes[-1] not in self.index and (snapshot := self.save(sequence)):
             self.index.add(hashes, snapshot)
-            if sequence.reply_snapshot:
-                self.index.remove(sequence.reply_snapshot)
-            sequence.reply_snapshot = None if lasting else hashes[-1]
+            if replaced := self._latest_of_reply.pop(sequence.id, None):
+                self.index.remove(replaced)
+            if not lasting:
+                self._latest_of_reply[sequence.id] = hashes[-1]
+        elif lasting:
+            self._keep(hashes[-1])
+
+    def forget(self, sequence: Sequence) -> None:
+        """A sequence has left the GPU, so its reply's latest snapshot stays."""
+        self._latest_of_reply.pop(sequence.id, None)
 
     def save(self, sequence: Sequence) -> Snapshot | None:
         """Snapshots a running sequence, evicting unused prefixes for room. None if there is still none."""
+        host, page_bytes = self._cache.pools.host, self._cache.layout.host_page_bytes
         while True:
             try:
                 return self._cache.save(sequence.id)
             except CapacityError as error:
-                if error.permanent or not self.index.evict():
+                if not self.index.make_room(host.free_pages + error.missing_bytes // page_bytes):
                     return None
 
-    def _reusable(self, sequence: Sequence) -> list[bytes]:
+    def _keep(self, key: bytes) -> None:
+        """Another prompt ends at this snapshot, so the reply that made it must not replace it."""
+        self._latest_of_reply = {owner: own for owner, own in self._latest_of_reply.items() if own != key}
+
+    def reusable(self, sequence: Sequence) -> list[bytes]:
         """The hashes of the pages that it could skip: its last token must be computed for its logits."""
         if not self._interval:
             return []

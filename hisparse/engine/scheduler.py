@@ -4,6 +4,7 @@ import bisect
 from operator import attrgetter
 
 from hisparse.cache.manager import KVManager
+from hisparse.cache.request import Snapshot
 from hisparse.engine.reuse import PrefixReuse
 from hisparse.engine.sequence import Sequence
 
@@ -11,7 +12,7 @@ _ORDER = attrgetter("order")
 
 
 class Scheduler:
-    """Both lists are in order of priority, then of arrival. No sequence overtakes one that lacks memory."""
+    """Both lists are in order of priority, then of arrival, and no waiting sequence overtakes another."""
 
     def __init__(self, cache: KVManager, max_batch_tokens: int, prefix_interval: int) -> None:
         self.waiting: list[Sequence] = []
@@ -25,17 +26,19 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._cache.release(sequence.id)
+        self._reuse.forget(sequence)
         self._forget_suspension(sequence)
+
+    def requeue(self, sequence: Sequence, snapshot: Snapshot | None = None) -> None:
+        """Takes a sequence off the GPU. Without a snapshot, it will recompute."""
+        self.remove(sequence)
+        sequence.suspended = snapshot
+        self.add(sequence)
 
     def schedule(self) -> dict[Sequence, int]:
         """The next step: a token of each decoding sequence, and chunks of prompts up to the budget."""
-        place = 0
-        while place < len(self.waiting) and self._may_start(sequence := self.waiting[place]):
-            start = sequence.suspended or self._reuse.find(sequence)
-            if not sequence.suspended and self._reuse.should_wait(sequence, start, self.running):
-                place += 1
-            elif not self._admit(sequence):
-                break
+        while self.waiting and self._advance_queue(self.waiting[0]):
+            pass
         batch, budget = {}, self._max_batch_tokens
         for sequence in self.running:
             if sequence.pending == 1:
@@ -51,49 +54,43 @@ class Scheduler:
             sequence.computed += tokens
             self._reuse.record(sequence)
 
-    def _may_start(self, sequence: Sequence) -> bool:
-        """A quick test, which spares a full engine the search for a prefix."""
-        return (
-            len(self.running) < self._cache.settings.max_requests
-            or self.running[-1].priority < sequence.priority
-        )
-
-    def _admit(self, sequence: Sequence) -> bool:
+    def _advance_queue(self, sequence: Sequence) -> bool:
+        """Admits the sequence, or frees something for it. False if it must wait."""
         cache, tokens = self._cache, sequence.cache_tokens
-        while True:
-            start = sequence.suspended or self._reuse.find(sequence)
-            while cache.lacks_host_memory(tokens, start) and self._reuse.index.evict(keep=start):
-                pass
-            if cache.refusal(tokens, start) is None:
-                break
-            lower = [other.id for other in self.running if other.priority < sequence.priority]
-            if not self.running:
-                self._give_up_a_snapshot()
-            elif (
-                not lower
-                or cache.refusal(tokens, start, without=lower)
-                or not self._suspend(self.running[-1])
-            ):
-                return False
-        cache.admit(sequence.id, tokens, start)
-        sequence.computed = cache.length(sequence.id)
-        if not sequence.result.preemptions:
+        lower = [other.id for other in self.running if other.priority < sequence.priority]
+        if len(self.running) == cache.settings.max_requests and not lower:
+            return False
+        start = sequence.suspended or self._reuse.index.find(self._reuse.reusable(sequence))
+        if not sequence.suspended and self._reuse.should_wait(sequence, start, self.running):
+            return False
+        self._reuse.index.make_room_for(tokens, start)
+        if cache.refusal(tokens, start) is None:
+            self._admit(sequence, start)
+            return True
+        if not self.running:
+            self._give_up_a_snapshot()
+            return True
+        if lower and cache.refusal(tokens, start, without=lower) is None:
+            return self._suspend(self.running[-1])
+        return False
+
+    def _admit(self, sequence: Sequence, start: Snapshot | None) -> None:
+        self._cache.admit(sequence.id, sequence.cache_tokens, start)
+        first_time, sequence.computed = not sequence.computed, self._cache.length(sequence.id)
+        if first_time:
             sequence.result.cached_tokens = sequence.computed
         self._forget_suspension(sequence)
         self._reuse.mark(sequence)
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_ORDER)
-        return True
 
     def _suspend(self, sequence: Sequence) -> bool:
         """Moves a running sequence to host memory, if that has room."""
         snapshot = self._reuse.save(sequence) if sequence.computed else None
         if sequence.computed and not snapshot:
             return False
-        self.remove(sequence)
-        sequence.suspended = snapshot
         sequence.result.preemptions += bool(snapshot)
-        self.add(sequence)
+        self.requeue(sequence, snapshot)
         return True
 
     def _give_up_a_snapshot(self) -> None:

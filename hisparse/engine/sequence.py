@@ -12,7 +12,7 @@ from hisparse.cache.request import Snapshot
 from hisparse.cache.settings import MAX_TOKENS
 from hisparse.errors import RequestError, check_range
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -56,7 +56,6 @@ class Sequence:
     computed: int = 0  # Tokens in the cache.
     hashes: list[bytes] = field(default_factory=list)
     marks: set[int] = field(default_factory=set)  # Lengths at which to keep a snapshot.
-    reply_snapshot: bytes | None = None  # The hash of one that the reply's next page will replace.
     suspended: Snapshot | None = None
 
     @property

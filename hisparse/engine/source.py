@@ -38,6 +38,7 @@ class ModelSource(NamedTuple):
         track: Track = silent,
     ) -> Model:
         checkpoint = Checkpoint(self.config, self.folder, dtype, device)
+        # A back end that does not fit is refused before the first weight is read.
         for encoding in checkpoint.expert_encodings:
             choose_variant(moe_backend, device, encoding)
         require_memory(checkpoint.device_bytes, device, f"the model {self.config.name}", "gpu")

@@ -158,14 +158,10 @@ def _launch(x: Tensor, weights: Matrices, dispatch: Dispatch | None, groups: int
     per_matrix = ceil_div(results, count)
     if x.dtype == torch.float32:
         shape, warps = (32, 32, 16), 4
+    elif per_matrix <= 256:
+        shape, warps = (64, 128, 16 if per_matrix <= 16 else 64), 4
     else:
-        shape, warps = (
-            ((64, 128, 16), 4)
-            if per_matrix <= 16
-            else ((64, 128, 64), 4)
-            if per_matrix <= 256
-            else ((128, 64, 128), 8)
-        )
+        shape, warps = (128, 64, 128), 8
     tile = _Tile(weights.encoding, *weights.block, *shape)
     out = x.new_empty((results, rows))
     grid = (ceil_div(rows // groups, tile.rows), min(ceil_div(per_matrix, tile.tokens), 1024), count * groups)

@@ -27,14 +27,14 @@ class Workload:
         settings = CacheSettings(max_requests=requests, max_tokens=tokens, offload="always", policy=policy)
         self.cache, self.rows = KVManager(layout, settings, device), rows
         self.layers = [self.cache.layer(group) for group in layout.groups]
-        self.host = self.cache._pools.host
+        self.host = self.cache.pools.host
         for chunk in self.host.memory.tensor.view(torch.int32).split(64 * MIB):
             chunk.copy_(torch.empty_like(chunk, device=device).random_(-(1 << 31), 1 << 31))
         for request in range(requests):
             self.cache.admit(request, tokens)
             self.cache.begin_step({request: tokens})
         every_row = np.arange(requests)[:, None], np.arange(rows)
-        self.host_slots = torch.from_numpy(self.cache._pools.tables.slots("host", *every_row, 64)).to(device)
+        self.host_slots = torch.from_numpy(self.cache.pools.tables.slots("host", *every_row, 64)).to(device)
         # Torch indexes pinned memory only on the CPU, unless it is told that the address is the GPU's.
         self.memory = memory = self.host.memory.tensor
         if device.type == "cuda":

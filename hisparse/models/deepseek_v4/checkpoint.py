@@ -14,7 +14,7 @@ from hisparse.kernels.matmul import MXFP4_BLOCK, Encoding, Matrices
 from hisparse.layout.config import ModelConfig, Size
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.manifest import Wanted, manifest
-from hisparse.models.deepseek_v4.names import by_published_name
+from hisparse.models.deepseek_v4.names import by_published_name, is_needed
 from hisparse.models.deepseek_v4.weights import Weights
 from hisparse.units import ceil_div
 
@@ -29,6 +29,7 @@ class _Quantisation(Struct, frozen=True):
 
 
 class _Declared(Struct, frozen=True):
+    expert_dtype: Literal["fp4", "fp8", "bf16", "bfloat16"] = "fp4"  # Other 4-bit formats have other scales.
     quantization_config: _Quantisation = _Quantisation()
 
 
@@ -37,10 +38,8 @@ class Checkpoint(Weights):
         super().__init__(dtype, device)
         body, wanted = BodyConfig.of(config), manifest(config)
         self._fp8_block = config.parse(_Declared).quantization_config.weight_block_size
-        self._shards = Shards(folder)
-        self._entries = by_published_name(
-            self._shards.entries.values(), body.num_hidden_layers, body.n_routed_experts
-        )
+        self._shards = Shards(folder, is_needed)
+        self._entries = by_published_name(self._shards.entries.values(), body.n_routed_experts)
         self._unchecked = set(self._entries) - ({"head.weight"} if body.tie_word_embeddings else set())
         self.device_bytes = sum(map(self._check, wanted))
         if self._unchecked:
@@ -51,7 +50,9 @@ class Checkpoint(Weights):
         self.expert_encodings = {self._encoding(name) for name in experts}
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._read(name).to(self.device, torch.float32, copy=True)
+        if not (tensor := self._read(name)).isfinite().all():
+            raise self._entries[name].error("holds NaN or infinity")
+        return tensor.to(self.device, torch.float32, copy=True)
 
     def table(self, name: str, rows: int, columns: int, limit: int) -> Tensor:
         table = self._read(name)

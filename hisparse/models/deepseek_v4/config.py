@@ -13,7 +13,7 @@ Base = Annotated[float, Meta(gt=1, le=1e30)]
 
 class Yarn(Struct, frozen=True):
     factor: Positive
-    original_max_position_embeddings: Annotated[int, Meta(ge=1)]
+    original_max_position_embeddings: Annotated[int, Meta(ge=1, le=1 << 24)]
     beta_fast: Positive = 32
     beta_slow: Positive = 1
     attention_factor: Annotated[float, Meta(ge=1, le=1)] = 1  # V4 does not scale the amplitude.
@@ -62,8 +62,11 @@ class BodyConfig(Struct, frozen=True):
     mlp_layer_types: list[Literal["hash_moe", "moe"]] | None = None
     scoring_func: Scoring = "sqrtsoftplus"
     routed_scaling_factor: Positive = 1.5
-    swiglu_limit: Annotated[float, Meta(ge=0)] = 10  # 0 for no clamp.
+    swiglu_limit: Annotated[float, Meta(ge=0, le=1e30)] = 10  # 0 for no clamp.
     hidden_act: Literal["silu"] = "silu"
+    num_key_value_heads: Literal[1] = 1
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    norm_topk_prob: bool = True
     hc_mult: Annotated[int, Meta(ge=1, le=8)] = 4
     hc_sinkhorn_iters: Annotated[int, Meta(ge=1, le=1000)] = 20
     hc_eps: Positive = 1e-6
@@ -77,6 +80,8 @@ class BodyConfig(Struct, frozen=True):
             raise config.error(
                 f"a token takes {self.num_experts_per_tok} experts of only {self.n_routed_experts}"
             )
+        if not self.norm_topk_prob:
+            raise config.error("norm_topk_prob must be true")
         if self.mlp_layer_types is not None and len(self.mlp_layer_types) < self.num_hidden_layers:
             raise config.error(f"mlp_layer_types has too few entries for {self.num_hidden_layers} layers")
         return self
@@ -116,8 +121,10 @@ def _rope_values(config: ModelConfig) -> dict[str, Any]:
             "beta_slow": keys.beta_slow,
         }
         scaling["original_max_position_embeddings"] = keys.original_seq_len
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    kind = scaling.get("rope_type", scaling.get("type", None if "factor" in scaling else "default"))
     if kind not in ("default", "yarn"):
         raise config.error(f"RoPE type {kind!r} is not supported")
+    if scaling.get("truncate") is False:
+        raise config.error("YaRN without truncate is not supported")
     given = {key: value for key, value in scaling.items() if value is not None}
     return values | {"rope_scaling": given if kind == "yarn" else None}

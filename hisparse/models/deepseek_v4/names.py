@@ -40,15 +40,15 @@ def published_name(name: str) -> str:
     return name
 
 
-def by_published_name(entries: Iterable[Entry], layers: int, experts: int) -> dict[str, Entry]:
-    """Leaves out the draft layers: those under `mtp`, and any numbered past the model's last."""
+def is_needed(key: str) -> bool:
+    """Draft layers are not."""
+    return not key.removeprefix("model.").startswith("mtp.")
+
+
+def by_published_name(entries: Iterable[Entry], experts: int) -> dict[str, Entry]:
     found: dict[str, Entry] = {}
     for stored in entries:
-        name = published_name(stored.key)
-        layer = re.match(r"layers\.([0-9]{1,9})\.", name)
-        if name.startswith("mtp.") or (layer and int(layer[1]) >= layers):
-            continue
-        for part_name, entry in _unstack(name, stored, experts):
+        for part_name, entry in _unstack(published_name(stored.key), stored, experts):
             if found.setdefault(part_name, entry) is not entry:
                 raise entry.error(f"is a second copy of {found[part_name].key}")
     return found
