@@ -1,6 +1,6 @@
 """Hierarchical sparse KV offload: the working set on the GPU, the history in host memory.
 
-The names below are the public API; docs/api.md describes them. Other modules may change.
+The names below are the public API; docs/api.md and docs/engine.md describe them. Other modules may change.
 """
 
 from hisparse.cache.layer import LayerCache, Selection
@@ -20,6 +20,7 @@ from hisparse.errors import (
     LayoutError,
     RequestError,
 )
+from hisparse.kernels.store import RowStore
 from hisparse.layout.builder import load_layout
 from hisparse.layout.layout import Layout
 
@@ -37,6 +38,7 @@ __all__ = [
     "Layout",
     "LayoutError",
     "RequestError",
+    "RowStore",
     "Sampling",
     "Selection",
     "Snapshot",
