@@ -9,7 +9,10 @@ from hisparse.errors import LayoutError
 from hisparse.kernels.store import RowStore, StoreArgument, locate
 from hisparse.units import ceil_div, next_power_of_two
 
-_FEW_ROWS = 1 << 16
+_VECTORS = 1024  # 16-byte vectors that a program has in flight.
+# Reads of host memory are limited by how scattered they are, so few programs beat many.
+_HOST_PROGRAMS, _HOST_LISTS = 16, 16
+_DEVICE_PROGRAMS = 256
 
 
 @triton.jit
@@ -63,17 +66,6 @@ def _copy_rows_kernel(
             tl.store(_words(target_body + vector * 16, 4), words, in_body)
 
 
-def _launch_shape(on_device: bool, entries: int) -> tuple[int, int, int]:
-    """Programs, lists in progress at once, and the 16-byte vectors that a program has in flight.
-
-    Across the link, a small copy is bound by latency, so it wants many programs. A large one is bound by
-    how scattered its reads are, so it wants few.
-    """
-    if on_device:
-        return 256, 256, 1024
-    return (128, 16, 512) if entries <= _FEW_ROWS else (16, 16, 1024)
-
-
 def copy_rows_triton(
     source: RowStore,
     target: RowStore,
@@ -94,9 +86,9 @@ def copy_rows_triton(
     lanes = width * source.layers * ceil_div(source.format.row_bytes, 16)
     if lanes >= 1 << 30:
         raise LayoutError(f"a list of {width:,} rows is too long for one copy")
-    programs, at_once, vectors = _launch_shape(source.pages.is_cuda and target.pages.is_cuda, lists * width)
-    at_once = min(lists, at_once)
-    _copy_rows_kernel[min(programs // at_once, ceil_div(lanes, vectors)), at_once](
+    programs = _DEVICE_PROGRAMS if source.pages.is_cuda and target.pages.is_cuda else _HOST_PROGRAMS
+    at_once = min(lists, programs if programs == _DEVICE_PROGRAMS else _HOST_LISTS)
+    _copy_rows_kernel[min(programs // at_once, ceil_div(lanes, _VECTORS)), at_once](
         source.argument,
         target.argument,
         source_slots,
@@ -106,8 +98,8 @@ def copy_rows_triton(
         width,
         LAYERS=source.layers,
         TAIL_WORDS=next_power_of_two(source.format.tail_bytes // 4),
-        VECTORS=vectors,
-        num_warps=vectors // 64,
+        VECTORS=_VECTORS,
+        num_warps=_VECTORS // 64,
     )
 
 

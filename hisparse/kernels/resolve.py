@@ -26,6 +26,7 @@ from hisparse.units import next_power_of_two
 
 COUNTERS = ("resident", "hits", "misses")
 _SELECTED_AGE = tl.constexpr(SELECTED_AGE)
+_SLOTS_PER_WARP, _MOST_WARPS = 128, 16
 _PAGE = tl.constexpr(PAGE_ROWS)
 
 
@@ -188,7 +189,7 @@ def resolve_triton(
         HOT_ROWS=hot_rows,
         ENTRY_BLOCK=max(next_power_of_two(mode.queries * k), 32),
         HOT_BLOCK=hot_block,
-        num_warps=min(max(hot_block // 64, 4), 16),
+        num_warps=min(max(hot_block // _SLOTS_PER_WARP, 4), _MOST_WARPS),
     )
     return out
 

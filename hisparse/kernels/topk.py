@@ -16,6 +16,7 @@ from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import next_power_of_two
 
 _PASS_SCORES = 4096  # Scores that a program reads at once.
+_WARPS = 8
 _LOWEST = tl.constexpr(-(1 << 31))
 _PAGE = tl.constexpr(PAGE_ROWS)
 
@@ -145,7 +146,7 @@ def top_k_triton(scores: Tensor, tokens: Tokens, ratio: int, k: int, table: Tens
         K=k,
         BLOCK=block,
         FOLD=max(_PASS_SCORES // block, 1),
-        num_warps=8,
+        num_warps=_WARPS,
     )
     return out
 
