@@ -1,6 +1,9 @@
 """The errors that hisparse raises for bad input. Each message is one line that names the cause."""
 
 from numbers import Integral
+from typing import Literal
+
+TransferFault = Literal["connection", "timeout", "refused", "checksum", "protocol", "cancelled"]
 
 
 class HisparseError(Exception):
@@ -40,6 +43,17 @@ class CapacityError(HisparseError):
 
     def __reduce__(self) -> tuple[type, tuple[str, str, bool, int]]:
         return type(self), (str(self), self.pool, self.permanent, self.missing_bytes)
+
+
+class TransferError(HisparseError):
+    """Bytes could not be moved. `fault` is the kind of cause, in one word."""
+
+    def __init__(self, message: str, fault: TransferFault) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (str(self), self.fault)
 
 
 def first_line(error: Exception) -> str:

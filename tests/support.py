@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -111,3 +112,12 @@ def write_model(folder, quantised=False, seed=0, **changes):
 
 def random_tokens(count, seed=0):
     return torch.randint(2, 256, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def wait_until(condition, seconds=60):
+    """Returns the condition's first true value. The limit is only there to end a hang."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.01)
+    return value

@@ -1,0 +1,187 @@
+"""The sending end: leases out bytes, and packs them into its ring for whoever brings the ticket."""
+
+import contextlib
+import hmac
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from hisparse.errors import ConfigError, TransferError
+from hisparse.transport import wire
+from hisparse.transport.agent import Agent
+from hisparse.transport.deadline import Deadline
+from hisparse.transport.extents import Extents, chunks
+from hisparse.transport.leases import Lease, Leases
+from hisparse.transport.ring import Ring, Slot, fence
+from hisparse.transport.settings import TransferSettings, is_loopback
+from hisparse.transport.stats import Tally, TransferStats
+
+MAX_CONNECTIONS = 256
+_log = logging.getLogger(__name__)
+
+
+class _Packed(NamedTuple):
+    slot: Slot
+    size: int
+
+
+class Exporter:
+    """Serves peers from threads of its own. An importer's `identity` must equal this one's.
+
+    Only the ring on `device` is registered with NIXL, so no peer is told where anything else lies.
+    """
+
+    def __init__(self, settings: TransferSettings, identity: Mapping[str, str], device: torch.device) -> None:
+        self._settings, self._identity, self._device = settings, dict(identity), device
+        self._ring = Ring(settings.slots, settings.chunk_bytes, device)
+        self._listener = listen(settings.host, settings.port, "the side channel")
+        self.port: int = self._listener.getsockname()[1]
+        self._agent = Agent(is_loopback(settings.host))
+        self._region = self._agent.register(self._ring.memory)
+        self._metadata = self._agent.metadata()
+        self._tally = Tally()
+        self._leases = Leases(settings.lease_seconds, self._tally)
+        self._serving: dict[threading.Thread, Deadline] = {}
+        self._acceptor = threading.Thread(target=self._accept, name="hisparse-side-channel", daemon=True)
+        self._acceptor.start()
+
+    def offer(self, parts: Sequence[Extents], label: bytes = b"", note: bytes = b"") -> wire.Ticket:
+        """Leases out the parts, as they will be once the current stream's work so far is done.
+
+        They must not change until `finished` returns the ticket. The importer must give the same
+        `label`, which says what the bytes are, and receives the `note`.
+        """
+        name = self._leases.add(Lease(list(parts), label, note, fence(self._device)))
+        return self._ticket(name)
+
+    def revoke(self, ticket: wire.Ticket) -> None:
+        """Ends a lease early, unless it is being read. Wait for `finished` either way."""
+        self._leases.revoke(ticket.lease)
+
+    def finished(self) -> list[wire.Ticket]:
+        """The leases that have ended since the last call: read, failed, declined, revoked or expired."""
+        return [self._ticket(name) for name in self._leases.collect()]
+
+    def stats(self) -> TransferStats:
+        return self._tally.stats(len(self._leases), self._ring.in_use)
+
+    def close(self) -> None:
+        """Breaks off all transfers. When it returns, no offered memory is in use."""
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        for thread, deadline in list(self._serving.items()):
+            deadline.cancelled = True
+            thread.join()
+        self._agent.close()
+
+    def _ticket(self, lease: str) -> wire.Ticket:
+        return wire.Ticket(self._settings.host, self.port, self._agent.name, lease)
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:
+                if not self._listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    return
+                time.sleep(0.1)  # Out of file descriptors, for now.
+                continue
+            if len(self._serving) >= MAX_CONNECTIONS:
+                connection.close()
+                continue
+            deadline = Deadline(self._settings.timeout_seconds)
+            thread = threading.Thread(target=self._serve, args=(connection, deadline), daemon=True)
+            self._serving[thread] = deadline
+            thread.start()
+
+    def _serve(self, connection: socket.socket, deadline: Deadline) -> None:
+        with connection:
+            channel = wire.Channel(connection, deadline)
+            try:
+                self._converse(channel, deadline)
+            except TransferError as error:
+                self._tally.failed(error.fault)
+                _log.warning("An export failed: %s", error)
+                with contextlib.suppress(TransferError):
+                    channel.send(wire.Refusal(str(error)[:2000]))
+            finally:
+                del self._serving[threading.current_thread()]
+
+    def _converse(self, channel: wire.Channel, deadline: Deadline) -> None:
+        started, secret, nonce = time.perf_counter(), self._settings.secret, secrets.token_bytes(16)
+        channel.send(wire.Greeting(nonce))
+        claim = channel.receive(wire.Claim)
+        if not hmac.compare_digest(claim.proof, wire.proof(secret, wire.Claim, nonce, claim.nonce)):
+            raise TransferError("the two ends have different secrets", "refused")
+        if claim.worker != self._agent.name:
+            raise TransferError("the worker that made the ticket has been restarted", "refused")
+        with self._leases.claim(claim.lease) as lease:
+            if claim.wanted is None:
+                return channel.send(wire.Done())
+            if different := wire.differences(self._identity, claim.identity):
+                raise TransferError(different, "refused")
+            parts, settings = lease.select(claim.label, claim.wanted), self._settings
+            proof, ring = wire.proof(secret, wire.Grant, nonce, claim.nonce), self._region
+            channel.send(
+                wire.Grant(
+                    proof,
+                    lease.note,
+                    self._metadata,
+                    ring.address,
+                    ring.gpu,
+                    settings.slots,
+                    settings.chunk_bytes,
+                )
+            )
+            lease.wait_until_written()
+            pending = deque(chunks(parts, min(claim.chunk_bytes, settings.chunk_bytes)))
+            self._send(channel, deadline, pending, claim.checksums or settings.checksums)
+            channel.send(wire.Done())
+            self._tally.succeeded(sum(part.nbytes for part in parts), time.perf_counter() - started)
+
+    def _send(
+        self, channel: wire.Channel, deadline: Deadline, pending: deque[list[Extents]], checksums: bool
+    ) -> None:
+        """Keeps two chunks packing while others are read. One slot is left, lest a stalled peer hold all."""
+        packing: deque[_Packed] = deque()
+        lent: deque[Slot] = deque()
+        most = max(self._settings.slots - 1, 1)
+        try:
+            while pending or packing or lent:
+                held, slot = len(packing) + len(lent), None
+                if pending and len(packing) < 2 and held < most:
+                    slot = self._ring.try_take() if held else self._ring.take(deadline)
+                if slot:
+                    chunk = pending.popleft()
+                    packing.append(_Packed(slot, sum(piece.nbytes for piece in chunk)))
+                    slot.pack(chunk)
+                elif lent and (not packing or (pending and held == most and len(lent) > 1)):
+                    channel.receive(wire.Ack)
+                    self._ring.give(lent.popleft())
+                else:
+                    slot, size = packing.popleft()
+                    lent.append(slot)
+                    slot.wait()
+                    channel.send(wire.Chunk(slot.number, size, slot.checksum(size) if checksums else None))
+        finally:
+            for slot in [*lent, *(packed.slot for packed in packing)]:
+                slot.wait()  # The lease's memory is in use until its copies end.
+                self._ring.give(slot)
+
+
+def listen(host: str, port: int, what: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).split(" (while")[0]
+        raise ConfigError(f"{what} cannot listen on {host}, port {port}: {reason}") from error

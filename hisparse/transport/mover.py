@@ -1,0 +1,89 @@
+"""Page movers: two ways to copy bytes within a worker."""
+
+import contextlib
+from typing import Protocol
+
+import torch
+
+from hisparse.kernels.extents import ALIGNMENT, copy_extents_torch, copy_extents_triton
+from hisparse.transport.agent import Agent, Read
+from hisparse.transport.deadline import Deadline
+from hisparse.transport.extents import Extents, pair
+
+# A copy engine takes nothing from decode, but each range costs a call. Beyond this many, a kernel does them.
+_MOST_ENGINE_COPIES = 96
+_NIXL_SECONDS = 60
+
+
+class Mover(Protocol):
+    """Copies run beside the current stream. Use a mover from one thread at a time."""
+
+    def copy(self, source: Extents, target: Extents) -> None:
+        """Starts a copy that follows the current stream's work so far. Both sides are busy until `wait`."""
+
+    def wait(self) -> None:
+        """Returns when every copy has landed."""
+
+    def close(self) -> None: ...
+
+
+class LocalMover:
+    """A copy stream. On the CPU, copies are done at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    def on_stream(self) -> contextlib.AbstractContextManager[object]:
+        """Makes this mover's stream the current one, so that its copies wait for no other."""
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+
+    def copy(self, source: Extents, target: Extents) -> None:
+        table, ends = torch.from_numpy(pair(source, target)), (source.memory, target.memory)
+        if self._stream is None:
+            return copy_extents_torch(*ends, table)
+        if (current := torch.cuda.current_stream(self._device)) != self._stream:
+            self._stream.wait_stream(current)
+        if not (source.memory.is_cuda or target.memory.is_cuda):
+            self.wait()  # The CPU will copy, at once.
+        with self.on_stream():
+            if (
+                len(table) > _MOST_ENGINE_COPIES
+                and not (table.numpy() % ALIGNMENT).any()
+                and all((end.is_cuda or end.is_pinned()) and end.data_ptr() % ALIGNMENT == 0 for end in ends)
+            ):
+                copy_extents_triton(*ends, table.pin_memory().to(self._device, non_blocking=True))
+            else:
+                copy_extents_torch(*ends, table)
+
+    def wait(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+    def close(self) -> None:
+        self.wait()
+
+
+class NixlMover:
+    """READs from an agent to itself. Each allocation is registered on first use, and kept until `close`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._agent = Agent(loopback=True)
+        self._reads: list[Read] = []
+
+    def copy(self, source: Extents, target: Extents) -> None:
+        if len(copies := pair(source, target)):
+            if self._device.type == "cuda":  # UCX knows nothing of our streams.
+                torch.cuda.current_stream(self._device).synchronize()
+            regions = self._agent.register(source.memory), self._agent.register(target.memory)
+            self._reads.append(self._agent.read(*regions, copies))
+
+    def wait(self) -> None:
+        deadline = Deadline(_NIXL_SECONDS)
+        while self._reads:
+            self._reads.pop().wait(deadline)
+
+    def close(self) -> None:
+        self.wait()
+        self._agent.close()
