@@ -1,46 +1,29 @@
 """The host pool: a copy of every row of every offloaded request, and snapshots."""
 
+import itertools
+import math
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from hisparse.cache.geometry import Geometry
 from hisparse.cache.memory import HostMemory
 from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
+from hisparse.transport.extents import Extents
 
 
-class HostPool:
-    """Scattered reads of host memory are slow, so what one fetch reads lies close together.
+class HostPages:
+    """Which pages of a host pool are in use. Pages are reference-counted."""
 
-    Each selection group has a region of its own. In it, a row's values and scales are adjacent, the
-    group's layers follow one another, and a request gets consecutive pages where it can. A page can
-    hold any other bytes instead, as one *cell* for each layer. Pages are reference-counted.
-    """
-
-    def __init__(self, geometry: Geometry, pages: int, device: torch.device) -> None:
+    def __init__(self, pages: int) -> None:
         self.pages = self.free_pages = pages
-        self.memory = HostMemory(pages * geometry.layout.host_page_bytes, device)
         self.references = np.zeros(pages, dtype=np.int32)
         self._allocations = 0
-        format, groups = geometry.layout.row_format, geometry.layout.groups
-        cells = self.memory.tensor.view(-1, PAGE_ROWS * format.page_bytes(1))
-        self.cells = RowStore.raw(cells)
-        widths = np.array([len(layers) for layers in groups.values()] or [1])
-        starts = (widths.cumsum() - widths) * pages
-        self._first_cells = np.concatenate(
-            [start + np.arange(n) for start, n in zip(starts, widths, strict=True)]
-        )
-        self._cell_strides = np.repeat(widths, widths)
-        self.stores: dict[int, RowStore] = {}
-        for group, start, width in zip(groups, starts, widths, strict=False):
-            region = cells[start : start + pages * width].view(pages * PAGE_ROWS, width, format.page_bytes(1))
-            self.stores[group] = RowStore(region, format, page_rows=1)
 
-    def cells_of(self, pages: np.ndarray) -> np.ndarray:
-        return (self._first_cells + pages[:, None] * self._cell_strides).ravel()
-
-    def allocate(self, count: int) -> np.ndarray:
-        """The first free run that is long enough, or else the lowest free pages; rotated."""
+    def allocate(self, count: int, rotated: bool = True) -> np.ndarray:
+        """The first free run that is long enough, or else the lowest free pages."""
         if not count:
             return np.empty(0, dtype=np.int64)
         free = np.flatnonzero(self.references == 0)
@@ -49,6 +32,8 @@ class HostPool:
         pages = free[first : first + count]
         self.references[pages] = 1
         self.free_pages -= count
+        if not rotated:
+            return pages
         # Requests that decode in step would otherwise write a power of two apart. Such addresses
         # collide on their way into host memory, and the writes take a hundred times longer.
         self._allocations += 1
@@ -61,3 +46,43 @@ class HostPool:
     def free(self, pages: np.ndarray) -> None:
         self.references[pages] -= 1
         self.free_pages += int((self.references[pages] == 0).sum())
+
+
+class HostPool(HostPages):
+    """Scattered reads of host memory are slow, so what one fetch reads lies close together.
+
+    Each selection group has a region of its own. In it, a row's values and scales are adjacent, the
+    group's layers follow one another, and a request gets consecutive pages where it can. A page can
+    hold any other bytes instead, as one *cell* for each layer.
+    """
+
+    def __init__(self, geometry: Geometry, pages: int, device: torch.device) -> None:
+        super().__init__(pages)
+        self.memory = HostMemory(pages * geometry.layout.host_page_bytes, device)
+        self._layout = geometry.layout
+        cells = self.memory.tensor.view(-1, PAGE_ROWS * geometry.layout.row_format.page_bytes(1))
+        self.cells = RowStore.raw(cells)
+        self.stores = self.stores_in(self.memory.tensor)
+        self._widths = [len(layers) for layers in geometry.layout.groups.values()] or [1]
+
+    def stores_in(self, memory: Tensor) -> dict[int, RowStore]:
+        """Views flat uint8 memory of whole pages as a pool of that many: a store for each group."""
+        format, stores = self._layout.row_format, {}
+        rows = len(memory) // self._layout.host_page_bytes * PAGE_ROWS
+        for group, layers in self._layout.groups.items():
+            shape = (rows, len(layers), format.page_bytes(1))
+            stores[group] = RowStore(memory[: math.prod(shape)].view(shape), format, page_rows=1)
+            memory = memory[math.prod(shape) :]
+        return stores
+
+    def cells_of(self, pages: np.ndarray) -> np.ndarray:
+        """Group by group, so that consecutive pages give long runs of cells."""
+        within = {width: (pages[:, None] * width + np.arange(width)).ravel() for width in set(self._widths)}
+        firsts = itertools.accumulate(self._widths, initial=0)
+        return np.concatenate(
+            [first * self.pages + within[width] for first, width in zip(firsts, self._widths, strict=False)]
+        )
+
+    def extents(self, pages: np.ndarray) -> Extents:
+        """The pages' bytes, in the order of `cells_of`."""
+        return Extents.pages(self.cells.pages, self.cells_of(pages))

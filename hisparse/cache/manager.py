@@ -71,8 +71,9 @@ class KVManager:
         if request_id in self._requests:
             raise RequestError(f"request {request_id!r} is already admitted")
         shared = self._shared_pages(max_tokens, start)
-        request = self._requests[request_id] = self._residency.admit(int(max_tokens), shared)
+        offloaded = self._residency.choose_offload(int(max_tokens), len(shared))
         self._end_step()
+        request = self._requests[request_id] = self._residency.admit(int(max_tokens), offloaded, shared)
         if start:
             snapshots.restore(self.pools, request, start)
 
@@ -105,6 +106,7 @@ class KVManager:
             raise RequestError("a step needs a request, or pad_to")
         counts = [int(count) for count in tokens.values()]
         self._end_step()
+        self._residency.end_prefill(requests, counts)
         self._residency.promote()
         self.pools.tables.flush()
         self._step = self._stepper.build(requests, counts, pad_to)
@@ -177,7 +179,7 @@ class KVManager:
         """Waits for the device and unpins the host pool. The memory goes with the last reference."""
         self._end_step()
         self._closed = True
-        self.pools.host.memory.close()
+        self.pools.close()
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ from hisparse.cache.lines import Carver, Lines
 from hisparse.cache.memory import allocate_device, upload
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.tables import Tables
+from hisparse.cache.writeback import BUFFER_BYTES, WriteBack
 from hisparse.errors import ConfigError
 from hisparse.kernels.backend import Kernels
 from hisparse.kernels.resolve import HotState
@@ -43,6 +44,24 @@ class Pools:
             self.lines.clock.zero_(),
             self.lines.counters.zero_(),
         )
+        self.write_back = WriteBack(device) if geometry.settings.spill_transport == "nixl" else None
+
+    def close(self) -> None:
+        if self.write_back:
+            self.write_back.close()
+        self.host.memory.close()
+
+    def pages_to_host(self, resident_pages: np.ndarray, host_pages: np.ndarray) -> None:
+        """Copies resident pages by the spill transport."""
+        if self.write_back is None:
+            return self.copy_pages(self.stores, resident_pages, self.host.stores, host_pages)
+        page_bytes = self.geometry.layout.host_page_bytes
+        at_once = max(BUFFER_BYTES // page_bytes, 1)
+        for first in range(0, len(host_pages), at_once):
+            sources, targets = resident_pages[first : first + at_once], host_pages[first : first + at_once]
+            packed = torch.zeros(len(sources) * page_bytes, dtype=torch.uint8, device=self.device)
+            self.copy_pages(self.stores, sources, self.host.stores_in(packed), np.arange(len(sources)))
+            self.write_back.write(packed, self.host.extents(targets))
 
     def copy_pages(
         self,

@@ -26,7 +26,10 @@ def common_pages(first: list[bytes], second: list[bytes]) -> int:
 
 
 class PrefixIndex:
-    """Owns snapshots that end on a page edge. A prefix is the list of its pages' hashes."""
+    """Owns snapshots. A prefix is the list of its whole pages' hashes.
+
+    Only a snapshot that ends on a page edge can be resumed from. Others lend their pages to imports.
+    """
 
     def __init__(self, cache: KVManager) -> None:
         self._cache = cache
@@ -39,8 +42,9 @@ class PrefixIndex:
         return last_hash in self._snapshots
 
     def add(self, hashes: list[bytes], snapshot: Snapshot) -> None:
-        self.remove(hashes[-1])
-        self._snapshots[hashes[-1]] = (snapshot, hashes)
+        key = hashes[-1] + (b"+" if snapshot.tokens % self._cache.layout.page_tokens else b"")
+        self.remove(key)
+        self._snapshots[key] = (snapshot, hashes)
         self._pages.update(hashes)
         self._references[snapshot.pages] += 1
 
@@ -55,6 +59,15 @@ class PrefixIndex:
     def known_pages(self, hashes: list[bytes]) -> int:
         """How many leading pages some snapshot holds, whether or not one ends there."""
         return next((count for count, key in enumerate(hashes) if key not in self._pages), len(hashes))
+
+    def lender(self, hashes: list[bytes]) -> tuple[Snapshot | None, int]:
+        """The snapshot that holds the most leading pages, and how many. It becomes the most recently used."""
+        if pages := self.known_pages(hashes):
+            for key, (snapshot, own) in reversed(self._snapshots.items()):
+                if own[pages - 1 : pages] == hashes[pages - 1 : pages]:
+                    self._snapshots[key] = self._snapshots.pop(key)
+                    return snapshot, pages
+        return None, 0
 
     def remove(self, last_hash: bytes) -> None:
         if entry := self._snapshots.pop(last_hash, None):

@@ -35,8 +35,10 @@ class Request:
     max_tokens: int
     pages: int
     offloaded: bool  # It has host pages. Otherwise it stays resident.
+    host_pages: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     resident: int = 0
     has_hot_buffer: bool = False
     tokens: int = 0
     oldest_rollback: int = 0
+    saved_tokens: int = 0  # Those of its last snapshot, whose rows are certainly on the host.
     snapshots: list[Snapshot] = field(default_factory=list)  # Of its own history, shortest first.

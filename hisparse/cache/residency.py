@@ -3,6 +3,9 @@
 A request gets all its pages when it is admitted, so nothing can run out later. Its first `resident`
 pages are on the GPU, and it has a hot buffer unless that is all of them. Every row of an offloaded
 request is written to the host as it is appended, so a spill only drops the GPU's copy.
+
+With the NIXL spill transport, resident pages have no entry in the host table instead. Appends to them
+then stay on the GPU, and a spill writes them back.
 """
 
 from collections.abc import Collection
@@ -43,12 +46,12 @@ class Residency:
             refusals.append(refusal)
         raise min(refusals, key=lambda refusal: refusal.permanent)
 
-    def admit(self, max_tokens: int, shared_pages: np.ndarray) -> Request:
+    def admit(self, max_tokens: int, offloaded: bool, shared_pages: np.ndarray) -> Request:
+        """`offloaded` is what `choose_offload` said."""
         geometry, pools = self._geometry, self._pools
-        offloaded = self.choose_offload(max_tokens, len(shared_pages))
-        request = Request(self._free_lines.pop(), max_tokens, geometry.layout.pages(max_tokens), offloaded)
-        reserved = geometry.arena_bytes(request.pages, offloaded)
+        reserved = geometry.arena_bytes(geometry.layout.pages(max_tokens), offloaded)
         self._make_room(reserved)
+        request = Request(self._free_lines.pop(), max_tokens, geometry.layout.pages(max_tokens), offloaded)
         self.reserved_bytes += reserved
         self._requests[request.line] = request
         pools.arena.blocks.allocate(self._cells("blocks", request, 0, request.pages))
@@ -56,11 +59,13 @@ class Residency:
             # Stamps left by an earlier owner would make miss counts depend on the past.
             blocks = pools.tables.pages("blocks", request.line, 0, request.pages)
             pools.hot.slot_of.index_fill_(0, upload(blocks, pools.device), 0)
-            pages = [pools.host.share(shared_pages), pools.host.allocate(request.pages - len(shared_pages))]
-            pools.tables.set(self._cells("host", request, 0, request.pages), np.concatenate(pages))
+            own = pools.host.allocate(request.pages - len(shared_pages))
+            request.host_pages = np.concatenate([pools.host.share(shared_pages), own])
+            pools.tables.set(self._cells("host", request, 0, request.pages), request.host_pages)
         if geometry.page_bytes:
-            always = geometry.settings.offload == "always"
-            self._place(request, 0 if always else self._resident_within(request, self._free_pages))
+            # NIXL moves whole pages, so even under "always" a new prompt is gathered on the GPU first.
+            spilled = geometry.settings.offload == "always" and (not pools.write_back or len(shared_pages))
+            self._place(request, 0 if spilled else self._resident_within(request, self._free_pages))
         return request
 
     def release(self, request: Request) -> None:
@@ -69,9 +74,8 @@ class Residency:
         pools.arena.pages.free(np.concatenate([self._cells("resident", request, 0, request.resident), hot]))
         pools.arena.blocks.free(self._cells("blocks", request, 0, request.pages))
         if request.offloaded:
-            cells = self._cells("host", request, 0, request.pages)
-            pools.host.free(pools.tables.values[cells])
-            pools.tables.set(cells, -1)
+            pools.host.free(request.host_pages)
+            pools.tables.set(self._cells("host", request, 0, request.pages), -1)
         self.reserved_bytes -= self._geometry.arena_bytes(request.pages, request.offloaded)
         del self._requests[request.line]
         self._free_lines.append(request.line)
@@ -88,6 +92,15 @@ class Residency:
             if self._written_pages(request) > request.resident + budget:
                 room = min(room, self._held_pages(request) + budget)
             self._place(request, self._resident_within(request, room))
+
+    def end_prefill(self, requests: list[Request], counts: list[int]) -> None:
+        """Under "always", spills what the requests that now decode have gathered on the GPU."""
+        geometry = self._geometry
+        if self._pools.write_back and geometry.settings.offload == "always":
+            for request, count in zip(requests, counts, strict=True):
+                if request.resident and count <= geometry.settings.max_queries:
+                    self._make_room((geometry.hot_pages - self._held_pages(request)) * geometry.page_bytes)
+                    self._place(request, 0)
 
     @property
     def _free_pages(self) -> int:
@@ -147,6 +160,11 @@ class Residency:
         pages, before, written = self._pools.arena.pages, request.resident, self._written_pages(request)
         needs_hot_buffer = resident < request.pages
         hot = self._cells("hot", request, 0, self._geometry.hot_pages)
+        if self._pools.write_back and request.offloaded:
+            write_back(self._pools, request, resident)
+            spilled = request.host_pages[resident:before]
+            self._pools.tables.set(self._cells("host", request, resident, before), spilled)
+            self._pools.tables.set(self._cells("host", request, before, resident), -1)
         pages.free(self._cells("resident", request, resident, before))
         if request.has_hot_buffer and not needs_hot_buffer:
             pages.free(hot)
@@ -159,9 +177,19 @@ class Residency:
         self.spilled_pages += max(-change, 0)
         self.promoted_pages += max(change, 0)
         if change > 0:
-            pools, span = self._pools, (request.line, before, before + change)
-            source, target = pools.tables.pages("host", *span), pools.tables.pages("resident", *span)
-            pools.copy_pages(pools.host.stores, source, pools.stores, target)
+            pools, end = self._pools, before + change
+            target = pools.tables.pages("resident", request.line, before, end)
+            pools.copy_pages(pools.host.stores, request.host_pages[before:end], pools.stores, target)
 
     def _cells(self, table: TableName, request: Request, first: int, end: int) -> np.ndarray:
         return self._pools.tables.cells(table, request.line, np.arange(first, end))
+
+
+def write_back(pools: Pools, request: Request, first_page: int = 0) -> None:
+    """Gives the host what it lacks of an offloaded request's resident pages, from `first_page` on."""
+    layout = pools.geometry.layout
+    first = max(first_page, request.saved_tokens // layout.page_tokens)
+    end = min(request.resident, layout.pages(request.tokens))
+    pools.pages_to_host(
+        pools.tables.pages("resident", request.line, first, end), request.host_pages[first:end]
+    )

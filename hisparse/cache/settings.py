@@ -8,6 +8,7 @@ from hisparse.errors import ConfigError, check_range
 
 Offload = Literal["auto", "always", "never"]
 Policy = Literal["decayed", "lru"]
+SpillTransport = Literal["local", "nixl"]
 
 MAX_QUERIES = 8
 MAX_HOT_ROWS = 18432  # One program resolves a whole hot buffer. This is the default for 8 queries of 2,048.
@@ -28,6 +29,8 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
     policy: evict the hot row with the lowest "decayed" count of selections, or by "lru".
     staging_rows: size of the one buffer through which other batches read spilled rows.
     promote_pages: about how many spilled pages a step may bring back under "auto".
+    spill_transport: under "local" every row is written through to the host as it is appended. Under
+        "nixl" resident pages are not, and NIXL moves them when they are spilled or saved.
     """
 
     max_requests: int
@@ -40,9 +43,10 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
     policy: Policy = "decayed"
     staging_rows: int | None = None
     promote_pages: int = 32
+    spill_transport: SpillTransport = "local"
 
     def __post_init__(self) -> None:
-        for name, kind in (("offload", Offload), ("policy", Policy)):
+        for name, kind in (("offload", Offload), ("policy", Policy), ("spill_transport", SpillTransport)):
             if getattr(self, name) not in get_args(kind):
                 raise ConfigError(
                     f"{name} must be one of {', '.join(get_args(kind))}, not {getattr(self, name)!r}"

@@ -13,6 +13,7 @@ from hisparse.cli.output import print_error
 from hisparse.cli.plan import plan
 from hisparse.cli.random_checkpoint import random_checkpoint
 from hisparse.cli.replay import replay
+from hisparse.cli.transfer import transfer
 from hisparse.errors import HisparseError
 
 
@@ -21,7 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in (demo, generate, plan, random_checkpoint, replay):
         app.command()(command)
     benchmarks = typer.Typer(help="Measure speed.")
-    benchmarks.command()(swap)
+    for benchmark in (swap, transfer):
+        benchmarks.command()(benchmark)
     app.add_typer(benchmarks, name="bench")
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:

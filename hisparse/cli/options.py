@@ -49,3 +49,4 @@ GpuBytes = Annotated[
 HostBytes = Annotated[
     int | None, typer.Option("--host-gib", parser=parse_gib, metavar="GIB", help="Host memory for the cache.")
 ]
+ChunkMib = Annotated[int, typer.Option(min=1, max=1024, help="The size of a staging slot, in MiB.")]

@@ -1,0 +1,1 @@
+"""`hisparse bench transfer`."""

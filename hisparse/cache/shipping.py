@@ -1,0 +1,105 @@
+"""A snapshot as the transport sees it: each group's rows, then the blocks, then the state.
+
+The parts hold no page number and no padding, so the two ends may place them as they like.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from hisparse.cache.pools import Pools
+from hisparse.cache.request import BlockRun, Snapshot
+from hisparse.cache.snapshots import LONGEST_RUN, state_bytes
+from hisparse.errors import CapacityError
+from hisparse.layout.layout import Layout
+from hisparse.transport.extents import Extents
+from hisparse.units import ceil_div, format_bytes
+
+FORMAT_VERSION = 1
+
+
+class Blank(NamedTuple):
+    """A snapshot that an import has yet to fill, with the arguments of that `Importer.pull`."""
+
+    snapshot: Snapshot
+    targets: list[Extents]
+    skip: list[int]
+
+
+def describe(layout: Layout) -> dict[str, str]:
+    """All that two caches must agree on, for the handshake."""
+    fields = structs.asdict(layout)
+    del fields["name"], fields["max_tokens"], fields["layers"]
+    fields |= {"snapshot format": FORMAT_VERSION, "layers": len(layout.layers)}
+    for layer in layout.layers:
+        fields |= {f"layer {layer.index} {key}": value for key, value in structs.asdict(layer).items()}
+    for name in ("row_format", "key_format"):
+        fields |= {f"{name}.{key}": value for key, value in fields.pop(name)._asdict().items()}
+    return {key: str(value) for key, value in fields.items()}
+
+
+def parts(pools: Pools, snapshot: Snapshot) -> list[Extents]:
+    return _parts(pools, snapshot.tokens, snapshot.rows, snapshot.runs, snapshot.state)
+
+
+def blank_pages(pools: Pools, tokens: int, held_pages: int = 0) -> int:
+    """The host pages that `blank` takes."""
+    rows, runs, state = _plan(pools, tokens, held_pages)
+    return rows + sum(pages for _, pages in runs) + state
+
+
+def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages: int = 0) -> Blank:
+    """Allocates a snapshot of `tokens` tokens. Its first `held_pages` pages are shared with `lender`."""
+    host, layout = pools.host, pools.geometry.layout
+    if (needed := blank_pages(pools, tokens, held_pages)) > host.free_pages:
+        missing = (needed - host.free_pages) * layout.host_page_bytes
+        message = f"the host pool lacks {format_bytes(missing)} for an import"
+        raise CapacityError(message, "host", needed > host.pages, missing)
+    row_pages, run_pages, state_pages = _plan(pools, tokens, held_pages)
+    allocate = partial(host.allocate, rotated=False)
+    rows, state = allocate(row_pages), allocate(state_pages)
+    runs = [BlockRun(blocks, allocate(pages)) for blocks, pages in run_pages]
+    held_rows, held_runs, left = rows[:0], [], held_pages
+    if lender:
+        held_rows = host.share(lender.rows[:held_pages])
+        for run in lender.runs:
+            if left:
+                held_runs.append(BlockRun(min(run.blocks, left), host.share(run.pages)))
+                left -= held_runs[-1].blocks
+    skip = [held_pages * size for size in (*_group_page_bytes(layout), layout.block_offsets()[1], 0)]
+    snapshot = Snapshot(tokens, np.concatenate([held_rows, rows]), held_runs + runs, state, pools)
+    return Blank(snapshot, _parts(pools, tokens, rows, runs, state), skip)
+
+
+def _plan(pools: Pools, tokens: int, held_pages: int) -> tuple[int, list[tuple[int, int]], int]:
+    """Host pages for the new rows; the blocks and pages of each new run; and pages for the state."""
+    layout = pools.geometry.layout
+    new, page_bytes, block_bytes = (
+        layout.pages(tokens) - held_pages,
+        layout.host_page_bytes,
+        layout.block_offsets()[1],
+    )
+    counts = [min(new - first, LONGEST_RUN) for first in range(0, new, LONGEST_RUN)]
+    runs = [(count, ceil_div(count * block_bytes, page_bytes)) for count in counts]
+    return new if layout.groups else 0, runs, ceil_div(state_bytes(pools, tokens), page_bytes)
+
+
+def _parts(
+    pools: Pools, tokens: int, rows: np.ndarray, runs: list[BlockRun], state: np.ndarray
+) -> list[Extents]:
+    host, layout = pools.host, pools.geometry.layout
+    all_rows, block_bytes = host.extents(rows), layout.block_offsets()[1]
+    ends = np.cumsum([0, *_group_page_bytes(layout)]) * len(rows)
+    blocks = [host.extents(run.pages).cut(0, run.blocks * block_bytes) for run in runs]
+    return [
+        *map(all_rows.cut, ends[:-1], ends[1:]),
+        Extents.join([all_rows.cut(0, 0), *blocks]),
+        host.extents(state).cut(0, state_bytes(pools, tokens)),
+    ]
+
+
+def _group_page_bytes(layout: Layout) -> list[int]:
+    layer_bytes = layout.host_page_bytes // max(layout.offloadable_layers, 1)
+    return [len(layers) * layer_bytes for layers in layout.groups.values()]
