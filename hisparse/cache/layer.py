@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hisparse.cache.pools import Pools
 from hisparse.cache.staging import Part, stage
-from hisparse.cache.step import Step
+from hisparse.cache.step import FIELD_WORDS, Step
 from hisparse.cache.stepper import NO_RING
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels import codec
@@ -16,9 +16,19 @@ from hisparse.kernels.attention import Window
 from hisparse.kernels.paging import PagedRows, translate
 from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import LayerLayout
+from hisparse.units import ceil_div, round_up
 
 T = TypeVar("T")
 _MAX_SCORES = 1 << 26  # Scores held at once, so that a long prefill needs bounded memory.
+
+
+def _parts(count: int, size: int) -> list[slice]:
+    return [slice(first, first + size) for first in range(0, count, size)]
+
+
+def _micro_batches(requests: int, most: int) -> list[slice]:
+    """Whole vectors of each field, so that all share their compiled kernels."""
+    return _parts(requests, round_up(ceil_div(requests, min(ceil_div(requests, 32), most - 1)), FIELD_WORDS))
 
 
 class Selection(NamedTuple):
@@ -106,26 +116,44 @@ class LayerCache:
         self.kernels.copy_rows(store, ring, *scratch.save)
         return Window(store, step.window_base, NO_RING, tokens)
 
-    def select_top_k(self, step: Step, queries: Tensor, weights: Tensor) -> Selection:
+    def select_top_k(
+        self, step: Step, queries: Tensor, weights: Tensor, background: bool = False
+    ) -> Selection:
         """Selects the rows whose keys score best: the sum over heads of weight x max(0, query . key).
 
-        `queries` is [tokens, heads, key elements] and `weights` [tokens, heads].
+        `queries` is [tokens, heads, key elements] and `weights` [tokens, heads]. With `background`, a decode
+        step chooses and fetches on a stream of its own, beside whatever is launched before `read`.
         """
         step.check(self._pools)
-        pools, ratio, keys = self._pools, self.layout.ratio, self.keys
+        pools, ratio, keys, count = self._pools, self.layout.ratio, self.keys, step.shape.tokens
         heads = queries.shape[1] if queries.dim() == 3 else 1
-        self._check(queries, "queries", step.shape.tokens, heads, keys.store.format.elements)
-        self._check(weights, "weights", step.shape.tokens, heads)
+        self._check(queries, "queries", count, heads, keys.store.format.elements)
+        self._check(weights, "weights", count, heads)
         # With nothing to resolve, top-k translates its result on the way out.
         table = None if pools.geometry.offloads else pools.tables.on_device.resident
-        found, piece = [], max(_MAX_SCORES // step.history_rows, 1)
-        for first in range(0, step.shape.tokens, piece):
-            part = slice(first, first + piece)
-            tokens = step.tokens.cut(part)
-            scores = self.kernels.scores(queries[part], weights[part], keys, tokens, step.history_rows)
-            found.append(self.kernels.top_k(scores, tokens, ratio, pools.geometry.layout.top_k, table))
-        entries = found[0] if len(found) == 1 else torch.cat(found)
-        return self.select(step, entries) if table is None else self._selection(step, entries, True)
+        k, piece = pools.geometry.layout.top_k, max(_MAX_SCORES // step.history_rows, 1)
+
+        def score(part: slice) -> Tensor:
+            return self.kernels.scores(
+                queries[part], weights[part], keys, step.tokens.cut(part), step.history_rows
+            )
+
+        def choose(scores: Tensor, part: slice) -> Tensor:
+            return self.kernels.top_k(scores, step.tokens.cut(part), ratio, k, table)
+
+        step.await_fetches()
+        if not (background and step.fetch_lanes and step.shape.queries == 1 and count <= piece):
+            found = [choose(score(part), part) for part in _parts(count, piece)]
+            entries = found[0] if len(found) == 1 else torch.cat(found)
+            return self.select(step, entries) if table is None else self._selection(step, entries, True)
+        # One micro-batch's misses cross the link while the next one's keys are scored.
+        entries = torch.empty((count, k), dtype=torch.int32, device=pools.device)
+        for part, lane in zip(_micro_batches(count, len(step.fetch_lanes)), step.fetch_lanes, strict=False):
+            scores = score(part)
+            with lane.fork(scores, entries):
+                rows = choose(scores, part)
+                entries[part] = self._locate(step, rows, part) if table is None else rows
+        return self._selection(step, entries, True)
 
     def select(self, step: Step, rows: Tensor) -> Selection:
         """Selects `rows`, int32 [tokens, top-k], for the whole group; a decode step fetches its misses here.
@@ -133,22 +161,12 @@ class LayerCache:
         A negative entry is no row, and neither is one that its token cannot see yet.
         """
         step.check(self._pools)
-        pools, group, ratio = self._pools, self.layout.index, self.layout.ratio
         self._has(self.layout.selects or None, "selection of its own")
-        self._check(rows, "selected rows", step.shape.tokens, pools.geometry.layout.top_k)
+        self._check(rows, "selected rows", step.shape.tokens, self._pools.geometry.layout.top_k)
         if rows.dtype != torch.int32:
             raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
-        if step.is_decode and self._host:
-            mode = pools.geometry.resolve_mode(step.shape.queries, reading=True)
-            slots, *fetch = self.kernels.resolve(
-                rows.contiguous(), step.segments, pools.tables.on_device, self._hot, mode
-            )
-            self.kernels.copy_rows(pools.host.stores[group], pools.stores[group], *fetch)
-            return self._selection(step, slots[0], True)
-        rows = torch.where(rows < ((step.positions + 1) // ratio)[:, None], rows, -1).contiguous()
-        if step.is_decode:
-            rows = translate(pools.tables.on_device.resident, step.tokens.line, rows)
-        return self._selection(step, rows, step.is_decode)
+        step.await_fetches()
+        return self._selection(step, self._locate(step, rows, slice(None)), step.is_decode)
 
     def read(self, selection: Selection) -> Iterator[Part]:
         """This layer's selected rows on the device: in one part for a decode step, else maybe in several.
@@ -161,6 +179,7 @@ class LayerCache:
             raise RequestError(f"layer {self.layout.index} does not share the selection of layer {group}")
         if step.selections[group] is not entries:
             raise RequestError(f"layer {group} has selected again, which may have evicted these rows")
+        step.await_fetches()
         if not resolved:
             return stage(self._pools, step, entries, self._pages, self._host)
         cuts = [chunk.tokens for chunk in step.staging.chunks] if step.staging else [slice(0, len(entries))]
@@ -174,6 +193,22 @@ class LayerCache:
         """Raises unless the step is current and `x` has a line of `width` for each of its tokens."""
         step.check(self._pools)
         self._check(x, "hidden states", step.shape.tokens, width)
+
+    def _locate(self, step: Step, rows: Tensor, part: slice) -> Tensor:
+        """The entries for `rows`. Only a step of one token for each request can be taken in parts."""
+        pools, group = self._pools, self.layout.index
+        if step.is_decode and self._host:
+            mode = pools.geometry.resolve_mode(step.shape.queries, reading=True)
+            slots, *fetch = self.kernels.resolve(
+                rows.contiguous(), step.segments.cut(part), pools.tables.on_device, self._hot, mode
+            )
+            self.kernels.copy_rows(
+                pools.host.stores[group], pools.stores[group], *fetch, follows_resolve=True
+            )
+            return slots[0]
+        line, position, _ = step.tokens.cut(part)
+        rows = torch.where(rows < ((position + 1) // self.layout.ratio)[:, None], rows, -1).contiguous()
+        return translate(pools.tables.on_device.resident, line, rows) if step.is_decode else rows
 
     def _selection(self, step: Step, entries: Tensor, resolved: bool) -> Selection:
         step.selections[self.layout.index] = entries

@@ -1,8 +1,11 @@
 """Gets memory from the system: GPU memory, pinned host memory, and uploads that never wait."""
 
 import contextlib
+import ctypes
 import mmap
+import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from hisparse.units import GIB, format_bytes
 
 PIN_CHUNK_BYTES = 16 * GIB  # Drivers refuse very large single registrations.
 _PORTABLE_AND_MAPPED = 3
+_POPULATE_WRITE = 23
 
 
 def available_host_bytes(root: Path = Path("/")) -> int:
@@ -77,15 +81,23 @@ class HostMemory:
     sizes up to a power of two.
     """
 
-    def __init__(self, size: int, device: torch.device, chunk_bytes: int = PIN_CHUNK_BYTES) -> None:
-        require_memory(size, torch.device("cpu"), "the host pool", "host")
-        region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    def __init__(
+        self, size: int, device: torch.device, chunk_bytes: int = PIN_CHUNK_BYTES, file: int | None = None
+    ) -> None:
+        """With `file`, the bytes are that descriptor's, which processes can share. Its maker sizes it."""
+        if file is None:
+            require_memory(size, torch.device("cpu"), "the host pool", "host")
+            region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        else:
+            region = mmap.mmap(file, size)
         with contextlib.suppress(OSError):  # The kernel may have no huge pages.
             region.madvise(mmap.MADV_HUGEPAGE)
         self.tensor = torch.frombuffer(region, dtype=torch.uint8)[:size]
         pinned: list[Tensor] = []
         self.close = weakref.finalize(self, _unpin, pinned, device)
+        self._chunk_bytes = chunk_bytes
         if device.type == "cuda" and size:
+            _populate(self.tensor)
             for chunk in self.tensor.split(chunk_bytes):
                 if status := int(
                     torch.cuda.cudart().cudaHostRegister(chunk.data_ptr(), len(chunk), _PORTABLE_AND_MAPPED)
@@ -96,6 +108,22 @@ class HostMemory:
                     )
                     raise CapacityError(message, "host", permanent=True)
                 pinned.append(chunk)
+
+    def write(self, offset: int, data: Tensor) -> None:
+        """Copies uint8 `data` here without waiting. CUDA refuses a copy that spans two registrations."""
+        first = self._chunk_bytes - offset % self._chunk_bytes
+        for part in (data[:first], *data[first:].split(self._chunk_bytes)):
+            self.tensor[offset : offset + len(part)].copy_(part, non_blocking=True)
+            offset += len(part)
+
+
+def _populate(memory: Tensor) -> None:
+    """Spares registration from faulting pages in one by one. Before Linux 5.14 it fails, harmlessly."""
+    advise = ctypes.CDLL(None).madvise  # Unlike mmap's own, it lets other threads run.
+    advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as threads:
+        for part in memory.split(GIB // 4):
+            threads.submit(advise, part.data_ptr(), len(part), _POPULATE_WRITE)
 
 
 def _unpin(chunks: list[Tensor], device: torch.device) -> None:

@@ -1,13 +1,20 @@
 """The arithmetic of capacity. The manager allocates by it and `hisparse plan` reports it."""
 
+import bisect
+
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from hisparse.cache.geometry import Geometry
 from hisparse.cache.lines import ALIGNMENT, Carver, Lines
+from hisparse.cache.settings import MAX_HOT_ROWS
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import ceil_div, format_bytes
+
+_MOST_SELECTIONS = (
+    8  # That a hot buffer grows to hold. Beyond, resolving costs more than the few misses left.
+)
 
 
 class Sizing(Struct, frozen=True):
@@ -20,6 +27,26 @@ class Sizing(Struct, frozen=True):
 
     @classmethod
     def of(cls, geometry: Geometry) -> "Sizing":
+        """Under "always" no page is resident, so what the budget leaves over goes to larger hot buffers."""
+        sizing, settings, layout = cls._exactly(geometry), geometry.settings, geometry.layout
+        if (
+            settings.offload != "always"
+            or settings.hot_rows
+            or not settings.gpu_bytes
+            or not geometry.offloads
+        ):
+            return sizing
+
+        def grown(pages: int) -> "Sizing":
+            return cls._exactly(structs.replace(geometry, hot_rows=pages * PAGE_ROWS))
+
+        most = min(_MOST_SELECTIONS * layout.top_k, MAX_HOT_ROWS, geometry.table_pages * PAGE_ROWS)
+        pages = range(geometry.hot_pages + 1, most // PAGE_ROWS + 1)
+        fitting = bisect.bisect(pages, settings.gpu_bytes, key=lambda count: grown(count).least_gpu_bytes)
+        return grown(pages[fitting - 1]) if fitting else sizing
+
+    @classmethod
+    def _exactly(cls, geometry: Geometry) -> "Sizing":
         counter = Carver(torch.empty(1 << 60, dtype=torch.uint8, device="meta"))
         Lines(geometry, 1, counter)
         staging_pages = ceil_div(geometry.staging_rows, PAGE_ROWS) if geometry.offloads else 0
@@ -38,10 +65,14 @@ class Sizing(Struct, frozen=True):
         return geometry.table_pages * geometry.layout.host_page_bytes if geometry.offloads else 0
 
     @property
+    def least_gpu_bytes(self) -> int:
+        """What holds `max_requests` requests of `max_tokens`."""
+        return self.shared_bytes + self.geometry.settings.max_requests * self.request_gpu_bytes
+
+    @property
     def gpu_bytes(self) -> int:
-        settings = self.geometry.settings
-        least = self.shared_bytes + settings.max_requests * self.request_gpu_bytes
-        return least if settings.gpu_bytes is None else settings.gpu_bytes
+        budget = self.geometry.settings.gpu_bytes
+        return self.least_gpu_bytes if budget is None else budget
 
     @property
     def arena_bytes(self) -> int:

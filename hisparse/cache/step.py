@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hisparse.cache.geometry import Geometry
+from hisparse.cache.lane import Lane
 from hisparse.errors import RequestError
 from hisparse.kernels.batch import Segments, Tokens
 from hisparse.layout.layout import Layout
@@ -71,11 +72,23 @@ class Step:
     staging: StagingPlan | None
     owner: object | None
     selections: dict[int, Tensor] = field(default_factory=dict)  # The latest entries of each group.
+    side_lane: Lane = field(default_factory=Lane)  # For a model's independent branches.
+    fetch_lanes: tuple[Lane, ...] = ()  # One for each micro-batch of a selection made in the background.
 
     @property
     def positions(self) -> Tensor:
         """int32 [tokens], -1 for padding."""
         return self.tokens.position
+
+    def end(self) -> None:
+        """Pages may move after this, so whatever is still in a lane goes first."""
+        self.owner = None
+        self.side_lane.join()
+        self.await_fetches()
+
+    def await_fetches(self) -> None:
+        for lane in self.fetch_lanes:
+            lane.join()
 
     def check(self, owner: object) -> None:
         if self.owner is not owner:

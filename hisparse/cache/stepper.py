@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hisparse.cache.lane import Lane
 from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.predicate import is_decode_batch
@@ -15,6 +16,7 @@ from hisparse.kernels.batch import Segments, Tokens
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import round_up
 
+_MICRO_BATCHES = 4  # At most.
 NO_RING = 1 << 30  # A ring longer than any position: a scratch window does not wrap.
 
 
@@ -36,6 +38,10 @@ class Stepper:
         self._block_ratios = block_ratios(layout)
         ratios = [layout.ratio] * 3 + self._block_ratios
         self._ratios = upload(np.array(ratios, dtype=np.int32), pools.device)
+        self._lanes = (
+            Lane(pools.device),
+            tuple(Lane(pools.device, urgent=True) for _ in range(_MICRO_BATCHES)),
+        )
 
     def build(self, requests: list[Request], counts: list[int], pad_to: int | None) -> Step:
         pools, geometry = self._pools, self._pools.geometry
@@ -87,6 +93,8 @@ class Stepper:
             staging=None if is_decode else plan_staging(pools, requests, counts),
             owner=pools,
         )
+        if is_decode:  # The kernels of other batches fill the GPU on their own.
+            step.side_lane, step.fetch_lanes = self._lanes
         closes_spilled_row = (slots[1] < 0) & (position % layout.ratio == layout.ratio - 1)
         if is_decode and geometry.offloads and closes_spilled_row.any():
             # A new row of a spilled page goes straight into the hot buffer, where it is no miss.

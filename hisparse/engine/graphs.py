@@ -39,6 +39,7 @@ class GraphRunner:
         graph, fixed_input = torch.cuda.CUDAGraph(), x.clone()
         # Graphs never run at the same time, so they share their workspace.
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
-        with torch.cuda.graph(graph, pool=pool):
+        # Transfer threads go on using their own streams meanwhile.
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             self._graphs[step.shape] = _Captured(graph, fixed_input, self._forward(fixed_input, step))
         return result

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.errors import LayoutError
-from hisparse.kernels.codec import encode, quantise_tiles
+from hisparse.kernels.codec import encode, power_of_two, quantise_tiles
 from hisparse.kernels.store import RowStore, StoreArgument, locate, plain_pointers, scale_pointers
 
 Target = tuple[RowStore, Tensor]  # A store, and int32 [tokens]: each token's slot in it, or -1.
@@ -29,7 +29,7 @@ def _write_row(store: StoreArgument, slot: tl.tensor, values: tl.tensor) -> None
         if format.scale_bytes == 1:
             tl.store(scales, tl.where(used, exponents, 0), tile < format.tail_bytes)
         else:
-            tl.store(scales, (exponents << 23).to(tl.float32, bitcast=True), used)
+            tl.store(scales, power_of_two(exponents), used)
     tl.store(plain_pointers(store, body) + element, values, ~in_fp8 & (element < format.elements))
 
 

@@ -12,13 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.kernels.batch import Tokens
-from hisparse.kernels.codec import gather, load_rows
+from hisparse.kernels.codec import gather, load_columns
 from hisparse.kernels.paging import PagedRows, load_slots, translate
-from hisparse.kernels.store import RowStore, StoreArgument
+from hisparse.kernels.store import RowStore, StoreArgument, locate
 from hisparse.units import ceil_div, next_power_of_two
 
 _TWIN_ELEMENTS = 1 << 22  # Bounds the twin's [tokens, rows, elements] gather.
-_PROGRAMS = 128  # About one for each multiprocessor of an H100.
 _FLOOR = tl.constexpr(-1e30)  # A finite start for the running maximum, so that empty blocks give no NaN.
 
 
@@ -39,34 +38,68 @@ class ListedRows(NamedTuple):
 History = ListedRows | PagedRows
 
 
+class _Tiling(NamedTuple):
+    heads: int
+    rows: int
+    splits: int  # A small batch cannot fill the GPU, so a token's rows are split among programs and merged.
+    warps: int
+    stages: int
+    share: bool = False
+
+
 class _Shape(NamedTuple):
     heads: int
-    head_block: int
-    row_block: int
     window_tokens: int
     ratio: int  # 0 for listed rows
-    split: bool
+    # A row is taken in *strips* of `width` elements: first the e4m3 ones, then the plain ones.
+    width: int
+    strips: int
+    starts: tuple[int, ...]  # Of each strip, then the row's end.
+
+
+@triton.jit
+def _elements(STRIP: tl.constexpr, shape: _Shape) -> tuple[tl.tensor, tl.tensor]:
+    """A strip's elements [1, width], and which of them exist."""
+    element = shape.starts[STRIP] + tl.arange(0, shape.width)[None, :]
+    return element, element < shape.starts[STRIP + 1]
 
 
 @triton.jit
 def _accumulate(
-    query: tl.tensor, rows: tl.tensor, present: tl.tensor, scale: float, state: tl.tuple
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    query: tl.tuple,
+    store: StoreArgument,
+    places: tl.tuple,
+    scale: float,
+    state: tl.tuple,
+    shape: _Shape,
+    tile: _Tiling,
+) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
     maximum, total, output = state
-    logits = tl.dot(query, tl.trans(rows), input_precision="ieee") * scale
-    logits = tl.where(present[None, :], logits, float("-inf"))
+    logits = tl.zeros((tile.heads, tile.rows), tl.float32)
+    rows: tl.tuple = ()
+    for strip in tl.static_range(shape.strips):
+        rows += (load_columns(store, places, shape.starts[strip], shape.width, query[0].dtype),)
+    for strip in tl.static_range(shape.strips):
+        # One round. If Triton sees a product feed another, it has every group of four warps compute all of
+        # the first; inside a loop of unknown length, they share it.
+        for _ in tl.range(tl.num_programs(2) if tile.share else 1, num_stages=1, disable_licm=True):
+            logits = tl.dot(query[strip], tl.trans(rows[strip]), logits, input_precision="ieee")
+    logits = tl.where(places[2][None, :], logits * scale, float("-inf"))
     raised = tl.maximum(maximum, tl.max(logits, 1))
     weights, decay = tl.exp(logits - raised[:, None]), tl.exp(maximum - raised)
-    output = tl.dot(weights.to(rows.dtype), rows, output * decay[:, None], input_precision="ieee")
-    return raised, total * decay + tl.sum(weights, 1), output
+    total = total * decay + tl.sum(weights, 1)
+    weights = weights.to(query[0].dtype)
+    summed: tl.tuple = ()
+    for strip in tl.static_range(shape.strips):
+        summed += (tl.dot(weights, rows[strip], output[strip] * decay[:, None], input_precision="ieee"),)
+    return raised, total, summed
 
 
 @triton.jit
-def _normalise(state: tl.tuple, sink: tl.tensor) -> tl.tensor:
-    maximum, total, output = state
+def _normaliser(maximum: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tensor:
     raised = tl.maximum(maximum, sink)
     decay = tl.exp(maximum - raised)
-    return output * (decay / tl.maximum(total * decay + tl.exp(sink - raised), 1e-30))[:, None]
+    return (decay / tl.maximum(total * decay + tl.exp(sink - raised), 1e-30))[:, None]
 
 
 @triton.jit(do_not_specialize=["ring", "list_width"])
@@ -84,52 +117,57 @@ def _attention_kernel(
     statistics: tl.tensor,
     scale: float,
     shape: _Shape,
+    tile: _Tiling,
 ) -> None:
-    head_blocks: tl.constexpr = (shape.heads + shape.head_block - 1) // shape.head_block
+    head_blocks: tl.constexpr = (shape.heads + tile.heads - 1) // tile.heads
     token = (tl.program_id(0) // head_blocks).to(tl.int64)
-    head = tl.program_id(0) % head_blocks * shape.head_block + tl.arange(0, shape.head_block)
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    element, lane = tl.arange(0, window.block), tl.arange(0, shape.row_block)
+    head = tl.program_id(0) % head_blocks * tile.heads + tl.arange(0, tile.heads)
+    split, lane, real = tl.program_id(1), tl.arange(0, tile.rows), head < shape.heads
     elements: tl.constexpr = window.format.elements
-    inside = (head < shape.heads)[:, None] & (element < elements)[None, :]
-    query = tl.load(
-        queries + (token * shape.heads + head)[:, None] * elements + element[None, :], inside, 0.0
-    )
-    position = tl.load(tokens.position + token)
-    state = (
-        tl.full((shape.head_block,), _FLOOR, tl.float32),
-        tl.zeros((shape.head_block,), tl.float32),
-        tl.zeros((shape.head_block, window.block), tl.float32),
-    )
-    base = tl.load(window_base + token)
-    oldest = tl.maximum(position - shape.window_tokens + 1, 0)
-    for first in range(oldest + split * shape.row_block, position + 1, splits * shape.row_block):
-        slots = tl.where(first + lane <= position, base + (first + lane) % ring, -1)
-        state = _accumulate(query, load_rows(window, slots, query.dtype), slots >= 0, scale, state)
-    if lists is not None:
-        if shape.ratio > 0:
-            count = (position + 1) // shape.ratio
-            own = lists + tl.load(tokens.line + token).to(tl.int64) * list_width
-        else:
-            count = tl.where(position >= 0, list_width, 0)
-            own = lists + token * list_width
-        # Blocks are dealt to the splits in turn, and the deal goes on where the window's ended.
-        turn = (split + splits - tl.cdiv(shape.window_tokens, shape.row_block) % splits) % splits
-        for first in range(turn * shape.row_block, count, splits * shape.row_block):
-            row = first + lane
+    query: tl.tuple = ()
+    output: tl.tuple = ()
+    for strip in tl.static_range(shape.strips):
+        element, exists = _elements(strip, shape)
+        source = queries + (token * shape.heads + head)[:, None] * elements + element
+        query += (tl.load(source, real[:, None] & exists, 0.0),)
+        output += (tl.zeros((tile.heads, shape.width), tl.float32),)
+    state = (tl.full((tile.heads,), _FLOOR, tl.float32), tl.zeros((tile.heads,), tl.float32), output)
+    position, base = tl.load(tokens.position + token), tl.load(window_base + token)
+    oldest, count = tl.maximum(position - shape.window_tokens + 1, 0), 0
+    if shape.ratio > 0:
+        count = (position + 1) // shape.ratio
+        lists += tl.load(tokens.line + token).to(tl.int64) * list_width
+    elif lists is not None:
+        count = tl.where(position >= 0, list_width, 0)
+        lists += token * list_width
+    # The window's blocks come before row 0. What would be hoisted out of this loop would spill registers.
+    window_rows: tl.constexpr = (shape.window_tokens + tile.rows - 1) // tile.rows * tile.rows
+    for first in tl.range(split * tile.rows - window_rows, count, tile.splits * tile.rows, disable_licm=True):
+        row = first + lane
+        seen = oldest + window_rows + row
+        present = (row < 0) & (seen <= position)
+        body, tail = locate(window, base + seen % ring, 0)
+        if lists is not None:
+            listed = (row >= 0) & (row < count)
             if shape.ratio > 0:
-                slots = load_slots(own, row, row < count, history.page_rows)
+                slots = load_slots(lists, row, listed, history.page_rows)
             else:
-                slots = tl.load(own + row, row < count, -1)
-            state = _accumulate(query, load_rows(history, slots, query.dtype), slots >= 0, scale, state)
-    place = (token * shape.heads + head) * splits + split
-    if shape.split:
-        tl.store(statistics + place * 2, state[0], head < shape.heads)
-        tl.store(statistics + place * 2 + 1, state[1], head < shape.heads)
-        result = state[2]
+                slots = tl.load(lists + row, listed, -1)
+            old_body, old_tail = locate(history, slots, 0)
+            body, tail = tl.where(first < 0, body, old_body), tl.where(first < 0, tail, old_tail)
+            present |= slots >= 0
+        state = _accumulate(query, window, (body, tail, present), scale, state, shape, tile)
+    maximum, total, output = state
+    place = (token * shape.heads + head) * tile.splits + split
+    if tile.splits > 1:
+        tl.store(statistics + place * 2, maximum, real)
+        tl.store(statistics + place * 2 + 1, total, real)
+        factor = 1.0
     else:
-        result = _normalise(state, tl.load(sinks + head, head < shape.heads, 0.0))
-    tl.store(out + place[:, None] * elements + element[None, :], result, inside)
+        factor = _normaliser(maximum, total, tl.load(sinks + head, real, 0.0))
+    for strip in tl.static_range(shape.strips):
+        element, exists = _elements(strip, shape)
+        tl.store(out + place[:, None] * elements + element, output[strip] * factor, real[:, None] & exists)
 
 
 @triton.jit
@@ -151,22 +189,39 @@ def _merge_kernel(
     total = tl.sum(tl.load(statistics + place * 2 + 1) * decay, 0, keep_dims=True)
     outputs = tl.load(partial + place[:, None] * ELEMENTS + element, element < ELEMENTS, 0.0)
     output = tl.sum(outputs * decay[:, None], 0, keep_dims=True)
-    result = _normalise((maximum, total, output), tl.load(sinks + head % HEADS))
+    result = output * _normaliser(maximum, total, tl.load(sinks + head % HEADS))
     tl.store(out + head * ELEMENTS + element, result, element < ELEMENTS)
 
 
-def _tiling(queries: Tensor) -> tuple[int, int, int, int]:
-    """Heads and rows in a block, splits of a token's rows, and warps."""
+def _tiling(queries: Tensor) -> _Tiling:
     count, heads, elements = queries.shape
     if queries.dtype == torch.float32 or elements > 512:  # Wider blocks would not fit shared memory.
-        head_block, row_block, warps = 16, 16, 8
+        head_block, row_block, warps, stages = 16, 16, 8, 1
     elif count <= 2 or heads <= 16:
-        head_block, row_block, warps = 16, 32, 4
+        head_block, row_block, warps, stages = 16, 32, 4, 1
     else:
-        head_block, row_block, warps = 64, 32, 8
-    # A small batch cannot fill the GPU, so its rows are split among programs and merged.
-    splits = min(max(_PROGRAMS // next_power_of_two(count * ceil_div(heads, head_block)), 1), 16)
-    return head_block, row_block, splits, warps
+        head_block, row_block, warps, stages = 64, 64, 8, 1
+    spare = _multiprocessors(queries) // (count * ceil_div(heads, head_block))
+    return _Tiling(
+        head_block,
+        row_block,
+        min(next_power_of_two(spare + 1) // 2, 16) or 1,
+        warps,
+        stages,
+        head_block == 64,
+    )
+
+
+def _multiprocessors(tensor: Tensor) -> int:
+    return torch.cuda.get_device_properties(tensor.device).multi_processor_count if tensor.is_cuda else 132
+
+
+def _shape(heads: int, window: Window, history: History | None) -> _Shape:
+    format = window.store.format
+    width = max(min(next_power_of_two(format.elements), 64), 16)
+    starts = (*range(0, format.fp8_elements, width), *range(format.fp8_elements, format.elements, width))
+    ratio = history.ratio if isinstance(history, PagedRows) else 0
+    return _Shape(heads, window.tokens, ratio, width, len(starts), (*starts, format.elements))
 
 
 def attention_triton(
@@ -176,17 +231,30 @@ def attention_triton(
 
     The products are in the type of the queries, and the sums in float32.
     """
-    count, heads, elements = queries.shape
-    head_block, row_block, splits, warps = _tiling(queries)
-    out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    queries = queries.contiguous()
+    out, count = torch.empty_like(queries), len(queries)
+    wave = max(_multiprocessors(queries) // ceil_div(queries.shape[1], _tiling(queries).heads), 1)
+    # A last wave of programs that leaves half of the GPU idle is launched apart, so that it is split.
+    cut = count - count % wave if wave < count < 8 * wave and count % wave <= wave // 2 else count
+    for part in [slice(0, cut), slice(cut, count)][: 1 + (cut < count)]:
+        rows = ListedRows(history.store, history.slots[part]) if isinstance(history, ListedRows) else history
+        _launch(
+            queries[part], sinks, tokens.cut(part), window._replace(base=window.base[part]), rows, out[part]
+        )
+    return out
+
+
+def _launch(
+    queries: Tensor, sinks: Tensor, tokens: Tokens, window: Window, history: History | None, out: Tensor
+) -> None:
+    (count, heads, elements), tile = queries.shape, _tiling(queries)
+    splits = tile.splits
     partial, statistics = out, None
     if splits > 1:
         partial = queries.new_empty((count, heads, splits, elements), dtype=torch.float32)
         statistics = partial.new_empty((count, heads, splits, 2))
-    ratio = history.ratio if isinstance(history, PagedRows) else 0
-    shape = _Shape(heads, head_block, row_block, window.tokens, ratio, splits > 1)
-    _attention_kernel[count * ceil_div(heads, head_block), splits](
-        queries.contiguous(),
+    _attention_kernel[count * ceil_div(heads, tile.heads), splits](
+        queries,
         sinks,
         tokens,
         window.store.argument,
@@ -198,14 +266,14 @@ def attention_triton(
         partial,
         statistics,
         elements**-0.5,
-        _Shape(*map(tl.constexpr, shape)),
-        num_warps=warps,
-        num_stages=1,
+        _Shape(*map(tl.constexpr, _shape(heads, window, history))),
+        _Tiling(*map(tl.constexpr, tile)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
     if splits > 1:
         block = next_power_of_two(elements)
         _merge_kernel[(count * heads,)](partial, statistics, sinks, out, heads, elements, block, splits)
-    return out
 
 
 def attention_torch(

@@ -12,6 +12,7 @@ from hisparse.kernels import (
     attention,
     compress,
     copy,
+    experts,
     matmul,
     resolve,
     rope,
@@ -40,6 +41,10 @@ class Kernels(NamedTuple):
     route: Callable[..., tuple[Tensor, Tensor]]
     read_streams: Callable[..., tuple[Tensor, Tensor | None]]
     write_streams: Callable[..., Tensor]
+    rms_norm: Callable[..., Tensor]
+    dispatch: Callable[..., experts.Dispatch]
+    swiglu: Callable[..., Tensor]
+    combine: Callable[..., Tensor]
 
 
 TRITON = Kernels(
@@ -57,6 +62,10 @@ TRITON = Kernels(
     route.route_triton,
     streams.read_streams_triton,
     streams.write_streams_triton,
+    rope.rms_norm_triton,
+    experts.dispatch_triton,
+    experts.swiglu_triton,
+    experts.combine_triton,
 )
 TORCH = Kernels(
     "torch",
@@ -73,6 +82,10 @@ TORCH = Kernels(
     route.route_torch,
     streams.read_streams_torch,
     streams.write_streams_torch,
+    rope.rms_norm_torch,
+    experts.dispatch_torch,
+    experts.swiglu_torch,
+    experts.combine_torch,
 )
 
 

@@ -13,6 +13,9 @@ class Segments(NamedTuple):
     tokens: Tensor
     start: Tensor  # Position of its first token.
 
+    def cut(self, requests: slice) -> "Segments":
+        return Segments(*(column[requests] for column in self))
+
 
 class Tokens(NamedTuple):
     """A batch by token, int32 [tokens] each. A padding token has position -1 and line 0."""

@@ -13,12 +13,23 @@ from hisparse.units import round_up
 _AMAX_FLOOR = tl.constexpr(AMAX_FLOOR)
 
 
+def ue8m0_to_float(exponents: Tensor) -> Tensor:
+    """Biased exponents as float32 powers of two."""
+    return (exponents.int() << 23).view(torch.float32)
+
+
+@triton.jit
+def power_of_two(exponents: tl.tensor) -> tl.tensor:
+    """`ue8m0_to_float` in a kernel."""
+    return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
 def quantise(tiles: Tensor) -> tuple[Tensor, Tensor]:
     """float32 [..., tile] as e4m3 values and one power-of-two float32 scale [..., 1]."""
     amax = tiles.abs().amax(-1, keepdim=True).clamp_min(AMAX_FLOOR)
     # ceil(log2(amax / 448)) without rounding: 448 is 1.75 x 2^8, and the addend carries above 1.75.
     exponent = ((amax.view(torch.int32) + 0x1FFFFF) >> 23) - 8
-    scale = (exponent << 23).view(torch.float32)
+    scale = ue8m0_to_float(exponent)
     return (tiles / scale).to(torch.float8_e4m3fn), scale
 
 
@@ -27,8 +38,7 @@ def quantise_tiles(tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`quantise` for float32 [tiles, tile] in a kernel, with biased exponents [tiles] for scales."""
     amax = tl.maximum(tl.max(tl.abs(tiles), 1), _AMAX_FLOOR)
     exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
-    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-    return (tiles * inverse[:, None]).to(tl.float8e4nv), exponent
+    return (tiles * power_of_two(254 - exponent)[:, None]).to(tl.float8e4nv), exponent
 
 
 def encode(values: Tensor, format: RowFormat) -> Tensor:
@@ -52,7 +62,7 @@ def decode(packed: Tensor, format: RowFormat) -> Tensor:
     if not fp8:
         return plain
     stored = _scale_bytes(packed, format)
-    scales = (stored.int() << 23 if format.scale_bytes == 1 else stored).view(torch.float32)
+    scales = ue8m0_to_float(stored) if format.scale_bytes == 1 else stored.view(torch.float32)
     codes = F.pad(e4m3_to_float(packed[..., :fp8]), (0, -fp8 % format.tile_elements))
     values = codes.unflatten(-1, (format.tiles, format.tile_elements)) * scales[..., None]
     return torch.cat([values.flatten(-2)[..., :fp8], plain], -1)
@@ -85,12 +95,39 @@ def load_rows(store: StoreArgument, slots: tl.tensor, dtype: tl.constexpr) -> tl
         in_fp8 = present & (tile * format.tile_elements < format.fp8_elements)
         scales = tl.load(scale_pointers(store, body, tail)[:, None] + tile, in_fp8, 0)
         if format.scale_bytes == 1:
-            scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+            scales = power_of_two(scales)
         spread = tl.broadcast_to(scales[:, :, None], (slots.shape[0], tiles, format.tile_elements))
         codes = tl.load(body[:, None] + element, present & (element < format.fp8_elements), 0)
         scaled = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32) * tl.reshape(spread, values.shape)
         values = tl.where(element < format.fp8_elements, scaled.to(dtype), values)
     return values
+
+
+@triton.jit
+def load_columns(
+    store: StoreArgument, rows: tl.tuple, FIRST: tl.constexpr, WIDTH: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """WIDTH elements from FIRST on: plain ones, or e4m3 ones of one tile. Past their kind's last are zeros.
+
+    `rows` is bodies, tails, and which rows exist. They may lie in any store of this one's format.
+    """
+    format: tl.constexpr = store.format
+    body, tail, present = rows[0], rows[1], rows[2][:, None]
+    element = FIRST + tl.arange(0, WIDTH)[None, :]
+    end: tl.constexpr = format.fp8_elements if format.fp8_elements > FIRST else format.elements
+    inside = present & (element < end) if end < FIRST + WIDTH else present
+    if format.fp8_elements <= FIRST:
+        values = tl.load(plain_pointers(store, body)[:, None] + element, inside, 0.0)
+    else:
+        tile: tl.constexpr = FIRST // format.tile_elements
+        if format.scale_bytes == 1:  # By whole words, which can be loaded ahead of their use.
+            word = tl.load(tail.to(tl.pointer_type(tl.int32))[:, None] + tile // 4, present, 0)
+            scale = power_of_two(word >> tile % 4 * 8 & 0xFF)
+        else:
+            scale = tl.load(scale_pointers(store, body, tail)[:, None] + tile, present, 0.0)
+        codes = tl.load(body.to(tl.pointer_type(tl.float8e4nv))[:, None] + element, inside, 0.0)
+        values = codes.to(tl.float32) * scale
+    return values.to(dtype)
 
 
 def _scale_bytes(packed: Tensor, format: RowFormat) -> Tensor:

@@ -1,23 +1,31 @@
 """Copies rows between stores. With a pinned host store as the source, this is the fetch."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hisparse.errors import LayoutError
+from hisparse.kernels.chain import await_previous, chaining
 from hisparse.kernels.store import RowStore, StoreArgument, locate
-from hisparse.units import ceil_div, next_power_of_two
+from hisparse.units import ceil_div, next_power_of_two, round_up
 
-_VECTORS = 1024  # 16-byte vectors that a program has in flight.
-# Reads of host memory are limited by how scattered they are, so few programs beat many.
-_HOST_PROGRAMS, _HOST_LISTS = 16, 16
-_DEVICE_PROGRAMS = 256
+_FEW_ROWS = 1 << 16
 
 
 @triton.jit
 def _words(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
     return pointers.to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, WORDS)[None, :]
+
+
+class _Shape(NamedTuple):
+    layers: int
+    row_vectors: int  # A body's 16-byte vectors, and one more that stands for the tail.
+    entry_lanes: int
+    tail_block: int
+    vectors: int  # That a program has in flight.
 
 
 @triton.jit(do_not_specialize=["lists", "width"])
@@ -29,41 +37,70 @@ def _copy_rows_kernel(
     counts: tl.tensor,
     lists: int,
     width: int,
-    LAYERS: tl.constexpr,
-    TAIL_WORDS: tl.constexpr,
-    VECTORS: tl.constexpr,
+    shape: _Shape,
+    EARLY: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    # A row is seldom a power of two long, so lanes run over (row, layer, vector), flattened. The lane
-    # after a body's last vector moves the tail.
+    if not EARLY:
+        await_previous(CHAINED)
     body_vectors: tl.constexpr = source.format.body_bytes // 16
-    row_vectors: tl.constexpr = body_vectors + (1 if source.format.tail_bytes > 0 else 0)
+    tail_words: tl.constexpr = source.format.tail_bytes // 4
+    # A packed row's tail fills the vector after its body, so one read across the link takes both.
+    packed: tl.constexpr = source.page_rows == 1 and tail_words <= 2
     for index in range(tl.program_id(1), lists, tl.num_programs(1)):
         count = width
         if counts is not None:
-            count = tl.load(counts + index)
-        first_entry = tl.cast(index, tl.int64) * width
-        lanes = count * (LAYERS * row_vectors)
-        for first in range(tl.program_id(0) * VECTORS, lanes, tl.num_programs(0) * VECTORS):
-            lane = first + tl.arange(0, VECTORS)
-            vector, layer = lane % row_vectors, lane // row_vectors % LAYERS
-            entry = first_entry + lane // (LAYERS * row_vectors)
-            source_slot = tl.load(source_slots + entry, lane < lanes, -1)
-            target_slot = tl.load(target_slots + entry, lane < lanes, -1)
-            moved = (source_slot >= 0) & (target_slot >= 0)
+            count = tl.load(counts + index, cache_modifier=".cg")
+        first_entry, lanes = tl.cast(index, tl.int64) * width, count * shape.entry_lanes
+        for first in range(tl.program_id(0) * shape.vectors, lanes, tl.num_programs(0) * shape.vectors):
+            # A row is seldom a power of two long, so lanes run over (entry, layer, vector), flattened.
+            lane = first + tl.arange(0, shape.vectors)
+            entry, place = first_entry + lane // shape.entry_lanes, lane % shape.entry_lanes
+            source_slot = tl.load(source_slots + entry, lane < lanes, -1, cache_modifier=".cg")
+            moved = source_slot >= 0
+            if shape.entry_lanes > shape.layers * shape.row_vectors:  # Eight lanes to a 128-byte line.
+                place -= (locate(source, source_slot, 0)[0].to(tl.int64) >> 4 & 7).to(tl.int32)
+                moved &= (place >= 0) & (place < shape.layers * shape.row_vectors)
+            if not EARLY:
+                target_slot = tl.load(target_slots + entry, moved, -1)
+                moved &= target_slot >= 0
+            layer = tl.zeros_like(
+                place
+            )  # A division would become the 16-bit code that Triton 3.6 miscompiles.
+            for later in tl.static_range(1, shape.layers):
+                layer += (place >= later * shape.row_vectors).to(tl.int32)
+            vector = place - layer * shape.row_vectors
+            in_body, in_tail = moved & (vector < body_vectors), moved & (vector == body_vectors)
             source_body, source_tail = locate(source, source_slot, layer)
+            words = tl.load(_words(source_body + vector * 16, 4), (moved if packed else in_body)[:, None])
+            if EARLY:
+                await_previous(CHAINED)
+                target_slot = tl.load(target_slots + entry, moved, 0, cache_modifier=".cg")
             target_body, target_tail = locate(target, target_slot, layer)
-            in_body = (moved & (vector < body_vectors))[:, None]
-            in_tail = (moved & (vector == body_vectors))[:, None]
-            tail_words: tl.constexpr = source.format.tail_bytes // 4
-            # A packed row's tail fills the vector after its body, so one read across the link takes both.
-            packed: tl.constexpr = source.page_rows == 1 and tail_words <= 4
-            words = tl.load(_words(source_body + vector * 16, 4), moved[:, None] if packed else in_body)
-            if tail_words > 0:
-                width_words: tl.constexpr = 4 if packed else TAIL_WORDS
-                in_tail &= tl.arange(0, width_words)[None, :] < tail_words
-                tail = words if packed else tl.load(_words(source_tail, width_words), in_tail)
-                tl.store(_words(target_tail, width_words), tail, in_tail)
-            tl.store(_words(target_body + vector * 16, 4), words, in_body)
+            tl.store(_words(target_body + vector * 16, 4), words, in_body[:, None])
+            if packed and tail_words > 0:  # Word by word, so that each stays in the thread that read it.
+                even, odd = tl.split(tl.reshape(words, (shape.vectors, 2, 2)))
+                target_words = target_tail.to(tl.pointer_type(tl.int32))
+                tl.store(target_words, tl.split(even)[0], in_tail)
+                if tail_words > 1:
+                    tl.store(target_words + 1, tl.split(odd)[0], in_tail)
+            elif tail_words > 0:
+                used = in_tail[:, None] & (tl.arange(0, shape.tail_block)[None, :] < tail_words)
+                tail = tl.load(_words(source_tail, shape.tail_block), used)
+                tl.store(_words(target_tail, shape.tail_block), tail, used)
+    if EARLY:  # With nothing to copy, too: the next launch waits for this one alone.
+        await_previous(CHAINED)
+
+
+def _launch_shape(on_device: bool, entries: int) -> tuple[int, int, int]:
+    """Programs, lists in progress at once, and the vectors that a program has in flight.
+
+    Across the link, a small copy is bound by latency, so it wants many programs. A large one is bound by
+    how scattered its reads are, so it wants few.
+    """
+    if on_device:
+        return 256, 256, 1024
+    return (64, 16, 1024) if entries <= _FEW_ROWS else (16, 16, 2048)
 
 
 def copy_rows_triton(
@@ -72,23 +109,28 @@ def copy_rows_triton(
     source_slots: Tensor,
     target_slots: Tensor,
     counts: Tensor | None = None,
+    follows_resolve: bool = False,
 ) -> None:
     """Copies every layer of the listed rows, and skips a pair with -1 on either side.
 
     The slots are contiguous int32 [lists, width], or [width]. `counts` says how many entries of each
-    list are in use. It is read on the device, so a graph can replay the copy.
+    list are in use. It is read on the device, so a graph can replay the copy. If the lists come from a
+    `resolve` that was the last launch, `follows_resolve` lets the reads begin while that still evicts.
     """
     _check(source, target)
     width = source_slots.shape[-1]
     if not source_slots.numel():
         return
     lists = source_slots.numel() // width
-    lanes = width * source.layers * ceil_div(source.format.row_bytes, 16)
-    if lanes >= 1 << 30:
+    row_vectors = source.format.body_bytes // 16 + bool(source.format.tail_bytes)
+    entry_lanes = source.layers * row_vectors
+    if source.page_rows == 1 and follows_resolve:
+        entry_lanes = round_up(entry_lanes + 7, 8)
+    if width * entry_lanes >= 1 << 30:
         raise LayoutError(f"a list of {width:,} rows is too long for one copy")
-    programs = _DEVICE_PROGRAMS if source.pages.is_cuda and target.pages.is_cuda else _HOST_PROGRAMS
-    at_once = min(lists, programs if programs == _DEVICE_PROGRAMS else _HOST_LISTS)
-    _copy_rows_kernel[min(programs // at_once, ceil_div(lanes, _VECTORS)), at_once](
+    programs, at_once, vectors = _launch_shape(source.pages.is_cuda and target.pages.is_cuda, lists * width)
+    at_once, tail_block = min(lists, at_once), next_power_of_two(source.format.tail_bytes // 4)
+    _copy_rows_kernel[min(programs // at_once, ceil_div(width * entry_lanes, vectors)), at_once](
         source.argument,
         target.argument,
         source_slots,
@@ -96,10 +138,10 @@ def copy_rows_triton(
         counts,
         lists,
         width,
-        LAYERS=source.layers,
-        TAIL_WORDS=next_power_of_two(source.format.tail_bytes // 4),
-        VECTORS=_VECTORS,
-        num_warps=_VECTORS // 64,
+        _Shape(*map(tl.constexpr, (source.layers, row_vectors, entry_lanes, tail_block, vectors))),
+        EARLY=follows_resolve,
+        num_warps=min(vectors // 64, 16),
+        **chaining(source_slots),
     )
 
 
@@ -109,6 +151,7 @@ def copy_rows_torch(
     source_slots: Tensor,
     target_slots: Tensor,
     counts: Tensor | None = None,
+    follows_resolve: bool = False,
 ) -> None:
     _check(source, target)
     moved = (source_slots >= 0) & (target_slots >= 0)

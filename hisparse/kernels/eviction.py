@@ -60,8 +60,8 @@ def list_victims(
     HOT_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Lists `wanted` slots in `victims`, and adds TICK to every age. This step's hits carry the age -1."""
-    slot = tl.arange(0, BLOCK)
+    """Lists `wanted` slots in `victims`, and adds TICK to ages. A hit carries its new age, inverted."""
+    slot = tl.max_contiguous(tl.arange(0, BLOCK), 1)
     stored = tl.load(ages + slot, slot < HOT_ROWS, -1)
     position = tl.load(positions + slot, slot < HOT_ROWS, 0)
     older = tl.minimum(stored + TICK, _FREE - 1)
@@ -73,7 +73,7 @@ def list_victims(
     ranks = tl.cumsum((age > threshold).to(tl.int32) * 65536 + (age == threshold).to(tl.int32), 0)
     evicted = (age > threshold) | ((age == threshold) & ((ranks & 0xFFFF) <= ties))
     tl.store(victims + (ranks >> 16) + tl.minimum(ranks & 0xFFFF, ties) - 1, slot, evicted)
-    tl.store(ages + slot, older, slot < HOT_ROWS)
+    tl.store(ages + slot, tl.where(stored < 0, ~stored, older), slot < HOT_ROWS)
 
 
 def choose_victims(

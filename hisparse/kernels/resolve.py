@@ -2,6 +2,9 @@
 
 There is no hash table. A row is hot if `position_of[slot_of[row]] == row`, so an eviction invalidates
 nothing and `slot_of` may hold garbage.
+
+One kernel finds the hits and lists the misses, with a program for each *list* of a request's entries. A
+second, with a program for each request, evicts; the fetch can begin to read while it runs.
 """
 
 from typing import NamedTuple
@@ -12,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.kernels.batch import Segments
+from hisparse.kernels.chain import await_previous, chaining
 from hisparse.kernels.eviction import (
     FREE_AGE,
     SELECTED_AGE,
@@ -22,11 +26,11 @@ from hisparse.kernels.eviction import (
 )
 from hisparse.kernels.paging import load_slots, translate
 from hisparse.layout.layout import PAGE_ROWS
-from hisparse.units import next_power_of_two
+from hisparse.units import ceil_div, next_power_of_two
 
 COUNTERS = ("resident", "hits", "misses")
 _SELECTED_AGE = tl.constexpr(SELECTED_AGE)
-_SLOTS_PER_WARP, _MOST_WARPS = 128, 16
+_LIST_ENTRIES = 512
 _PAGE = tl.constexpr(PAGE_ROWS)
 
 
@@ -57,9 +61,9 @@ class Resolved(NamedTuple):
     """Device slots [groups, tokens, k], and the fetch that makes them valid, as `copy_rows` takes it."""
 
     slots: Tensor
-    host_slots: Tensor  # [groups x requests, queries x k]
+    host_slots: Tensor  # [groups x requests x lists, entries in a list]
     hot_slots: Tensor
-    counts: Tensor  # [groups x requests]
+    counts: Tensor  # [groups x requests x lists]
 
 
 class ResolveMode(NamedTuple):
@@ -69,128 +73,200 @@ class ResolveMode(NamedTuple):
     reading: bool  # False finds slots for rows about to be written: nothing ages or is counted.
 
 
+class _Sizes(NamedTuple):
+    k: int
+    hot_rows: int
+    lists: int  # Of a request.
+    width: int  # Entries in a list.
+    list_block: int
+    entry_block: int
+    hot_block: int
+
+
+class _Scratch(NamedTuple):
+    spilled: Tensor  # Like `counts`: the entries that are not resident.
+    victims: Tensor  # Like `hot_slots`, but with each request's victims in one run.
+
+
+@triton.jit
+def _first_token(segments: Segments, request: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    """The segments may be a part of a batch, so tokens count from their first."""
+    if QUERIES > 1:
+        request = tl.load(segments.first_token + request) - tl.load(segments.first_token)
+    return request.to(tl.int64)
+
+
+@triton.jit
+def _cells(
+    blocks: tl.tensor, hot: HotState, row: tl.tensor, mask: tl.tensor, group: tl.tensor, slot_of_stride: int
+) -> tl.tensor:
+    """Pointers into `slot_of`."""
+    block = tl.load(blocks + row // _PAGE, mask, 0).to(tl.int64)
+    return hot.slot_of + block * slot_of_stride + group * _PAGE + row % _PAGE
+
+
 @triton.jit(do_not_specialize=["lines", "tokens"])
-def _resolve_kernel(
+def _classify_kernel(
     selected: tl.tensor,
     segments: Segments,
     tables: PageTables,
     hot: HotState,
     out: Resolved,
+    scratch: _Scratch,
     lines: int,
     tokens: int,
     table_pages: int,
     slot_of_stride: int,
     mode: ResolveMode,
-    K: tl.constexpr,
-    HOT_ROWS: tl.constexpr,
-    ENTRY_BLOCK: tl.constexpr,
-    HOT_BLOCK: tl.constexpr,
+    sizes: _Sizes,
+    CHAINED: tl.constexpr,
 ) -> None:
-    request, group = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    line = tl.load(segments.line + request).to(tl.int64)
-    start = tl.load(segments.start + request)
-    first_token = tl.load(segments.first_token + request).to(tl.int64)
-    entry = tl.arange(0, ENTRY_BLOCK)
-    in_batch = entry < tl.load(segments.tokens + request) * K
-    row = tl.load(selected + first_token * K + entry, in_batch, -1)
-    valid = (row >= 0) & (row < (start + entry // K + 1) // mode.ratio)
+    """In place of a slot, a miss gets -2 - (512 x its rank in its list + 256 if it fetches + its credit)."""
+    await_previous(CHAINED)
+    request, group = tl.program_id(0) // sizes.lists, tl.program_id(1).to(tl.int64)
+    line, start = tl.load(segments.line + request).to(tl.int64), tl.load(segments.start + request)
+    first_token = _first_token(segments, request, mode.queries)
+    last = tl.num_programs(0) // sizes.lists - 1
+    real_tokens = tl.load(segments.first_token + last) + tl.load(segments.tokens + last)
+    real_tokens -= tl.load(segments.first_token)
+    # Most accesses are scattered. Without vectors, all share one layout and none is converted.
+    lane = tl.max_contiguous(tl.arange(0, sizes.list_block), 1)
+    entry = tl.program_id(0) % sizes.lists * sizes.width + lane
+    own = (lane < sizes.width) & (entry < mode.queries * sizes.k)
+    row = tl.load(
+        selected + first_token * sizes.k + entry, own & (first_token + entry // sizes.k < tokens), -1
+    )
+    in_batch = own & (entry < tl.load(segments.tokens + request) * sizes.k)
+    valid = in_batch & (row >= 0) & (row < (start + entry // sizes.k + 1) // mode.ratio)
     # These loads do not depend on each other, so their latencies overlap.
     slot = load_slots(tables.resident + line * table_pages, row, valid, _PAGE)
     host_slot = load_slots(tables.host + line * table_pages, row, valid, _PAGE)
-    block = tl.load(tables.blocks + line * table_pages + row // _PAGE, valid, 0).to(tl.int64)
+    cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride)
     state = group * lines + line
-    clock = tl.load(hot.clock + state)
-    spilled = valid & (slot < 0)
-    cell = hot.slot_of + block * slot_of_stride + group * _PAGE + row % _PAGE
+    clock, spilled = tl.load(hot.clock + state), valid & (slot < 0)
     noted = tl.load(cell, spilled, 0)
-    totals = tl.sum(valid.to(tl.int32) * 65536 + spilled.to(tl.int32))
-    fetch = group * tl.num_programs(0) + request
-    misses = 0
-    if totals % 65536 > 0:
-        positions, ages = hot.position_of + state * HOT_ROWS, hot.age + state * HOT_ROWS
-        hot_slot = noted & 0xFFFF
-        hit = spilled & (tl.load(positions + hot_slot, spilled & (hot_slot < HOT_ROWS), -1) == row)
-        tl.store(ages + hot_slot, -1, hit)
-        fetched = spilled & ~hit
-        credit = load_credit(noted >> 16, clock) if mode.decayed else hit.to(tl.int32)
+    hot_slot = noted & 0xFFFF
+    possible = spilled & (hot_slot < sizes.hot_rows)
+    hit = possible & (tl.load(hot.position_of + state * sizes.hot_rows + hot_slot, possible, -1) == row)
+    if_hit = load_slots(tables.hot + line * tl.cdiv(sizes.hot_rows, _PAGE), hot_slot, possible, _PAGE)
+    credit = load_credit(noted >> 16, clock) if mode.decayed else hit.to(tl.int32)
+    missed = spilled & ~hit
+    fetched = missed
+    if mode.queries > 1:
+        # Of the entries that miss the same row, the last query's fetches it.
+        for query in tl.static_range(mode.queries):
+            tl.debug_barrier()
+            tl.store(cell, entry, missed & (entry // sizes.k == query))
         tl.debug_barrier()
-        if mode.queries > 1:
-            # Of the entries that miss the same row, the last query's fetches it.
-            for query in tl.static_range(mode.queries):
-                tl.store(cell, entry, fetched & (entry // K == query))
-                tl.debug_barrier()
-            fetched &= tl.load(cell, fetched, -1) == entry
-        rank = tl.cumsum(fetched.to(tl.int32), 0) - 1
-        misses = tl.sum(fetched.to(tl.int32))
-        # The victims wait in the list of host slots, until the entries that read them replace them.
-        host_slots = out.host_slots + fetch * (mode.queries * K)
-        tick: tl.constexpr = 2 if mode.reading else 0
-        list_victims(ages, positions, host_slots, misses, start // mode.ratio, tick, HOT_ROWS, HOT_BLOCK)
-        tl.debug_barrier()
-        hot_slot = tl.where(fetched, tl.load(host_slots + rank, fetched, 0), hot_slot)
-        tl.store(positions + hot_slot, row, fetched)
-        tl.store(ages + hot_slot, -credit + _SELECTED_AGE, hit | fetched)
-        tl.store(cell, (clock + credit) << 16 | hot_slot, hit | fetched)
-        tl.store(hot.clock + state, clock + tick & 0xFFFF)
-        tl.debug_barrier()
-        if mode.queries > 1:
-            hot_slot = tl.load(cell, spilled, 0) & 0xFFFF
-        hot_pages = tables.hot + line * ((HOT_ROWS + _PAGE - 1) // _PAGE)
-        slot = tl.where(spilled, load_slots(hot_pages, hot_slot, spilled, _PAGE), slot)
-        tl.store(host_slots + rank, host_slot, fetched)
-        tl.store(out.hot_slots + fetch * (mode.queries * K) + rank, slot, fetched)
-    tl.store(out.slots + (group * tokens + first_token) * K + entry, slot, in_batch)
-    tl.store(out.counts + fetch, misses)
-    # Padding tokens belong to no request, so each program clears its share of them.
-    last = tl.num_programs(0) - 1
-    padding = request * (mode.queries * K) + entry
-    padding += (tl.load(segments.first_token + last) + tl.load(segments.tokens + last)) * K
-    tl.store(
-        out.slots + group * tokens * K + padding, -1, (entry < mode.queries * K) & (padding < tokens * K)
+        fetched = missed & (tl.load(cell, missed, -1) == entry)
+    tl.store(hot.age + state * sizes.hot_rows + hot_slot, ~(-credit + _SELECTED_AGE), hit)
+    tl.store(cell, (clock + credit) << 16 | hot_slot, hit)
+    rank, listed = tl.cumsum(fetched.to(tl.int32), 0) - 1, group * tl.num_programs(0) + tl.program_id(0)
+    tl.store(out.host_slots + listed * sizes.width + rank, host_slot, fetched)
+    slot = tl.where(
+        missed, -(tl.where(fetched, rank * 512 + 256 + credit, 0) + 2), tl.where(hit, if_hit, slot)
     )
+    tl.store(out.slots + (group * tokens + first_token) * sizes.k + entry, slot, in_batch)
+    # Padding tokens belong to no request, so each program clears its share of them.
+    padding = (real_tokens + request * mode.queries) * sizes.k + entry
+    tl.store(out.slots + group * tokens * sizes.k + padding, -1, own & (padding < tokens * sizes.k))
+    totals = tl.sum(valid.to(tl.int64) << 32 | spilled.to(tl.int64) << 16 | fetched.to(tl.int64))
+    spills, misses = totals >> 16 & 0xFFFF, totals & 0xFFFF
+    tl.store(out.counts + listed, misses)
+    tl.store(scratch.spilled + listed, spills)
     if mode.reading:
         kind = tl.arange(0, 4)
-        resident, hits = totals // 65536 - totals % 65536, totals % 65536 - misses
-        counts = tl.where(kind == 0, resident, tl.where(kind == 1, hits, misses)).to(tl.int64)
-        tl.atomic_add(
-            hot.counters + state * 3 + kind, counts, kind < tl.where(totals > 0, 3, 0), sem="relaxed"
+        counts = tl.where(kind == 0, (totals >> 32) - spills, tl.where(kind == 1, spills - misses, misses))
+        tl.atomic_add(hot.counters + state * 3 + kind, counts, (kind < 3) & (counts > 0), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["lines", "tokens"])
+def _evict_kernel(
+    selected: tl.tensor,
+    segments: Segments,
+    tables: PageTables,
+    hot: HotState,
+    out: Resolved,
+    scratch: _Scratch,
+    lines: int,
+    tokens: int,
+    table_pages: int,
+    slot_of_stride: int,
+    mode: ResolveMode,
+    sizes: _Sizes,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_previous(CHAINED)
+    request, group = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    line, start = tl.load(segments.line + request).to(tl.int64), tl.load(segments.start + request)
+    first_token = _first_token(segments, request, mode.queries)
+    entry = tl.max_contiguous(tl.arange(0, sizes.entry_block), 1)
+    first_list = (group * tl.num_programs(0) + request) * sizes.lists
+    spills, misses, earlier = 0, 0, tl.zeros_like(entry)
+    for index in tl.static_range(sizes.lists):
+        earlier = tl.where(entry >= index * sizes.width, misses, earlier)
+        spills += tl.load(scratch.spilled + first_list + index)
+        misses += tl.load(out.counts + first_list + index)
+    in_batch = entry < tl.load(segments.tokens + request) * sizes.k
+    if spills > 0:
+        slots, state = out.slots + (group * tokens + first_token) * sizes.k + entry, group * lines + line
+        note = -tl.load(slots, in_batch, 0) - 2
+        row = tl.load(selected + first_token * sizes.k + entry, in_batch, 0)
+        clock = tl.load(hot.clock + state)
+        positions, ages = hot.position_of + state * sizes.hot_rows, hot.age + state * sizes.hot_rows
+        victims = scratch.victims + first_list * sizes.width
+        tick: tl.constexpr = 2 if mode.reading else 0
+        list_victims(
+            ages, positions, victims, misses, start // mode.ratio, tick, sizes.hot_rows, sizes.hot_block
         )
+        missed, rank, credit = note >= 0, note >> 9, note & 255
+        fetched = missed & (note & 256 > 0)
+        cell = _cells(tables.blocks + line * table_pages, hot, row, missed, group, slot_of_stride)
+        tl.debug_barrier()
+        hot_slot = tl.load(victims + earlier + rank, fetched, 0)
+        tl.store(positions + hot_slot, row, fetched)
+        tl.store(ages + hot_slot, -credit + _SELECTED_AGE, fetched)
+        tl.store(cell, (clock + credit) << 16 | hot_slot, fetched)
+        tl.store(hot.clock + state, clock + tick & 0xFFFF)
+        if mode.queries > 1:
+            tl.debug_barrier()
+            hot_slot = tl.load(cell, missed, 0) & 0xFFFF
+        slot = load_slots(tables.hot + line * tl.cdiv(sizes.hot_rows, _PAGE), hot_slot, missed, _PAGE)
+        tl.store(slots, slot, missed)
+        tl.store(out.hot_slots + (first_list + entry // sizes.width) * sizes.width + rank, slot, fetched)
 
 
 def _allocate(selected: Tensor, segments: Segments, hot: HotState, mode: ResolveMode) -> Resolved:
-    groups, k = len(hot.age), selected.shape[1]
-    lists = groups * len(segments.line)
-    host_slots, hot_slots = (selected.new_empty((lists, mode.queries * k)) for _ in range(2))
+    """The queries of a request must see each other's misses, so with several there is one list."""
+    groups, entries = len(hot.age), mode.queries * selected.shape[1]
+    width = entries if mode.queries > 1 else min(entries, _LIST_ENTRIES)
+    lists = groups * len(segments.line) * ceil_div(entries, width)
+    host_slots, hot_slots = (selected.new_empty((lists, width)) for _ in range(2))
     return Resolved(
         selected.new_empty((groups, *selected.shape)), host_slots, hot_slots, selected.new_empty(lists)
     )
 
 
+def _warps(list_block: int, hot_block: int) -> tuple[int, int]:
+    return min(max(list_block // 64, 1), 16), min(max(hot_block // 64, 4), 16)
+
+
 def resolve_triton(
     selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
 ) -> Resolved:
-    """Resolves contiguous int32 `selected` [tokens, k] in every group of `hot`, one program a request."""
+    """Resolves contiguous int32 `selected` [tokens, k] in every group of `hot`."""
     out = _allocate(selected, segments, hot, mode)
-    groups, lines, hot_rows = hot.age.shape
-    tokens, k = selected.shape
-    hot_block = max(next_power_of_two(hot_rows), 32)
-    _resolve_kernel[len(segments.line), groups](
-        selected,
-        segments,
-        tables,
-        hot,
-        out,
-        lines,
-        tokens,
-        tables.blocks.shape[1],
-        hot.slot_of.stride(0),
-        ResolveMode(*map(tl.constexpr, mode)),
-        K=k,
-        HOT_ROWS=hot_rows,
-        ENTRY_BLOCK=max(next_power_of_two(mode.queries * k), 32),
-        HOT_BLOCK=hot_block,
-        num_warps=min(max(hot_block // _SLOTS_PER_WARP, 4), _MOST_WARPS),
-    )
+    (groups, lines, hot_rows), (tokens, k) = hot.age.shape, selected.shape
+    entries, width, requests = mode.queries * k, out.host_slots.shape[1], len(segments.line)
+    blocks = (max(next_power_of_two(size), 32) for size in (width, entries, hot_rows))
+    sizes = _Sizes(k, hot_rows, ceil_div(entries, width), width, *blocks)
+    scratch = _Scratch(torch.empty_like(out.counts), torch.empty_like(out.hot_slots))
+    strides = tables.blocks.shape[1], hot.slot_of.stride(0)
+    constants = ResolveMode(*map(tl.constexpr, mode)), _Sizes(*map(tl.constexpr, sizes))
+    arguments = (selected, segments, tables, hot, out, scratch, lines, tokens, *strides, *constants)
+    warps, chained = _warps(sizes.list_block, sizes.hot_block), chaining(selected)
+    _classify_kernel[requests * sizes.lists, groups](*arguments, num_warps=warps[0], **chained)
+    _evict_kernel[requests, groups](*arguments, num_warps=warps[1], **chained)
     return out
 
 
@@ -201,7 +277,7 @@ def resolve_torch(
     _, first_token, tokens, start = (column[:, None] for column in segments)
     query = torch.arange(mode.queries, device=selected.device)
     in_batch = query < tokens
-    token = (first_token + query) * in_batch
+    token = (first_token - first_token[0] + query) * in_batch
     visible = (start + query + 1) // mode.ratio * in_batch
     row = selected[token]
     row = row.masked_fill(row >= visible[..., None], -1).flatten(1)
@@ -213,8 +289,9 @@ def resolve_torch(
     slot = torch.where(resident, slot, translate(tables.hot, segments.line, hot_slot))
     out.slots.fill_(-1)[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
     misses = fetched.sum(2)
-    out.counts.copy_(misses.flatten())
-    listed = torch.arange(row.shape[1], device=row.device) < out.counts[:, None]
+    width = out.hot_slots.shape[1]
+    out.counts.copy_(torch.nn.functional.pad(fetched, (0, -row.shape[1] % width)).reshape(-1, width).sum(1))
+    listed = torch.arange(width, device=row.device) < out.counts[:, None]
     out.hot_slots.masked_scatter_(listed, slot.masked_select(fetched))
     out.host_slots.masked_scatter_(listed, translate(tables.host, segments.line, row).masked_select(fetched))
     if mode.reading:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -92,6 +93,27 @@ def rope_triton(
         BLOCK=next_power_of_two(elements),
     )
     return out
+
+
+@triton.jit
+def _rms_norm_kernel(
+    x: tl.tensor, norm: Norm, out: tl.tensor, ELEMENTS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    element = tl.arange(0, BLOCK)[None, :]
+    place = tl.program_id(0).to(tl.int64) * ELEMENTS + element
+    values = tl.load(x + place, element < ELEMENTS, 0.0).to(tl.float32)
+    tl.store(out + place, normalise(values, norm.eps, norm.weight, ELEMENTS), element < ELEMENTS)
+
+
+def rms_norm_triton(x: Tensor, norm: Norm) -> Tensor:
+    """Normalises [tokens, elements], in float32."""
+    out, (tokens, elements) = x.new_empty(x.shape), x.shape
+    _rms_norm_kernel[(tokens,)](x.contiguous(), norm, out, elements, next_power_of_two(elements))
+    return out
+
+
+def rms_norm_torch(x: Tensor, norm: Norm) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
 
 
 def rope_torch(

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.kernels.batch import Tokens
-from hisparse.kernels.codec import gather, load_rows, quantise, quantise_tiles
+from hisparse.kernels.codec import gather, load_rows, power_of_two, quantise, quantise_tiles
 from hisparse.kernels.paging import PagedRows, load_slots, translate
 from hisparse.kernels.store import StoreArgument, locate, scale_pointers
 from hisparse.units import ceil_div, next_power_of_two
@@ -46,7 +46,7 @@ def _scores_kernel(
         weight = tl.load(weights + token * HEADS + head, head < HEADS, 0.0).to(tl.float32)
         if format.fp8_elements > 0:
             query, exponents = quantise_tiles(query)
-            weight *= (exponents << 23).to(tl.float32, bitcast=True)
+            weight *= power_of_two(exponents)
         elif format.plain_bytes == 2:
             query = query.to(tl.bfloat16)
         for start in range(first, end, ROWS):
@@ -65,6 +65,12 @@ def _scores_kernel(
             tl.store(out + token * width + row, scores, seen)
 
 
+def _tiling(scores: int, fp8: bool) -> tuple[int, int, int, int]:
+    """Keys in a block and in a program, warps and stages."""
+    # Enough programs to fill the GPU, each long enough to pay for loading its query.
+    return 128 if fp8 else 64, min(max(next_power_of_two(scores // 1024), 256), 2048), 4, 3
+
+
 def scores_triton(queries: Tensor, weights: Tensor, keys: PagedRows, tokens: Tokens, width: int) -> Tensor:
     """float32 [tokens, width], from `queries` [tokens, heads, elements] and `weights` [tokens, heads].
 
@@ -73,9 +79,7 @@ def scores_triton(queries: Tensor, weights: Tensor, keys: PagedRows, tokens: Tok
     """
     count, heads, _ = queries.shape
     out = queries.new_empty((count, width), dtype=torch.float32)
-    rows = 128 if keys.store.format.fp8_elements else 64
-    # Enough programs to fill the GPU, each long enough to pay for loading its query.
-    span = min(max(next_power_of_two(count * width // 1024), 256), 4096)
+    rows, span, warps, stages = _tiling(count * width, bool(keys.store.format.fp8_elements))
     _scores_kernel[count, ceil_div(width, span)](
         queries.contiguous(),
         weights.contiguous(),
@@ -90,6 +94,8 @@ def scores_triton(queries: Tensor, weights: Tensor, keys: PagedRows, tokens: Tok
         HEADS=heads,
         HEAD_BLOCK=max(next_power_of_two(heads), 16),
         ROWS=rows,
+        num_warps=warps,
+        num_stages=stages,
     )
     return out
 

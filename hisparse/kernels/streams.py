@@ -9,9 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.kernels.rope import Norm, normalise
-from hisparse.units import ceil_div, next_power_of_two
+from hisparse.units import ceil_div, next_power_of_two, round_up
 
 _WRITE_BLOCK = 1024
+_TOKENS, _COLUMNS = 16, 128  # A tile of the projection.
 
 
 class Mixer(NamedTuple):
@@ -28,6 +29,45 @@ class Mixer(NamedTuple):
     norm: Norm  # Of the sub-block's input. Its eps also serves to normalise the streams.
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _project_kernel(
+    streams: tl.tensor,
+    projection: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One span's share of the projections, and in the place after them, of the sum of squares."""
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    output = tl.arange(0, BLOCK)[None, :]
+    total, squares = tl.zeros((TOKENS, BLOCK), tl.float32), tl.zeros((TOKENS, COLUMNS), tl.float32)
+    for first in range(0, SPAN, COLUMNS):
+        column = tl.program_id(1) * SPAN + first + tl.arange(0, COLUMNS)
+        values = tl.load(streams + token * WIDTH + column[None, :], (token < tokens) & (column < WIDTH), 0.0)
+        inside = (output < OUTPUTS) & (column < WIDTH)[:, None]
+        weights = tl.load(projection + output * WIDTH + column[:, None], inside, 0.0)
+        if values.dtype == tl.bfloat16:  # Three bfloat16 numbers hold all the bits of a float32 one.
+            for _ in tl.static_range(3):
+                total = tl.dot(values, weights.to(tl.bfloat16), total)
+                weights -= weights.to(tl.bfloat16).to(tl.float32)
+        else:
+            total = tl.dot(values.to(tl.float32), weights, total, input_precision="ieee")
+        squares += values.to(tl.float32) * values.to(tl.float32)
+    total = tl.where(output == OUTPUTS, tl.sum(squares, 1, keep_dims=True), total)
+    tl.store(out + (token * tl.num_programs(1) + tl.program_id(1)) * BLOCK + output, total, token < tokens)
+
+
+@triton.jit
+def _sum_spans(first: tl.tensor, mask: tl.tensor, SPANS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    spans = tl.arange(0, SPANS)[None, None, :] * BLOCK
+    return tl.sum(tl.load(first[:, :, None] + spans, mask[:, :, None], 0.0), 2)
+
+
 @triton.jit
 def _read_streams_kernel(
     streams: tl.tensor,
@@ -41,27 +81,36 @@ def _read_streams_kernel(
     ROUNDS: tl.constexpr,
     STREAMS: tl.constexpr,
     HIDDEN: tl.constexpr,
+    SPANS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    OUTPUT_BLOCK: tl.constexpr,
     STREAM_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    stream, element = tl.arange(0, STREAM_BLOCK), tl.arange(0, BLOCK)[None, :]
+    own, stream = projected + token * (SPANS * OUTPUT_BLOCK), tl.arange(0, STREAM_BLOCK)[:, None]
     real = stream < STREAMS
-    source = streams + (token * STREAMS + stream[:, None]) * HIDDEN + element
-    values = tl.load(source, real[:, None] & (element < HIDDEN), 0.0).to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(values * values) / (STREAMS * HIDDEN) + norm.eps)
-    own = projected + token * (STREAMS if mixing is None else STREAMS * (STREAMS + 2))
-    read = tl.load(own + stream, real, 0.0) * inverse_rms * tl.load(scale) + tl.load(base + stream, real, 0.0)
-    summed = tl.sum(values * (tl.sigmoid(read) + eps)[:, None], 0, keep_dims=True)
-    tl.store(
-        out + token * HIDDEN + element, normalise(summed, norm.eps, norm.weight, HIDDEN), element < HIDDEN
-    )
-    if mixing is not None:
+    squares = tl.sum(tl.load(own + OUTPUTS + tl.arange(0, SPANS) * OUTPUT_BLOCK))
+    inverse_rms = tl.rsqrt(squares / (STREAMS * HIDDEN) + norm.eps)
+    if tl.program_id(1) == 0:
+        element = tl.arange(0, BLOCK)[None, :]
+        values = tl.load(
+            streams + (token * STREAMS + stream) * HIDDEN + element, real & (element < HIDDEN), 0.0
+        )
+        read = _sum_spans(own + stream, real, SPANS, OUTPUT_BLOCK) * inverse_rms * tl.load(scale)
+        read = tl.sigmoid(read + tl.load(base + stream, real, 0.0)) + eps
+        summed = normalise(tl.sum(values * read, 0, keep_dims=True), norm.eps, norm.weight, HIDDEN)
+        tl.store(out + token * HIDDEN + element, summed, element < HIDDEN)
+    elif mixing is not None:  # The rounds are a long chain, so they get a program of their own.
         target = mixing + token * (STREAMS * (STREAMS + 1))
-        write = tl.load(own + STREAMS + stream, real, 0.0) * inverse_rms * tl.load(scale + 1)
+        write = (
+            _sum_spans(own + STREAMS + stream, real, SPANS, OUTPUT_BLOCK) * inverse_rms * tl.load(scale + 1)
+        )
         tl.store(target + stream, 2 * tl.sigmoid(write + tl.load(base + STREAMS + stream, real, 0.0)), real)
-        cell, inside = (stream[:, None] + 1) * STREAMS + stream[None, :], real[:, None] & real[None, :]
-        logits = tl.load(own + STREAMS + cell, inside, 0.0) * inverse_rms * tl.load(scale + 2)
+        cell, inside = (stream + 1) * STREAMS + tl.trans(stream), real & tl.trans(real)
+        logits = (
+            _sum_spans(own + STREAMS + cell, inside, SPANS, OUTPUT_BLOCK) * inverse_rms * tl.load(scale + 2)
+        )
         logits += tl.load(base + STREAMS + cell, inside, -1e30)
         matrix = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         matrix = tl.where(inside, matrix / tl.sum(matrix, 1, keep_dims=True) + eps, 0.0)
@@ -102,11 +151,18 @@ def read_streams_triton(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor |
 
     The mixing is float32 [tokens, 1 + S, S]: what each new stream takes of the output, then of each old one.
     """
-    tokens, count, hidden = streams.shape
-    projected = F.linear(streams.flatten(1).float(), mixer.projection)
+    (tokens, count, hidden), outputs = streams.shape, len(mixer.base)
+    width, block = count * hidden, max(next_power_of_two(outputs + 1), 16)
+    # A few tokens cannot fill the GPU, so their streams are cut into spans.
+    spans = min(next_power_of_two(ceil_div(width, 4 * _COLUMNS)), 32 if tokens <= 512 else 4)
+    projected = streams.new_empty((tokens, spans, block), dtype=torch.float32)
+    span = round_up(ceil_div(width, spans), _COLUMNS)
+    _project_kernel[ceil_div(tokens, _TOKENS), spans](
+        streams, mixer.projection, projected, tokens, outputs, width, span, block, _TOKENS, _COLUMNS
+    )
     out = streams.new_empty((tokens, hidden))
-    mixing = projected.new_empty((tokens, count + 1, count)) if len(mixer.base) > count else None
-    _read_streams_kernel[(tokens,)](
+    mixing = projected.new_empty((tokens, count + 1, count)) if outputs > count else None
+    _read_streams_kernel[tokens, 1 if mixing is None else 2](
         streams,
         projected,
         mixer.base,
@@ -118,6 +174,9 @@ def read_streams_triton(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor |
         ROUNDS=mixer.rounds,
         STREAMS=count,
         HIDDEN=hidden,
+        SPANS=spans,
+        OUTPUTS=outputs,
+        OUTPUT_BLOCK=block,
         STREAM_BLOCK=next_power_of_two(count),
         BLOCK=next_power_of_two(hidden),
         num_warps=8,

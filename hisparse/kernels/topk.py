@@ -1,8 +1,8 @@
 """Exact top-k of each token's scores.
 
-The kernel reads the scores twice. The first pass folds them into a few thousand maxima, whose k-th
-largest is a lower bound on the k-th score. The second keeps the scores that reach the bound, usually
-under 2k of them, and the exact choice is made among those.
+A first pass folds the scores into a few thousand columns. The k-th largest of their maxima is a lower bound
+on the k-th score. A second reads only the columns that reach the bound and keeps the scores that do,
+usually under 2k of them. The exact choice is made among those.
 """
 
 import torch
@@ -80,7 +80,7 @@ def _top_k_kernel(
     all_scores: tl.tensor,
     tokens: Tokens,
     table: tl.tensor,
-    all_candidates: tl.tensor,
+    scratch: tl.tensor,
     all_out: tl.tensor,
     width: int,
     table_pages: int,
@@ -90,27 +90,38 @@ def _top_k_kernel(
     FOLD: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    scores, candidates, out = all_scores + token * width, all_candidates + token * width, all_out + token * K
+    scores, columns, out = (
+        all_scores + token * width,
+        scratch + token * (FOLD * BLOCK + width),
+        all_out + token * K,
+    )
+    candidates = columns + FOLD * BLOCK
     length = tl.minimum((tl.load(tokens.position + token) + 1) // RATIO, width)
     pages = None
     if table is not None:
         pages = table + tl.load(tokens.line + token).to(tl.int64) * table_pages
-    lane = tl.arange(0, BLOCK)
+    lane = tl.max_contiguous(tl.arange(0, BLOCK), 1)
     if length <= K:
         _emit(out + lane, lane, lane < K, pages, lane < length)
     else:
         # Loads are masked by the width, which the compiler knows to be a whole number of vectors.
         wide = tl.arange(0, FOLD * BLOCK)
         maxima = tl.full((FOLD * BLOCK,), _LOWEST, tl.int32)
-        for first in range(0, length, FOLD * BLOCK):
+        for first in tl.range(0, length, FOLD * BLOCK, loop_unroll_factor=4):
             loaded = tl.load(scores + first + wide, first + wide < width, 0.0)
             maxima = tl.maximum(maxima, _keys(loaded, first + wide < length))
         bound = _bisect(maxima, scores, candidates, 0, K, K // 4)
-        count = 0
-        for first in range(0, length, FOLD * BLOCK):
-            loaded = tl.load(scores + first + wide, first + wide < width, 0.0)
-            kept = (first + wide < length) & (_keys(loaded, first + wide < length) >= bound)
-            tl.store(candidates + count + tl.cumsum(kept.to(tl.int32), 0) - 1, first + wide, kept)
+        reaches = (maxima >= bound).to(tl.int32)
+        tl.store(columns + tl.cumsum(reaches, 0) - 1, wide, reaches > 0)
+        count, column_count = 0, tl.sum(reaches)
+        tl.debug_barrier()
+        blocks = tl.cdiv(column_count, BLOCK)
+        for turn in range(tl.cdiv(length, FOLD * BLOCK) * blocks):
+            place = turn % blocks * BLOCK + lane
+            index = turn // blocks * (FOLD * BLOCK) + tl.load(columns + place, place < column_count, 0)
+            exists = (place < column_count) & (index < length)
+            kept = exists & (_keys(tl.load(scores + index, exists, 0.0), exists) >= bound)
+            tl.store(candidates + count + tl.cumsum(kept.to(tl.int32), 0) - 1, index, kept)
             count += tl.sum(kept.to(tl.int32))
         tl.debug_barrier()
         _, keys = _load_candidates(scores, candidates, lane, count)
@@ -134,18 +145,19 @@ def top_k_triton(scores: Tensor, tokens: Tokens, ratio: int, k: int, table: Tens
     """
     out = scores.new_empty((len(scores), k), dtype=torch.int32)
     block = max(next_power_of_two(2 * k), 128)
+    fold = max(_PASS_SCORES // block, 1)
     _top_k_kernel[(len(scores),)](
         scores,
         tokens,
         table,
-        torch.empty_like(scores, dtype=torch.int32),
+        out.new_empty((len(scores), fold * block + scores.shape[1])),
         out,
         scores.shape[1],
         0 if table is None else table.shape[1],
         RATIO=ratio,
         K=k,
         BLOCK=block,
-        FOLD=max(_PASS_SCORES // block, 1),
+        FOLD=fold,
         num_warps=_WARPS,
     )
     return out

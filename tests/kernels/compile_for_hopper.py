@@ -14,7 +14,8 @@ from triton.backends.compiler import GPUTarget
 from hisparse import CacheSettings, KVManager, load_layout
 from hisparse.analysis.synthetic import AttentionStack
 from hisparse.kernels.backend import TRITON
-from hisparse.kernels.matmul import Dispatch, Matrices, grouped_triton
+from hisparse.kernels.matmul import grouped_triton
+from hisparse.kernels.matrices import Matrices
 from hisparse.kernels.rope import Norm
 from hisparse.kernels.route import Router
 from hisparse.kernels.streams import Mixer
@@ -37,6 +38,8 @@ def compile_instead_of_launching(shared_bytes):
     launch = triton.JITFunction.run
 
     def run(self, *arguments, warmup, **options):
+        if "CHAINED" in options:  # As on Hopper.
+            options |= {"CHAINED": True, "launch_pdl": True}
         kernel = launch(self, *arguments, warmup=True, **options)
         assert kernel.asm["cubin"]
         # The assembler that Triton 3.6 ships can drop half of a constant in these, with no error.
@@ -75,15 +78,16 @@ def run_shared_selection():
 def run_body(dtype):
     """The kernels round the attention layer, at V4-Flash's widths."""
     fp8 = Matrices(torch.zeros(1, 256, 4096, dtype=torch.float8_e4m3fn), torch.ones(1, 2, 32), (128, 128))
-    mxfp4 = Matrices(*(torch.zeros(2, 256, size, dtype=torch.uint8) for size in (2048, 128)), (1, 32))
+    mxfp4 = Matrices.mxfp4(*(torch.zeros(2, 256, size, dtype=torch.uint8) for size in (2048, 128)))
     for tokens in (1, 64, 1024):
         x, dispatch = (
             torch.zeros(tokens, 4096, dtype=dtype),
-            Dispatch.of(torch.zeros(tokens, 2, dtype=torch.int32), 2),
+            TRITON.dispatch(torch.zeros(tokens, 2, dtype=torch.int32), 2),
         )
         TRITON.linear(x, fp8)
         grouped_triton(x, mxfp4, dispatch)
     grouped_triton(x, Matrices(torch.zeros(2, 256, 4096, dtype=dtype)), dispatch)
+    TRITON.combine(TRITON.swiglu(x, x, 10), torch.ones(512, 2), x[:512])
     ids = torch.zeros(1, dtype=torch.int64)
     for scoring, bias, table in (
         ("sqrtsoftplus", None, ids.int()),

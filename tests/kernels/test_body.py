@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from hisparse.kernels.backend import TORCH, TRITON
-from hisparse.kernels.matmul import Dispatch, Matrices, grouped_torch, grouped_triton
+from hisparse.kernels.matmul import grouped_torch, grouped_triton
+from hisparse.kernels.matrices import Matrices
 from hisparse.kernels.rope import Norm
 from hisparse.kernels.route import Router
 from hisparse.kernels.streams import Mixer
@@ -27,6 +28,8 @@ def random_matrices(encoding, count, rows, columns, dtype, device, block=(128, 1
         values = torch.randn(count, rows, columns).to(torch.float8_e4m3fn)
         scales = 2.0 ** torch.randint(-4, 4, (count, -(-rows // block[0]), -(-columns // block[1])))
     exact = torch.stack([dequantise(*pair, block) for pair in zip(values, scales, strict=True)])
+    if encoding == "mxfp4":
+        return Matrices.mxfp4(values.to(device), scales.to(device)), exact.double()
     return Matrices(values.to(device), scales.to(device), block), exact.double()
 
 
@@ -43,7 +46,9 @@ def assert_near(found, exact, dtype):
         ("fp8", 3, 576, 200, 1, (128, 128)),
         ("fp8", 70, 144, 160, 3, (128, 128)),
         ("fp8", 260, 40, 96, 2, (32, 32)),
+        ("fp8", 2, 40, 2048, 1, (128, 128)),
         ("mxfp4", 5, 70, 160, 1, None),
+        ("mxfp4", 2, 20, 1024, 2, None),
     ],
 )
 def test_a_quantised_product_is_that_of_the_exact_weights(
@@ -67,10 +72,45 @@ def test_each_pair_meets_its_own_expert(triton_device, dtype, encoding, tokens, 
     expected = torch.stack(
         [exact[e] @ row.double() for e, row in zip(experts.flatten(), inputs, strict=True)]
     )
-    for grouped in (grouped_triton, grouped_torch):
-        assert_near(
-            grouped(x.to(triton_device), weights, Dispatch.of(experts.to(triton_device), 7)), expected, dtype
-        )
+    for kernels, grouped in ((TRITON, grouped_triton), (TORCH, grouped_torch)):
+        dispatch = kernels.dispatch(experts.to(triton_device), 7)
+        assert_near(grouped(x.to(triton_device), weights, dispatch), expected, dtype)
+
+
+@every_type
+@pytest.mark.parametrize("scale", [127 - 50, 127 + 64])
+def test_mxfp4_is_exact_at_the_ends_of_its_scales(triton_device, dtype, scale):
+    values = torch.arange(256, dtype=torch.uint8).repeat(4).view(1, 16, 64)
+    scales = torch.full((1, 16, 4), scale, dtype=torch.uint8)
+    weight = Matrices.mxfp4(values.to(triton_device), scales.to(triton_device))
+    found = TRITON.linear(torch.eye(128, dtype=dtype, device=triton_device), weight)
+    assert torch.equal(found.T.cpu().float(), dequantise(values[0], scales[0], (1, 32)).float())
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(1, 1), (900, 9)])
+def test_dispatch_lists_each_experts_pairs_in_order(backend, tokens, count):
+    device, kernels = backend
+    experts = torch.randint(max(count - 1, 1), (tokens, 3), dtype=torch.int32)
+    pairs, starts = (part.tolist() for part in kernels.dispatch(experts.to(device), count))
+    flat = experts.flatten().tolist()
+    assert [pairs[starts[e] : starts[e + 1]] for e in range(count)] == [
+        [pair for pair, chosen in enumerate(flat) if chosen == e] for e in range(count)
+    ]
+
+
+@every_type
+@pytest.mark.parametrize("limit", [0, 1.5])
+def test_the_small_kernels_follow_their_formulas(backend, dtype, limit):
+    device, kernels = backend
+    gate, up, shared = (3 * torch.randn(rows, 1100, device=device).to(dtype) for rows in (6, 6, 2))
+    weights, scales = torch.rand(2, 3, device=device), torch.randn(1100, device=device)
+    g, u, bound = gate.cpu().double(), up.cpu().double(), limit or math.inf
+    g = g.clamp_max(bound)
+    assert_near(kernels.swiglu(gate, up, limit), g / (1 + (-g).exp()) * u.clamp(-bound, bound), dtype)
+    summed = torch.einsum("tc,tch->th", weights.cpu().double(), u.view(2, 3, -1)) + shared.cpu().double()
+    assert_near(kernels.combine(up, weights, shared), summed, dtype)
+    normalised = u / (u.square().mean(1, keepdim=True) + 0.5).sqrt() * scales.cpu()
+    assert_near(kernels.rms_norm(up, Norm(0.5, scales)), normalised, dtype)
 
 
 def exact_scores(logits, scoring):

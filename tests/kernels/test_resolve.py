@@ -39,7 +39,15 @@ def fetches(out):
 
 @pytest.mark.parametrize(
     ("k", "queries", "hot_rows", "groups"),
-    [(8, 1, 8, 1), (13, 1, 29, 2), (13, 3, 41, 1), (16, 8, 130, 1), (512, 1, 1024, 1), (2048, 2, 6144, 1)],
+    [
+        (8, 1, 8, 1),
+        (13, 1, 29, 2),
+        (13, 3, 41, 1),
+        (16, 8, 130, 1),
+        (512, 1, 1024, 1),
+        (1100, 1, 2100, 2),
+        (2048, 2, 6144, 1),
+    ],
 )
 @pytest.mark.parametrize("decayed", [False, True])
 def test_resolve_equals_its_twin_and_returns_the_right_rows(
@@ -66,7 +74,7 @@ def test_resolve_equals_its_twin_and_returns_the_right_rows(
 
         for index, pairs in enumerate(fetches(out)):
             assert len({source for source, _ in pairs}) == len(pairs), "a shared miss was fetched twice"
-            memory.update({(index // 3, target): source for source, target in pairs})
+            memory.update({(index * groups // len(out.counts), target): source for source, target in pairs})
         owners = [(line, query) for line, count in zip(lines, counts, strict=True) for query in range(count)]
         for group, slots in enumerate(out.slots.tolist()):
             assert set(slots[-1]) == {-1}

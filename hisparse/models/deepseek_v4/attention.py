@@ -1,7 +1,6 @@
 """V4's attention layer, for compression ratios 0, 4 and 128."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hisparse.cache.layer import LayerCache, Selection
@@ -29,7 +28,9 @@ class Attention:
         self._config = config
         self._rope = rope.compress if layer.ratio else rope.main
         self._latent = weights.matrix(f"{name}.wq_a", config.q_lora_rank, hidden)
-        self._latent_norm = weights.tensor(f"{name}.q_norm.weight", config.q_lora_rank)
+        self._latent_norm = Norm(
+            config.rms_norm_eps, weights.tensor(f"{name}.q_norm.weight", config.q_lora_rank)
+        )
         self._query = weights.matrix(f"{name}.wq_b", width, config.q_lora_rank)
         self._row = weights.matrix(f"{name}.wkv", elements, hidden)
         self._row_norm = Norm(config.rms_norm_eps, weights.tensor(f"{name}.kv_norm.weight", elements))
@@ -52,15 +53,20 @@ class Attention:
             raise ConfigError(
                 f"the cache takes {cache.max_tokens:,} tokens, but the RoPE tables {len(self._rope):,}"
             )
-        latent = rms_norm(kernels.linear(x, self._latent), self._latent_norm, config.rms_norm_eps)
-        # The token that closes a group sees its row in the same step, so the write comes first.
-        if self._compressor:
-            cache.append(step, self._compressor(x, step, cache.compressor_state, kernels))
-        selection = self._indexer(x, latent, step, cache) if self._indexer else None
-        row = kernels.rope(kernels.linear(x, self._row)[:, None], positions, self._rope, self._row_norm)
-        window = cache.append_window(step, row[:, 0])
+        if self._indexer:
+            with step.side_lane.fork(x):
+                head_weights = self._indexer.prepare(x, step, cache)
+        else:
+            window = self._write(x, step, cache)
+        latent = kernels.rms_norm(kernels.linear(x, self._latent), self._latent_norm)
+        selection = None
+        if self._indexer:
+            selection = self._indexer.select(latent, head_weights, step, cache)
+            # All from here to the attention hides the end of the fetch.
+            window = self._write(x, step, cache)
         queries = kernels.linear(latent, self._query).unflatten(1, (-1, config.head_dim))
         queries = kernels.rope(queries, positions, self._rope, Norm(config.rms_norm_eps))
+        step.side_lane.join()
         if selection:
             heads = self._attend_to_selection(queries, window, selection, cache)
         else:
@@ -71,6 +77,17 @@ class Attention:
         heads = kernels.rope(heads, positions, self._rope, inverse=True)
         grouped = kernels.linear(heads.flatten(1), self._grouped_output, config.o_groups)
         return kernels.linear(grouped, self._output)
+
+    def _write(self, x: Tensor, step: Step, cache: LayerCache) -> Window:
+        """Stores the step's rows, in the side lane. The token that closes a group reads its row at once."""
+        kernels = cache.kernels
+        with step.side_lane.fork(x):
+            if self._compressor:
+                cache.append(step, self._compressor(x, step, cache.compressor_state, kernels))
+            row = kernels.linear(x, self._row)[:, None]
+            return cache.append_window(
+                step, kernels.rope(row, step.positions, self._rope, self._row_norm)[:, 0]
+            )
 
     def _attend_to_selection(
         self, queries: Tensor, window: Window, selection: Selection, cache: LayerCache
@@ -86,7 +103,3 @@ class Attention:
             for tokens, store, slots in cache.read(selection)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.float(), x.shape[-1:], weight, eps).to(x.dtype)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hisparse.checkpoint.shards import Entry, Shards
 from hisparse.errors import CheckpointError
-from hisparse.kernels.matmul import MXFP4_BLOCK, Encoding, Matrices
+from hisparse.kernels.codec import ue8m0_to_float
+from hisparse.kernels.matrices import MXFP4_BLOCK, MXFP4_LARGEST_SCALE, Encoding, Matrices
 from hisparse.layout.config import ModelConfig, Size
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.manifest import Wanted, manifest
@@ -72,7 +73,9 @@ class Checkpoint(Weights):
         if encoding == "dense":
             return Matrices(values)
         scales = torch.stack([self._scales(f"{name}.scale", encoding) for name in names])
-        return Matrices(values, scales.to(self.device), self._block(encoding))
+        if encoding == "mxfp4":
+            return Matrices.mxfp4(values, scales.to(self.device))
+        return Matrices(values, scales.to(self.device), self._fp8_block)
 
     def _scales(self, name: str, encoding: Encoding) -> Tensor:
         scales = self._read(name)
@@ -81,7 +84,9 @@ class Checkpoint(Weights):
         scales = scales.view(torch.uint8)
         if scales.max() == 255:
             raise self._entries[name].error("holds NaN")
-        return scales if encoding == "mxfp4" else (scales.int() << 23).view(torch.float32)
+        if encoding == "mxfp4" and scales.max() > MXFP4_LARGEST_SCALE:
+            raise self._entries[name].error(f"holds a scale above 2^{MXFP4_LARGEST_SCALE - 127}")
+        return scales if encoding == "mxfp4" else ue8m0_to_float(scales)
 
     def _read(self, name: str) -> Tensor:
         return self._shards.read(self._entries[name])

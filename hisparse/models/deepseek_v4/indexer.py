@@ -19,9 +19,14 @@ class Indexer:
         self._head_weights = weights.dense(f"{name}.weights_proj", heads, config.hidden_size)
         self._rope = rope
 
-    def __call__(self, x: Tensor, latent: Tensor, step: Step, cache: LayerCache) -> Selection:
+    def prepare(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+        """Stores the step's keys, and returns the weights of the heads."""
         cache.append_keys(step, self._compressor(x, step, cache.key_compressor_state, cache.kernels))
+        return project_float32(x, self._head_weights)
+
+    def select(self, latent: Tensor, weights: Tensor, step: Step, cache: LayerCache) -> Selection:
         queries = cache.kernels.linear(latent, self._query).unflatten(1, (len(self._head_weights), -1))
         queries = cache.kernels.rope(queries, step.positions, self._rope)
+        step.side_lane.join()
         # The model also scales scores by a positive constant, which cannot change their order.
-        return cache.select_top_k(step, queries, project_float32(x, self._head_weights))
+        return cache.select_top_k(step, queries, weights, background=True)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from hisparse.kernels.matmul import Matrices
+from hisparse.kernels.matrices import Matrices
 from hisparse.layout.config import ModelConfig
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.models.deepseek_v4.weights import Weights

@@ -1,5 +1,7 @@
 """The whole model: embeddings, blocks on a residual of several streams, and the head."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from hisparse.cache.manager import KVManager
@@ -16,6 +18,13 @@ from hisparse.models.deepseek_v4.moe_backends import BackendName
 from hisparse.models.deepseek_v4.rope import RopeTables
 from hisparse.models.deepseek_v4.weights import Weights, project_float32
 from hisparse.progress import Track, silent
+
+
+class Block(NamedTuple):
+    attention_mixer: Mixer
+    attention: Attention
+    moe_mixer: Mixer
+    moe: MoE
 
 
 class Model:
@@ -48,8 +57,8 @@ class Model:
         if not body.tie_word_embeddings:
             self._head = weights.dense("head", body.vocab_size, body.hidden_size)
         self._head_mixer = mixer("hc_head", "norm", writes=False)
-        self._blocks = [
-            (
+        self.blocks = [
+            Block(
                 mixer(f"layers.{index}.hc_attn", f"layers.{index}.attn_norm"),
                 Attention(attention, layers[index], weights, rope),
                 mixer(f"layers.{index}.hc_ffn", f"layers.{index}.ffn_norm"),
@@ -57,18 +66,18 @@ class Model:
             )
             for index in track(range(len(layers)), "Loading layers")
         ]
-        self.moe_variants = {block[3].variant for block in self._blocks}
+        self.moe_variants = {block.moe.variant for block in self.blocks}
 
     def streams(self, token_ids: Tensor, step: Step, cache: KVManager) -> Tensor:
         """The residual after the last block, [tokens, streams, hidden]."""
         streams = self._embedding[token_ids][:, None].expand(-1, self.config.hc_mult, -1).contiguous()
-        for attention_mixer, attention, moe_mixer, moe in self._blocks:
+        for attention_mixer, attention, moe_mixer, moe in self.blocks:
             layer = cache.layer(attention.index)
             kernels = layer.kernels
             x, mixing = kernels.read_streams(streams, attention_mixer)
             streams = kernels.write_streams(streams, attention(x, step, layer), mixing)
             x, mixing = kernels.read_streams(streams, moe_mixer)
-            streams = kernels.write_streams(streams, moe(x, token_ids, kernels), mixing)
+            streams = kernels.write_streams(streams, moe(x, token_ids, kernels, step.side_lane), mixing)
         return streams
 
     def logits(self, streams: Tensor, kernels: Kernels) -> Tensor:

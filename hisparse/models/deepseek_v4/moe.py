@@ -1,10 +1,13 @@
 """The feed-forward sub-block: a router, routed experts and a shared expert."""
 
-import torch.nn.functional as F
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor
 
+from hisparse.cache.lane import Lane
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.matmul import Dispatch
+from hisparse.kernels.matrices import Matrices
 from hisparse.kernels.route import Router
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.moe_backends import BackendName, choose_variant
@@ -33,16 +36,15 @@ class MoE:
         ]
         self.variant = choose_variant(backend, weights.device, self._routed[0].encoding)
 
-    def __call__(self, x: Tensor, token_ids: Tensor, kernels: Kernels) -> Tensor:
-        experts, weights = kernels.route(project_float32(x, self._gate), token_ids, self._router)
-        dispatch, grouped = Dispatch.of(experts, len(self._gate)), self.variant.grouped
-        gate, up, down = self._routed
-        routed = grouped(self._swiglu(grouped(x, gate, dispatch), grouped(x, up, dispatch)), down, dispatch)
-        gate, up, down = self._shared
-        shared = kernels.linear(self._swiglu(kernels.linear(x, gate), kernels.linear(x, up)), down)
-        return ((routed.unflatten(0, weights.shape) * weights[..., None]).sum(1) + shared).to(x.dtype)
+    def __call__(self, x: Tensor, token_ids: Tensor, kernels: Kernels, lane: Lane) -> Tensor:
+        def expert(product: Callable[[Tensor, Matrices], Tensor], matrices: list[Matrices]) -> Tensor:
+            gate, up, down = matrices
+            return product(kernels.swiglu(product(x, gate), product(x, up), self._limit), down)
 
-    def _swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        if self._limit:
-            gate, up = gate.clamp_max_(self._limit), up.clamp_(-self._limit, self._limit)
-        return F.silu(gate) * up
+        with lane.fork(x):
+            shared = expert(kernels.linear, self._shared)
+        experts, weights = kernels.route(project_float32(x, self._gate), token_ids, self._router)
+        dispatch = kernels.dispatch(experts, len(self._gate))
+        routed = expert(partial(self.variant.grouped, dispatch=dispatch), self._routed)
+        lane.join()
+        return kernels.combine(routed, weights, shared)

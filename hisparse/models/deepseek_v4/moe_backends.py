@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hisparse.errors import ConfigError
-from hisparse.kernels.matmul import Dispatch, Encoding, Matrices, grouped_torch, grouped_triton
+from hisparse.kernels.matmul import grouped_torch, grouped_triton
+from hisparse.kernels.matrices import Encoding
 
 BackendName = Literal["auto", "triton", "torch"]
 
@@ -15,7 +16,7 @@ BackendName = Literal["auto", "triton", "torch"]
 class Variant(NamedTuple):
     backend: str
     name: str
-    grouped: Callable[[Tensor, Matrices, Dispatch], Tensor]
+    grouped: Callable[..., Tensor]
     encoding: Encoding | None  # None takes any.
     needs_gpu: bool
     capturable: bool  # In a CUDA graph.

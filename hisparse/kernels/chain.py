@@ -1,0 +1,20 @@
+"""Lets a short kernel be launched while the one before it still runs, which Hopper and later GPUs can do."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def chaining(tensor: Tensor) -> dict[str, bool]:
+    """Launch options for a kernel on this tensor's device, which must begin with `await_previous`."""
+    able = tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (9, 0)
+    return {"CHAINED": able, "launch_pdl": able}
+
+
+@triton.jit
+def await_previous(CHAINED: tl.constexpr) -> None:
+    """Before this, a kernel may write nothing, and read only what was complete before the last launch."""
+    if CHAINED:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
