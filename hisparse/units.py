@@ -21,3 +21,7 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:,.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def format_tokens(count: int) -> str:
+    return f"{count >> 10}K" if count and count % 1024 == 0 else f"{count:,}"

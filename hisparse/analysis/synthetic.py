@@ -8,13 +8,14 @@ from torch import Tensor
 
 from hisparse.cache.manager import KVManager
 from hisparse.cache.step import Step
+from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import Layout
 from hisparse.models.deepseek_v4.attention import Attention
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.rope import RopeTables
 from hisparse.models.deepseek_v4.weights import Weights
 
-_FILL_TOKENS = 32768
+_FILL_TOKENS, _FILL_ROWS = 1 << 15, 1 << 18
 
 
 class AttentionStack:
@@ -51,6 +52,38 @@ def fill_history(cache: KVManager, request_id: Hashable, tokens: int, generator:
                 caches.append_keys(step, noise(count, layout.key_format.elements))
             if layout.window_tokens and first + count + layout.window_tokens > tokens:
                 caches.append_window(step, rows)
+
+
+def fill_pools(cache: KVManager, generator: torch.Generator) -> None:
+    """Fills all that has been allocated with random rows, much faster than `fill_history`.
+
+    It is for groups of one layer. Resident and host pages get different rows, so none may spill later.
+    """
+    pools, layout = cache.pools, cache.layout
+
+    def fill(store: RowStore, rows: int) -> None:
+        for first in range(0, rows, _FILL_ROWS):
+            slots = torch.arange(first, min(first + _FILL_ROWS, rows), dtype=torch.int32, device=cache.device)
+            shape = (len(slots), store.format.elements)
+            values = torch.randn(shape, generator=generator, device=cache.device, dtype=torch.bfloat16)
+            if store.pages.device == cache.device:
+                cache.kernels.append(values, (store, slots))
+            else:  # Bulk copies cross the link several times faster than single rows.
+                near = RowStore.empty(store.format, len(slots), 1, cache.device)
+                cache.kernels.append(values, (near, slots - first))
+                pools.host.memory.write(store.pages[first].storage_offset(), near.pages.flatten())
+
+    for layer, windows in zip(layout.layers, pools.lines.windows, strict=True):
+        if blocks := pools.arena.block_store(layer):  # Blocks fill the arena from its end.
+            used = RowStore(blocks.pages[-pools.arena.blocks.count :], blocks.format, blocks.page_rows)
+            fill(used, used.rows)
+        if layout.window_tokens:
+            store = RowStore(windows[:, None], layout.row_format, pools.geometry.window_ring)
+            fill(store, store.rows)
+    for group, pages in pools.stores.items():
+        fill(pages, pools.arena.pages.count * pages.page_rows)
+        fill(pools.host.stores[group], pools.host.stores[group].rows)
+    fill_compressor_state(cache, generator)
 
 
 def fill_compressor_state(cache: KVManager, generator: torch.Generator) -> None:

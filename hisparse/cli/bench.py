@@ -1,6 +1,5 @@
-"""`hisparse bench`."""
+"""`hisparse bench swap`."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from hisparse.analysis.swap.bench import SwapResult, SwapSettings, bench_swap
 from hisparse.analysis.timing import Timing
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
-from hisparse.errors import ConfigError
+from hisparse.cli.plots import PlotFile, check_plot, writing
 from hisparse.units import GIB, format_bytes
 
 
@@ -32,17 +31,12 @@ def swap(
         list[int] | None, typer.Option(min=1, max=1024, help="May be repeated.", show_default="1 16 64 256")
     ] = None,
     policy: options.Eviction = "decayed",
-    plot: Annotated[
-        Path | None, typer.Option(help="Also draw the times, to a .png, .svg or .pdf file.")
-    ] = None,
+    plot: PlotFile = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
     """Time resolve plus fetch for one layer, beside a torch gather and SGLang's kernel."""
-    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
-        raise ConfigError(f"{plot}: --plot needs a .png, .svg or .pdf file in a folder that exists")
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib: pip install matplotlib")
+    check_plot(plot)
     batches = tuple(sorted(set(batch))) if batch else SwapSettings().batches
     settings = SwapSettings(
         peer=peer, pool_bytes=pool_bytes or 48 * GIB, batches=batches, policy=policy, device=device
@@ -53,12 +47,10 @@ def swap(
     else:
         _print_table(result)
     if plot:
-        from hisparse.analysis.swap.plot import plot_swap  # matplotlib is optional.
+        from hisparse.analysis.swap.plot import plot_swap
 
-        try:
+        with writing(plot):
             plot_swap(result, plot)
-        except OSError as error:
-            raise ConfigError(f"{plot}: {error.strerror}") from error
 
 
 def _print_table(result: SwapResult) -> None:

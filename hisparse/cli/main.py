@@ -7,6 +7,7 @@ import torch
 import typer
 
 from hisparse.cli.bench import swap
+from hisparse.cli.bench_decode import decode
 from hisparse.cli.demo import demo
 from hisparse.cli.generate import generate
 from hisparse.cli.output import print_error
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in (demo, generate, plan, random_checkpoint, replay):
         app.command()(command)
     benchmarks = typer.Typer(help="Measure speed.")
-    for benchmark in (swap, transfer):
+    for benchmark in (swap, decode, transfer):
         benchmarks.command()(benchmark)
     app.add_typer(benchmarks, name="bench")
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]

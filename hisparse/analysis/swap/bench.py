@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from msgspec import Struct
 
+from hisparse.analysis.selections import Shape, at_rate
 from hisparse.analysis.swap.contenders import Contender, Ours, SGLang, TorchGather, load_peer
 from hisparse.analysis.swap.workload import Workload
 from hisparse.analysis.timing import Timing, timer
@@ -101,7 +102,9 @@ def measure(
     contenders: dict[str, Contender] = {"ours": Ours(workload, batch), "torch": TorchGather(workload, batch)}
     if peer:
         contenders["sglang"] = SGLang(workload, batch, peer)
-    steps = workload.selections(batch, misses, seed)
+    steps = at_rate(
+        misses, Shape(len(workload.layers), batch, layout.top_k, workload.rows, cache.device), seed
+    )
     selected, new = next(steps)
     runs: dict[str, Callable[[], float]] = {
         name: timer(partial(contender.run, selected, new), cache.device)

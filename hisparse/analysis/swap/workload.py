@@ -1,6 +1,5 @@
-"""A fully spilled cache over random bytes, and selections that miss at a chosen rate."""
+"""A fully spilled cache over random bytes."""
 
-from collections.abc import Iterator
 from types import SimpleNamespace
 
 import numpy as np
@@ -44,20 +43,3 @@ class Workload:
     def host_rows(self) -> Tensor:
         """The host pool as the device can index it: int64 [groups, slots, a group's rows]."""
         return self.memory.view(torch.int64).view(len(self.layers), self.host.pages * 64, -1)
-
-    def selections(self, batch: int, misses: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each step's rows [groups, batch, k], ascending, and those of them that are new.
-
-        A step drops its oldest `misses` rows for ones not seen in a long time, so every policy misses alike.
-        """
-        device, k = self.cache.device, self.cache.layout.top_k
-        generator = torch.Generator(device).manual_seed(seed)
-        order = (
-            torch.rand((len(self.layers), batch, self.rows), generator=generator, device=device)
-            .argsort()
-            .int()
-        )
-        window = torch.arange(k, device=device)
-        while True:
-            window = (window + misses) % self.rows
-            yield order[..., window].sort().values, order[..., window[-misses:]].sort().values

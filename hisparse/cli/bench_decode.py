@@ -1,0 +1,113 @@
+"""`hisparse bench decode`."""
+
+from typing import Annotated
+
+import typer
+from msgspec import structs
+
+from hisparse.analysis.decode.bench import DecodeBench
+from hisparse.analysis.decode.result import DecodeResult, DecodeSettings
+from hisparse.cli import options
+from hisparse.cli.output import print_json, print_report, track
+from hisparse.cli.plots import PlotFile, check_plot, writing
+from hisparse.units import format_bytes, format_tokens
+
+
+def decode(
+    model: Annotated[str, typer.Argument(help=options.MODEL_HELP)] = "deepseek-v4-flash",
+    context: Annotated[
+        list[int] | None,
+        typer.Option(
+            parser=options.parse_tokens,
+            metavar="TOKENS",
+            help="May be repeated. The middle one gets every measurement.",
+            show_default="32K 128K 512K",
+        ),
+    ] = None,
+    trace: Annotated[
+        list[str] | None, typer.Option(help="Recorded selections. May be repeated.", show_default="sample")
+    ] = None,
+    gpu_bytes: options.GpuBytes = None,
+    host_bytes: options.HostBytes = None,
+    experts: Annotated[int, typer.Option(min=1, help="The routed experts that this rank holds.")] = 32,
+    first_token: Annotated[bool, typer.Option(help="Also time the prefill of a whole context.")] = True,
+    policy: options.Eviction = "decayed",
+    plot: PlotFile = None,
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """Time the whole model with random weights, resident and offloaded, within 24 GiB of GPU cache."""
+    check_plot(plot)
+    settings = DecodeSettings(
+        model=model, experts=experts, first_token=first_token, policy=policy, device=device
+    )
+    given = {
+        "contexts": tuple(sorted(set(context or ()))),
+        "traces": tuple(trace or ()),
+        "gpu_bytes": gpu_bytes,
+        "host_bytes": host_bytes,
+    }
+    result = DecodeBench(structs.replace(settings, **{k: v for k, v in given.items() if v}), track).run()
+    if json:
+        print_json(result)
+    else:
+        _print_throughput(result)
+        _print_floor(result)
+    if plot:
+        from hisparse.analysis.decode.plot import plot_decode
+
+        with writing(plot):
+            plot_decode(result, plot)
+
+
+def _print_throughput(result: DecodeResult) -> None:
+    rows = [
+        (
+            format_tokens(point.context),
+            "resident" if point.offload == "never" else "offloaded" if point.fetching else "no fetch",
+            point.selections,
+            f"{point.batch}",
+            f"{point.miss_rate:.1%}",
+            f"{point.step.median / 1000:.2f}±{(point.step.high - point.step.low) / 2000:.2f}",
+            f"{point.tokens_per_second:,.0f}",
+        )
+        for point in result.points
+    ]
+    notes = ["Times are medians, with half the distance between the quartiles."]
+    for item in result.comparisons:
+        notes.append(
+            f"{format_tokens(item.context)}: {item.speedup:.2f}x the resident tokens per second, and "
+            f"{item.share_of_no_fetch:.1%} of those with no fetch. The {item.limited_by} pool sets the batch."
+        )
+    for batch, ratio in result.auto_over_never.items():
+        notes.append(f'All resident at batch {batch}, "auto" takes {ratio:.3f}x the time of "never".')
+    if seconds := result.first_token_seconds:
+        notes.append(f"First token: {seconds['never']:.2f} s resident, {seconds['always']:.2f} s offloaded.")
+    notes += [
+        f"Scheduling {result.scheduler_requests} requests: {result.scheduler_step.median:.0f} us a step.",
+        f"Pinning {format_bytes(result.pinned_bytes)} took {result.pinning_seconds:.1f} s.",
+    ]
+    title = f"Decode on {result.device} within {format_bytes(result.settings.gpu_bytes)}, random weights"
+    print_report(
+        title, ("Context", "Cache", "Selections", "Batch", "Misses", "ms/token", "Tokens/s"), rows, notes
+    )
+
+
+def _print_floor(result: DecodeResult) -> None:
+    rows = [
+        (
+            part.name,
+            f"{part.microseconds / 1000:.2f}",
+            f"{part.floor_microseconds / 1000:.2f}",
+            f"{part.microseconds / part.floor_microseconds:.2f}",
+        )
+        for part in result.resident_step
+    ]
+    ceilings = result.ceilings
+    notes = [
+        f"Floors are for {ceilings.bytes_per_second / 1e12:.2f} TB/s and "
+        f"{ceilings.operations_per_second / 1e12:.1f} TFLOP/s, as measured here.",
+        "The first four parts are timed alone; the rest is what they leave of the step.",
+    ]
+    title = f"The largest resident step at {format_tokens(result.settings.main_context)} tokens"
+    print_report(title, ("Part", "ms", "Floor", "Ratio"), rows, notes)
