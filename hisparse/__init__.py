@@ -19,10 +19,13 @@ from hisparse.errors import (
     HisparseError,
     LayoutError,
     RequestError,
+    TransferError,
 )
 from hisparse.kernels.store import RowStore
 from hisparse.layout.builder import load_layout
 from hisparse.layout.layout import Layout
+from hisparse.transport.settings import TransferSettings
+from hisparse.transport.wire import Ticket
 
 __all__ = [
     "CacheSettings",
@@ -43,6 +46,9 @@ __all__ = [
     "Selection",
     "Snapshot",
     "Step",
+    "Ticket",
+    "TransferError",
+    "TransferSettings",
     "is_decode_batch",
     "load_layout",
 ]

@@ -48,7 +48,7 @@ def finish(engine):
 
 
 def assert_nothing_leaked(engine):
-    while engine._scheduler._reuse.index.evict():
+    while engine._scheduler.reuse.index.evict():
         pass
     assert [pool.used for pool in engine.cache.stats().pools.values()] == [0, 0, 0]
 
@@ -102,7 +102,7 @@ def test_a_conversation_resumes_from_the_last_page_of_the_reply(make_engine, ref
     (first,) = engine.generate([prompt], tokens(270))
     prompt += [*first.token_ids, 9, 9]
     (second,) = engine.generate([prompt], tokens(5))
-    assert second.cached_tokens == 512 and len(engine._scheduler._reuse.index._snapshots) == 1
+    assert second.cached_tokens == 512 and len(engine._scheduler.reuse.index._snapshots) == 1
     oracle.assert_greedy(reference, prompt, second.token_ids)
 
 

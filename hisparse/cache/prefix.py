@@ -41,6 +41,11 @@ class PrefixIndex:
     def __contains__(self, last_hash: bytes) -> bool:
         return last_hash in self._snapshots
 
+    @property
+    def unused_pages(self) -> int:
+        """The host pages that nothing else holds."""
+        return int(((self._references == self._host.references) & (self._references > 0)).sum())
+
     def add(self, hashes: list[bytes], snapshot: Snapshot) -> None:
         key = hashes[-1] + (b"+" if snapshot.tokens % self._cache.layout.page_tokens else b"")
         self.remove(key)

@@ -8,45 +8,38 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
-from hisparse.cache.settings import MAX_TOKENS, Offload
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.engine.engine import Engine, check_context
 from hisparse.engine.prompts import read_prompts
 from hisparse.engine.sequence import Completion, Sampling
-from hisparse.engine.settings import DType, EngineSettings
+from hisparse.engine.settings import EngineSettings
 from hisparse.engine.source import ModelSource
 from hisparse.errors import HisparseError, RequestError
 from hisparse.layout.builder import build_layout
-from hisparse.models.deepseek_v4.moe_backends import BackendName
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="A DeepSeek-V4 folder or hub name.")],
+    model: options.Checkpoint,
     prompts: Annotated[
         Path | None, typer.Option(help='A file of lines {"prompt": text or token ids}.')
     ] = None,
     prompt: Annotated[str | None, typer.Option(help="One prompt, as text.")] = None,
-    max_tokens: Annotated[
-        int, typer.Option(min=1, max=MAX_TOKENS, help="The most new tokens for a prompt.")
-    ] = 16,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Draw from the likeliest tokens that sum to this.")] = 1,
+    max_tokens: options.MaxTokens = 16,
+    temperature: options.Temperature = 0,
+    top_p: options.TopP = 1,
     seed: Annotated[int | None, typer.Option(help="Makes draws repeatable; prompt i gets seed + i.")] = None,
-    ignore_eos: Annotated[
-        bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")
-    ] = False,
-    offload: Annotated[Offload, typer.Option(help="When pages leave the GPU.")] = "auto",
+    ignore_eos: options.IgnoreEos = False,
+    offload: options.OffloadMode = "auto",
+    spill_transport: options.Spill = "local",
     hot_rows: options.HotRows = None,
     policy: options.Eviction = "decayed",
     gpu_bytes: options.GpuBytes = None,
     host_bytes: options.HostBytes = None,
-    max_requests: Annotated[int, typer.Option(min=1, help="The most prompts that run at once.")] = 64,
-    dtype: Annotated[
-        DType | None, typer.Option(help="Of weights and activations.", show_default="by device")
-    ] = None,
+    max_requests: options.MaxRequests = 64,
+    dtype: options.Precision = None,
     kv_format: options.Format = "fp8",
-    moe_backend: Annotated[BackendName, typer.Option(help="How routed experts run.")] = "auto",
+    moe_backend: options.MoeBackend = "auto",
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -67,6 +60,7 @@ def generate(
             check_context(len(encoded[place]), sampling, limit)
     settings = EngineSettings(
         offload=offload,
+        spill_transport=spill_transport,
         hot_rows=hot_rows,
         policy=policy,
         gpu_bytes=gpu_bytes,

@@ -14,13 +14,14 @@ from hisparse.cli.output import print_error
 from hisparse.cli.plan import plan
 from hisparse.cli.random_checkpoint import random_checkpoint
 from hisparse.cli.replay import replay
+from hisparse.cli.serve import serve
 from hisparse.cli.transfer import transfer
 from hisparse.errors import HisparseError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     app = typer.Typer(help="Hierarchical sparse KV offload.", add_completion=False)
-    for command in (demo, generate, plan, random_checkpoint, replay):
+    for command in (demo, generate, plan, random_checkpoint, replay, serve):
         app.command()(command)
     benchmarks = typer.Typer(help="Measure speed.")
     for benchmark in (swap, decode, transfer):

@@ -3,27 +3,39 @@
 import itertools
 import os
 import random
+import time
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from hisparse.cache.manager import KVManager
 from hisparse.cache.memory import upload
+from hisparse.engine.exports import Exports
 from hisparse.engine.graphs import GraphRunner
+from hisparse.engine.identity import model_identity
+from hisparse.engine.imports import Imports
 from hisparse.engine.prompts import Prompt
 from hisparse.engine.sampling import sample
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Completion, FinishReason, Sampling, Sequence
 from hisparse.engine.settings import EngineSettings, fit_to_machine
 from hisparse.engine.source import ModelSource
+from hisparse.engine.status import EngineStatus
 from hisparse.errors import RequestError, check_range
 from hisparse.kernels.backend import choose_device
 from hisparse.layout.builder import build_layout
 from hisparse.progress import Track, silent
+from hisparse.transport.exporter import Exporter
+from hisparse.transport.importer import Importer
+from hisparse.transport.stats import TransferStats
+from hisparse.transport.wire import Ticket
 from hisparse.units import next_power_of_two, round_up
+
+_IDLE_SECONDS = 0.001  # That a step sleeps when all its requests wait for transfers.
 
 
 class Engine:
@@ -35,7 +47,7 @@ class Engine:
         settings: EngineSettings | None = None,
         track: Track = silent,
     ) -> None:
-        settings = settings or EngineSettings()
+        settings = self.settings = settings or EngineSettings()
         device = choose_device(settings.device)
         source = model if isinstance(model, ModelSource) else ModelSource.open(model)
         layout = build_layout(source.config, settings.kv_format)
@@ -51,29 +63,60 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._ids = itertools.count()
         self.computed_tokens = 0  # Run through the model so far.
+        identity, transfer = cache(partial(model_identity, source, layout, dtype)), settings.transfer
+        self._exports = Exports(
+            self.cache, self._scheduler.reuse, lambda: Exporter(transfer, identity(), device)
+        )
+        self._imports = Imports(
+            self.cache, self._scheduler, self.vocabulary.size, lambda: Importer(transfer, identity(), device)
+        )
+        if settings.role != "both":
+            (self._exports if settings.role == "prefill" else self._imports).open()
 
     @property
     def unfinished(self) -> int:
         return len(self._sequences)
 
-    def submit(self, prompt: Prompt, sampling: Sampling | None = None, priority: int = 0) -> Completion:
+    def submit(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        priority: int = 0,
+        *,
+        export: bool = False,
+        ticket: Ticket | None = None,
+    ) -> Completion:
         """Queues a request, and returns the result that later steps fill in.
 
         A higher `priority` runs first and may preempt. A request that could never fit is refused here.
+        With `export` it ends after one token, and its result has a ticket. Another engine that is
+        given the same request and that `ticket` takes the cache from this one, and continues.
         """
         sampling, tokens = sampling or Sampling(), self.vocabulary.encode(prompt)
         if not isinstance(sampling, Sampling):
             raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         check_range("priority", priority, -(1 << 63), (1 << 63) - 1, RequestError)
+        self._check_role(export, ticket)
+        sampling = structs.replace(sampling, max_tokens=1) if export else sampling
         check_context(len(tokens), sampling, self.cache.settings.max_tokens)
         result = Completion(id=next(self._ids), prompt_tokens=len(tokens))
         seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
-        sequence = Sequence(result, tokens, sampling, priority, random.Random(seed))
+        sequence = Sequence(result, tokens, sampling, priority, random.Random(seed), export=export)
         if (refusal := self.cache.refusal(sequence.cache_tokens)) and refusal.permanent:
             raise refusal
+        if export:
+            self._exports.open()
+        if ticket:
+            self._imports.add(sequence, ticket)
+        else:
+            self._scheduler.add(sequence)
         self._sequences[result.id] = sequence
-        self._scheduler.add(sequence)
         return result
+
+    def decline(self, ticket: Ticket) -> None:
+        """Tells a ticket's exporter that its request will not be submitted here."""
+        if importer := self._imports.importer:
+            importer.decline(ticket)
 
     def abort(self, request_id: int) -> None:
         """Frees a request, wherever it is. Aborting one that has finished does nothing."""
@@ -83,9 +126,19 @@ class Engine:
     def step(self) -> list[Completion]:
         """Runs one forward pass, and returns the results that gained a token or ended.
 
-        If it raises, the requests that were in the pass go back to the queue, and recompute.
+        If it raises, the requests that were in the pass go back to the queue, and recompute. An engine that
+        exports must go on stepping while idle, since steps free what has been read or has expired.
         """
-        batch = self._scheduler.schedule()
+        self._exports.collect()
+        imported = []
+        for sequence, token in self._imports.advance():
+            if sequence.sampling.temperature:
+                sequence.random.random()  # The exporter made this draw.
+            self._extend(sequence, token)
+            imported.append(sequence)
+        batch = self._scheduler.schedule(self._exports.hold_memory or self._imports.hold_memory)
+        if self._sequences and not batch:
+            time.sleep(_IDLE_SECONDS)
         try:
             sampled = self._run(batch) if batch else {}
             for sequence, token in sampled.items():
@@ -96,7 +149,7 @@ class Engine:
                 if sequence.id in self._sequences:
                     self._scheduler.requeue(sequence)
             raise
-        return [sequence.result for sequence in sampled]
+        return [sequence.result for sequence in dict.fromkeys([*imported, *sampled])]
 
     def generate(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Completion]:
         """Runs prompts to their ends, and returns the results in the same order."""
@@ -113,7 +166,29 @@ class Engine:
                 self.abort(result.id)
         return results
 
+    def status(self) -> EngineStatus:
+        """Queues, pools and transfers. It waits for the device."""
+        exporter, importer, write_back = (
+            self._exports.exporter,
+            self._imports.importer,
+            self.cache.pools.write_back,
+        )
+        return EngineStatus(
+            role=self.settings.role,
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting),
+            importing=len(self._imports),
+            computed_tokens=self.computed_tokens,
+            pools=self.cache.stats().pools,
+            prefix_bytes=self._scheduler.reuse.index.unused_pages * self.cache.layout.host_page_bytes,
+            nixl_spill_bytes=write_back.moved_bytes if write_back else 0,
+            exports=exporter.stats() if exporter else TransferStats(),
+            imports=importer.stats() if importer else TransferStats(),
+        )
+
     def close(self) -> None:
+        self._exports.close()
+        self._imports.close()
         self.cache.close()
 
     def __enter__(self) -> Self:
@@ -121,6 +196,18 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _check_role(self, export: bool, ticket: Ticket | None) -> None:
+        if ticket is not None and not isinstance(ticket, Ticket):
+            raise RequestError(f"ticket must be a Ticket, not {type(ticket).__name__}")
+        if export and ticket:
+            raise RequestError("a request cannot be both imported and exported")
+        if (role := self.settings.role) == ("decode" if export else "prefill" if ticket else None):
+            raise RequestError(
+                f"a worker in the {role} role does not {'export' if export else 'import'} requests"
+            )
+        if ticket:
+            self.settings.transfer.check_peer(ticket.host)
 
     def _run(self, batch: dict[Sequence, int]) -> dict[Sequence, int]:
         """The next token of each sequence that has now seen all its tokens."""
@@ -147,6 +234,8 @@ class Engine:
         result, sampling = sequence.result, sequence.sampling
         if token < 0:
             return self._finish(sequence, "error")
+        if sequence.export:
+            self._exports.offer(sequence, token)
         sequence.tokens.append(token)
         result.token_ids.append(token)
         if token in self.vocabulary.end_ids and not sampling.ignore_eos:
@@ -155,7 +244,8 @@ class Engine:
             self._finish(sequence, "length")
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
-        self._scheduler.remove(self._sequences.pop(sequence.id))
+        if not self._imports.remove(self._sequences.pop(sequence.id)):
+            self._scheduler.remove(sequence)
         sequence.result.finish_reason = reason
         sequence.result.text = self.vocabulary.decode(sequence.result.token_ids)
 

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from tokenizers.decoders import DecodeStream
 
 from hisparse.checkpoint.tokenizer import TOKENIZER, load_tokenizer
 from hisparse.engine.sequence import Sampling
@@ -31,6 +32,7 @@ class Vocabulary:
     def __init__(self, config: ModelConfig, folder: Path) -> None:
         self.size = BodyConfig.of(config).vocab_size
         self._tokenizer = load_tokenizer(folder)
+        self.has_text = self._tokenizer is not None
         ends = config.parse(_Endings).eos_token_id
         if os.path.lexists(path := folder / "generation_config.json"):
             values = {key: value for key, value in read_json_object(path).items() if value is not None}
@@ -63,6 +65,11 @@ class Vocabulary:
         """None if the model has no tokenizer."""
         return self._tokenizer.decode(token_ids) if self._tokenizer else None
 
+    def stream(self) -> Callable[[int], str]:
+        """A function from each token of a reply to the text that it completes, which may be none."""
+        tokenizer, state = self._tokenizer, DecodeStream(skip_special_tokens=True)
+        return lambda token: (tokenizer and state.step(tokenizer, token)) or ""
+
     def _tokenize(self, text: str) -> list[int]:
         if self._tokenizer is None:
             raise RequestError(f"the model has no {TOKENIZER}, so a prompt must be token ids")
@@ -70,7 +77,9 @@ class Vocabulary:
             raise RequestError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters")
         try:
             text.encode()
-            return self._tokenizer.encode(text).ids
+            return self._tokenizer.encode_batch_fast([text])[
+                0
+            ].ids  # Unlike encode, it lets other threads run.
         except Exception as error:  # A lone surrogate, or whatever the tokenizer raises.
             raise RequestError(f"the prompt cannot be tokenized: {first_line(error)}") from error
 

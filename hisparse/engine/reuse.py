@@ -4,6 +4,7 @@ A snapshot's windows outweigh a page several times, so one is kept only at inter
 page of a prompt and of a reply, and where two prompts are seen to part.
 """
 
+import dataclasses
 from collections.abc import Iterable
 
 from hisparse.cache.manager import KVManager
@@ -65,6 +66,18 @@ class PrefixReuse:
                 self._latest_of_reply[sequence.id] = hashes[-1]
         elif lasting:
             self._keep(hashes[-1])
+
+    def lender(self, sequence: Sequence) -> tuple[Snapshot | None, int]:
+        """The stored snapshot that holds most of a prompt that is to be imported, and how many pages."""
+        if self._interval:
+            extend_hashes(sequence.hashes, sequence.tokens, self._page)
+        return self.index.lender(sequence.hashes)
+
+    def remember(self, sequence: Sequence, imported: Snapshot) -> None:
+        """Keeps an imported prompt, so that the next turn of its conversation need not send it again."""
+        if sequence.hashes:
+            self._cache.pools.host.share(imported.pages)
+            self.index.add(list(sequence.hashes), dataclasses.replace(imported))
 
     def forget(self, sequence: Sequence) -> None:
         """A sequence has left the GPU, so its reply's latest snapshot stays."""

@@ -3,6 +3,7 @@
 import bisect
 from operator import attrgetter
 
+from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
 from hisparse.cache.request import Snapshot
 from hisparse.engine.reuse import PrefixReuse
@@ -18,15 +19,22 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self._cache, self._max_batch_tokens = cache, max_batch_tokens
-        self._reuse = PrefixReuse(cache, prefix_interval)
+        self.reuse = PrefixReuse(cache, prefix_interval)
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_ORDER)
 
+    def add_prefilled(self, sequence: Sequence, snapshot: Snapshot) -> None:
+        """Adds a sequence whose whole prompt is in a snapshot, which it now owns."""
+        sequence.suspended = snapshot
+        sequence.computed = sequence.result.cached_tokens = snapshot.tokens
+        self.reuse.remember(sequence, snapshot)
+        self.add(sequence)
+
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self._cache.release(sequence.id)
-        self._reuse.forget(sequence)
+        self.reuse.forget(sequence)
         self._forget_suspension(sequence)
 
     def requeue(self, sequence: Sequence, snapshot: Snapshot | None = None) -> None:
@@ -35,16 +43,16 @@ class Scheduler:
         sequence.suspended = snapshot
         self.add(sequence)
 
-    def schedule(self) -> dict[Sequence, int]:
+    def schedule(self, transfers_hold_memory: bool = False) -> dict[Sequence, int]:
         """The next step: a token of each decoding sequence, and chunks of prompts up to the budget."""
-        while self.waiting and self._advance_queue(self.waiting[0]):
+        while self.waiting and self._advance_queue(self.waiting[0], transfers_hold_memory):
             pass
         batch, budget = {}, self._max_batch_tokens
         for sequence in self.running:
             if sequence.pending == 1:
                 batch[sequence] = 1
             elif budget:
-                batch[sequence] = min(self._reuse.room(sequence), budget)
+                batch[sequence] = min(self.reuse.room(sequence), budget)
                 budget -= batch[sequence]
         return batch
 
@@ -52,27 +60,45 @@ class Scheduler:
         """Call once the step's work has been launched."""
         for sequence, tokens in batch.items():
             sequence.computed += tokens
-            self._reuse.record(sequence)
+            self.reuse.record(sequence)
 
-    def _advance_queue(self, sequence: Sequence) -> bool:
+    def _advance_queue(self, sequence: Sequence, transfers_hold_memory: bool) -> bool:
         """Admits the sequence, or frees something for it. False if it must wait."""
         cache, tokens = self._cache, sequence.cache_tokens
         lower = [other.id for other in self.running if other.priority < sequence.priority]
         if len(self.running) == cache.settings.max_requests and not lower:
             return False
-        start = sequence.suspended or self._reuse.index.find(self._reuse.reusable(sequence))
-        if not sequence.suspended and self._reuse.should_wait(sequence, start, self.running):
+        start = sequence.suspended or self.reuse.index.find(self.reuse.reusable(sequence))
+        if not sequence.suspended and self.reuse.should_wait(sequence, start, self.running):
             return False
-        self._reuse.index.make_room_for(tokens, start)
+        if (
+            sequence.export
+            and not self._room_to_export(sequence, start)
+            and (transfers_hold_memory or self.running)
+        ):
+            return False
+        self.reuse.index.make_room_for(tokens, start)
         if cache.refusal(tokens, start) is None:
             self._admit(sequence, start)
             return True
         if not self.running:
-            self._give_up_a_snapshot()
-            return True
+            # Only snapshots can be in the way. Recomputing is better than hanging, but transfers end.
+            return self.reuse.index.evict() or (not transfers_hold_memory and self._give_up_a_suspension())
         if lower and cache.refusal(tokens, start, without=lower) is None:
             return self._suspend(self.running[-1])
         return False
+
+    def _room_to_export(self, sequence: Sequence, start: Snapshot | None) -> bool:
+        """Whether the host pool can take its snapshot, after those of the exports that already run."""
+        pools, layout = self._cache.pools, self._cache.layout
+        shared = start.tokens // layout.page_tokens if start else 0
+        pages = shipping.blank_pages(pools, sequence.cache_tokens) - shared
+        for other in self.running:
+            if other.export:
+                pages += shipping.blank_pages(pools, other.cache_tokens)
+                own = layout.pages(other.cache_tokens)
+                pages -= own * pools.geometry.worth_offloading(own)
+        return self.reuse.index.make_room(pages, keep=start)
 
     def _admit(self, sequence: Sequence, start: Snapshot | None) -> None:
         self._cache.admit(sequence.id, sequence.cache_tokens, start)
@@ -80,23 +106,22 @@ class Scheduler:
         if first_time:
             sequence.result.cached_tokens = sequence.computed
         self._forget_suspension(sequence)
-        self._reuse.mark(sequence)
+        self.reuse.mark(sequence)
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=_ORDER)
 
     def _suspend(self, sequence: Sequence) -> bool:
         """Moves a running sequence to host memory, if that has room."""
-        snapshot = self._reuse.save(sequence) if sequence.computed else None
+        snapshot = self.reuse.save(sequence) if sequence.computed else None
         if sequence.computed and not snapshot:
             return False
         sequence.result.preemptions += bool(snapshot)
         self.requeue(sequence, snapshot)
         return True
 
-    def _give_up_a_snapshot(self) -> None:
-        """With nothing running, only snapshots can be in the way. Recomputing is better than hanging."""
-        if not self._reuse.index.evict():
-            self._forget_suspension(next(s for s in reversed(self.waiting) if s.suspended))
+    def _give_up_a_suspension(self) -> bool:
+        self._forget_suspension(next(s for s in reversed(self.waiting) if s.suspended))
+        return True
 
     def _forget_suspension(self, sequence: Sequence) -> None:
         if sequence.suspended:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from hisparse.cache.request import Snapshot
 from hisparse.cache.settings import MAX_TOKENS
 from hisparse.errors import RequestError, check_range
+from hisparse.transport.wire import Ticket
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -44,6 +45,8 @@ class Completion(Struct, kw_only=True):
     text: str | None = None  # Set at the end, if the model has a tokenizer.
     finish_reason: FinishReason | None = None
     preemptions: int = 0
+    ticket: Ticket | None = None  # With which another engine can import an exported request.
+    transfer_error: str | None = None  # Why it was not exported, or was computed here and not imported.
 
 
 @dataclass(eq=False)
@@ -57,6 +60,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     marks: set[int] = field(default_factory=set)  # Lengths at which to keep a snapshot.
     suspended: Snapshot | None = None
+    export: bool = False
 
     @property
     def id(self) -> int:

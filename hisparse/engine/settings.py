@@ -7,15 +7,17 @@ from msgspec import Struct, structs
 
 from hisparse.cache.geometry import Geometry
 from hisparse.cache.memory import available_bytes, available_host_bytes
-from hisparse.cache.settings import MAX_TOKENS, CacheSettings, Offload, Policy
+from hisparse.cache.settings import MAX_TOKENS, CacheSettings, Offload, Policy, SpillTransport
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import ConfigError, check_range
 from hisparse.layout.builder import KVFormat
 from hisparse.layout.layout import Layout
 from hisparse.models.deepseek_v4.moe_backends import BackendName
+from hisparse.transport.settings import TransferSettings
 from hisparse.units import GIB
 
 DType = Literal["float32", "bfloat16"]
+Role = Literal["both", "prefill", "decode"]
 DEFAULT_CONTEXT = 1 << 17
 _ACTIVATION_BYTES = 6 * GIB  # Left free on a GPU for a prefill step, or half of what is free if that is less.
 _USUAL_HOST_BYTES = 32 * GIB
@@ -30,6 +32,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     prefix_interval: tokens between the points of a long text from which others can resume; 0 turns
         prefix reuse off.
     dtype: of weights and activations. Default: bfloat16 on a GPU, float32 on the CPU.
+    role: "prefill" exports requests and "decode" imports them. "both" starts either when first asked.
     """
 
     offload: Offload = "auto"
@@ -46,10 +49,15 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     moe_backend: BackendName = "auto"
     cuda_graphs: bool = True
     device: str | None = None
+    spill_transport: SpillTransport = "local"
+    role: Role = "both"
+    transfer: TransferSettings = TransferSettings()
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, *get_args(DType)):
             raise ConfigError(f"dtype must be one of {', '.join(get_args(DType))}, not {self.dtype!r}")
+        if self.role not in get_args(Role):
+            raise ConfigError(f"role must be one of {', '.join(get_args(Role))}, not {self.role!r}")
         check_range("max_batch_tokens", self.max_batch_tokens, 1, 1 << 16)
         check_range("prefix_interval", self.prefix_interval, 0, MAX_TOKENS)
         if self.max_context is not None:
@@ -67,6 +75,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             host_bytes=self.host_bytes,
             hot_rows=self.hot_rows,
             policy=self.policy,
+            spill_transport=self.spill_transport,
         )
         Geometry.of(layout, settings)
         return settings

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 import torch
 
-from hisparse.errors import LayoutError, RequestError, TransferError, first_line
+from hisparse.errors import LayoutError, TransferError, first_line
 from hisparse.transport import wire
 from hisparse.transport.agent import Agent, Region
 from hisparse.transport.deadline import Deadline
@@ -69,9 +69,7 @@ class Importer:
 
     def check(self, ticket: wire.Ticket) -> None:
         """Tickets come from clients. Raises RequestError unless this one names an allowed peer."""
-        if not self._settings.allows(ticket.host):
-            allowed = ", ".join(self._settings.allowed_peers)
-            raise RequestError(f"{ticket.host!r:.100} is not among the allowed peers: {allowed}")
+        self._settings.check_peer(ticket.host)
 
     def pull(
         self, ticket: wire.Ticket, targets: Sequence[Extents], label: bytes = b"", skip: Sequence[int] = ()

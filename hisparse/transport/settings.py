@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from hisparse.errors import ConfigError, check_range
+from hisparse.errors import ConfigError, RequestError, check_range
 from hisparse.units import GIB, MIB
 
 Path = Literal["staged", "direct"]
@@ -68,6 +68,12 @@ class TransferSettings(Struct, frozen=True, kw_only=True):
     @property
     def on_loopback(self) -> bool:
         return all(map(is_loopback, (self.host, *self.allowed_peers)))
+
+    def check_peer(self, host: str) -> None:
+        if not self.allows(host):
+            raise RequestError(
+                f"{host!r:.100} is not among the allowed peers: {', '.join(self.allowed_peers)}"
+            )
 
     def allows(self, host: str) -> bool:
         """A name must be listed itself: it is never looked up to see whether its address is."""

@@ -1,0 +1,126 @@
+"""`hisparse serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hisparse.cli import options
+from hisparse.cli.output import printable, track
+from hisparse.engine.engine import Engine
+from hisparse.engine.sequence import Sampling
+from hisparse.engine.settings import EngineSettings, Role
+from hisparse.server.settings import ServerSettings
+from hisparse.transport.settings import LOOPBACK, ImportPath, TransferSettings
+from hisparse.units import MIB
+
+
+def _http(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="HTTP", **more)
+
+
+def _transfer(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Prefill and decode", **more)
+
+
+def serve(
+    model: options.Checkpoint,
+    host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _http("0 is any free port.")] = 8000,
+    api_key: Annotated[str | None, _http("That clients must send.", envvar="HISPARSE_API_KEY")] = None,
+    served_model_name: Annotated[
+        str | None, _http("The model's name in the API.", show_default="MODEL")
+    ] = None,
+    max_body_mib: Annotated[int, _http("The largest request body.", min=1, max=1024)] = 16,
+    max_queue: Annotated[int, _http("The most unfinished completions.")] = 1024,
+    drain_seconds: Annotated[int, _http("How long requests may go on after SIGTERM.")] = 30,
+    role: Annotated[Role, _transfer("Whether it exports prompts, imports them, or either.")] = "both",
+    side_channel_host: Annotated[str, _transfer("At which decoders reach this worker.")] = "127.0.0.1",
+    side_channel_port: Annotated[int, _transfer("0 is any free port.")] = 0,
+    allow_peer: Annotated[
+        list[str] | None,
+        _transfer("An address, network or name to import from; may be repeated.", show_default="loopback"),
+    ] = None,
+    peer_secret: Annotated[str, _transfer("Shared by all workers.", envvar="HISPARSE_PEER_SECRET")] = "",
+    import_path: Annotated[ImportPath, _transfer("READ through GPU slots, or into host memory.")] = "auto",
+    checksums: Annotated[bool, _transfer("Check every chunk.")] = True,
+    staging_slots: Annotated[int, _transfer("Slots in the staging ring.")] = 4,
+    chunk_mib: Annotated[int, _transfer("The size of a slot.", min=1, max=1024)] = 32,
+    transfer_seconds: Annotated[float, _transfer("The longest that an import may take.")] = 20,
+    lease_seconds: Annotated[float, _transfer("How long an export waits for its decoder.")] = 120,
+    max_context: Annotated[
+        int | None,
+        typer.Option(
+            parser=options.parse_tokens,
+            metavar="TOKENS",
+            help="The most tokens of a prompt and its reply.",
+            show_default="the model's, up to 128K",
+        ),
+    ] = None,
+    max_tokens: options.MaxTokens = 16,
+    temperature: options.Temperature = 0,
+    top_p: options.TopP = 1,
+    seed: Annotated[int | None, typer.Option(help="Makes draws repeatable.")] = None,
+    ignore_eos: options.IgnoreEos = False,
+    offload: options.OffloadMode = "auto",
+    spill_transport: options.Spill = "local",
+    hot_rows: options.HotRows = None,
+    policy: options.Eviction = "decayed",
+    gpu_bytes: options.GpuBytes = None,
+    host_bytes: options.HostBytes = None,
+    max_requests: options.MaxRequests = 64,
+    dtype: options.Precision = None,
+    kv_format: options.Format = "fp8",
+    moe_backend: options.MoeBackend = "auto",
+    device: options.Device = None,
+) -> None:
+    """Serve a DeepSeek-V4 checkpoint over OpenAI's completions API. Sampling flags set its defaults."""
+    from hisparse.server.run import check_port, run_server  # Other commands need no HTTP library.
+
+    names = (served_model_name,) if served_model_name else (model, Path(model).name)
+    server = ServerSettings(
+        model_names=tuple(map(printable, names)),
+        host=host,
+        port=port,
+        api_key=api_key,
+        max_body_bytes=max_body_mib * MIB,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+        sampling=Sampling(
+            max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, ignore_eos=ignore_eos
+        ),
+    )
+    transfer = TransferSettings(
+        host=side_channel_host,
+        port=side_channel_port,
+        allowed_peers=tuple(allow_peer or LOOPBACK),
+        secret=peer_secret,
+        path=import_path,
+        checksums=checksums,
+        slots=staging_slots,
+        chunk_bytes=chunk_mib * MIB,
+        timeout_seconds=transfer_seconds,
+        lease_seconds=lease_seconds,
+    )
+    settings = EngineSettings(
+        role=role,
+        transfer=transfer,
+        max_context=max_context,
+        offload=offload,
+        spill_transport=spill_transport,
+        hot_rows=hot_rows,
+        policy=policy,
+        gpu_bytes=gpu_bytes,
+        host_bytes=host_bytes,
+        max_requests=max_requests,
+        dtype=dtype,
+        kv_format=kv_format,
+        moe_backend=moe_backend,
+        device=device,
+    )
+    check_port(server)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("hisparse").setLevel(logging.INFO)
+    with Engine(model, settings, track) as engine:
+        run_server(engine, server)

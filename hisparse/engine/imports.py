@@ -1,0 +1,126 @@
+"""The decode side of a hand-over: a sequence's prompt arrives as a snapshot while others decode.
+
+It then joins the scheduler as a preempted sequence would. If anything fails, it joins as a new one.
+"""
+
+import bisect
+import logging
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from hisparse.cache import shipping
+from hisparse.cache.manager import KVManager
+from hisparse.cache.request import Snapshot
+from hisparse.engine.identity import request_label
+from hisparse.engine.scheduler import Scheduler
+from hisparse.engine.sequence import Sequence
+from hisparse.transport.importer import Importer, Pull
+from hisparse.transport.wire import Ticket
+
+MAX_PULLS = 64
+_log = logging.getLogger(__name__)
+
+
+class _Arriving(NamedTuple):
+    pull: Pull
+    snapshot: Snapshot
+
+
+class Imports:
+    """The importer is made by the first call of `open`."""
+
+    def __init__(
+        self,
+        cache: KVManager,
+        scheduler: Scheduler,
+        vocabulary_size: int,
+        make_importer: Callable[[], Importer],
+    ) -> None:
+        self._cache, self._scheduler, self._make_importer = cache, scheduler, make_importer
+        self._vocabulary_size = vocabulary_size
+        self.importer: Importer | None = None
+        self._queued: list[tuple[Sequence, Ticket]] = []  # For host memory, in the scheduler's order.
+        self._arriving: dict[Sequence, _Arriving] = {}
+        self._abandoned: list[_Arriving] = []  # Their pages may still be written.
+
+    def __len__(self) -> int:
+        return len(self._queued) + len(self._arriving)
+
+    @property
+    def hold_memory(self) -> bool:
+        return bool(self._arriving or self._abandoned)
+
+    def open(self) -> Importer:
+        self.importer = self.importer or self._make_importer()
+        return self.importer
+
+    def add(self, sequence: Sequence, ticket: Ticket) -> None:
+        self.open()
+        bisect.insort(self._queued, (sequence, ticket), key=lambda entry: entry[0].order)
+
+    def remove(self, sequence: Sequence) -> bool:
+        """Abandons the sequence's import. False if it has none."""
+        if arriving := self._arriving.pop(sequence, None):
+            arriving.pull.cancel()
+            self._abandoned.append(arriving)
+            return True
+        for entry in self._queued:
+            if entry[0] is sequence:
+                self._queued.remove(entry)
+                self.open().decline(entry[1])
+                return True
+        return False
+
+    def advance(self) -> Iterator[tuple[Sequence, int]]:
+        """Passes ended imports to the scheduler. Yields those that succeeded, with their token."""
+        for sequence in [sequence for sequence, (pull, _) in self._arriving.items() if pull.done]:
+            pull, snapshot = arriving = self._arriving.pop(sequence)
+            token = int.from_bytes(pull.note[:4], "little")
+            if pull.error or len(pull.note) != 4 or token >= self._vocabulary_size:
+                self._abandoned.append(arriving)
+                self._recompute(sequence, str(pull.error or "the peer sent no valid first token"))
+            else:
+                self._scheduler.add_prefilled(sequence, snapshot)
+                yield sequence, token
+        for arriving in [arriving for arriving in self._abandoned if arriving.pull.settled]:
+            self._abandoned.remove(arriving)
+            self._cache.drop(arriving.snapshot)
+        while self._queued and len(self._arriving) < MAX_PULLS:
+            sequence, ticket = self._queued[0]
+            if not self._start(sequence, ticket):
+                if self._arriving or self._scheduler.running or self._scheduler.waiting:
+                    break
+                self.open().decline(ticket)
+                self._recompute(sequence, "the host pool has no room for the import")
+            del self._queued[0]
+
+    def close(self) -> None:
+        if self.importer:
+            self.importer.close()
+
+    def _start(self, sequence: Sequence, ticket: Ticket) -> bool:
+        """Starts the pull if the host pool can also take it, and all that are before it, to their ends."""
+        pools, reuse, tokens = self._cache.pools, self._scheduler.reuse, len(sequence.tokens)
+        lender, held_pages = reuse.lender(sequence)
+        earlier = [other for other in self._scheduler.waiting if other.order < sequence.order]
+        growth = [self._growth(other, other.result.prompt_tokens) for other in (sequence, *self._arriving)]
+        growth += [self._growth(other, other.suspended.tokens if other.suspended else 0) for other in earlier]
+        if not reuse.index.make_room(shipping.blank_pages(pools, tokens, held_pages) + sum(growth), lender):
+            return False
+        snapshot, targets, skip = shipping.blank(pools, tokens, lender, held_pages)
+        pull = self.open().pull(ticket, targets, request_label(sequence.tokens, sequence.sampling), skip)
+        self._arriving[sequence] = _Arriving(pull, snapshot)
+        return True
+
+    def _growth(self, sequence: Sequence, saved_tokens: int) -> int:
+        """The host pages that its admission will take, beyond those of its snapshot."""
+        layout = self._cache.layout
+        pages = layout.pages(sequence.cache_tokens)
+        return (pages - saved_tokens // layout.page_tokens) * self._cache.pools.geometry.worth_offloading(
+            pages
+        )
+
+    def _recompute(self, sequence: Sequence, reason: str) -> None:
+        _log.warning("Request %d is computed here, since its import failed: %s", sequence.id, reason)
+        sequence.result.transfer_error = reason
+        self._scheduler.add(sequence)

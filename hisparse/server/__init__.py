@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server round one engine."""

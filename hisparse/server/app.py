@@ -1,0 +1,86 @@
+"""The routes, the API key, and the translation of errors."""
+
+import hmac
+import time
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from hisparse.errors import CapacityError, HisparseError, RequestError
+from hisparse.server.completions import Completions
+from hisparse.server.protocol import ApiError
+from hisparse.server.responses import error_response, json_response
+from hisparse.server.settings import ServerSettings
+from hisparse.server.worker import Worker
+
+OPEN_PATHS = ("/health",)  # Every other path needs the API key, if there is one.
+
+
+def make_app(worker: Worker, settings: ServerSettings) -> Starlette:
+    model = {
+        "id": settings.model_names[0],
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "hisparse",
+        "max_model_len": worker.engine.cache.settings.max_tokens,
+    }
+
+    async def health(request: Request) -> Response:
+        if worker.failure:
+            raise ApiError(503, "the engine has failed")
+        return json_response({"status": "ok"})
+
+    async def models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [model]})
+
+    async def status(request: Request) -> Response:
+        return json_response(await worker.call(worker.engine.status))
+
+    return Starlette(
+        routes=[
+            Route("/health", health),
+            Route("/status", status),
+            Route("/v1/models", models),
+            Route("/v1/completions", Completions(worker, settings), methods=["POST"]),
+        ],
+        middleware=[Middleware(_KeyGuard, settings.api_key)] if settings.api_key else [],
+        # Starlette logs and raises again only what reaches the handler of `Exception`.
+        exception_handlers=dict.fromkeys(
+            (ApiError, HisparseError, HTTPException, ClientDisconnect, Exception), _fail
+        ),
+    )
+
+
+class _KeyGuard:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        known = scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key)
+        if known or scope["path"] in OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        refusal = ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+        await error_response(refusal)(scope, receive, send)
+
+
+async def _fail(request: Request, error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return error_response(error)
+        case HTTPException():
+            message = f"{error.detail}: {request.method} {request.scope['path']!r:.200}"
+            return json_response(ApiError(error.status_code, message).body, error.status_code, error.headers)
+        case RequestError() | CapacityError():
+            return error_response(ApiError(400, str(error)))
+        case ClientDisconnect():
+            return error_response(ApiError(499, "the client has disconnected"))
+        case _:
+            known = isinstance(error, HisparseError)
+            return error_response(ApiError(500, str(error) if known else "the server failed; see its log"))

@@ -1,0 +1,112 @@
+"""`POST /v1/completions`: the limits on a request, and its life from the body to the last byte."""
+
+import asyncio
+from contextlib import ExitStack
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from hisparse.engine.engine import check_context
+from hisparse.errors import RequestError
+from hisparse.server.protocol import ApiError, CompletionRequest
+from hisparse.server.reply import Reply
+from hisparse.server.responses import json_response
+from hisparse.server.settings import ServerSettings
+from hisparse.server.worker import Job, Submission, Worker
+
+BODY_SECONDS = 60
+CHARACTERS_PER_TOKEN = 32  # A text longer than this for each token of the context is refused unread.
+
+
+class Completions:
+    """An ASGI endpoint rather than a function, so that it lasts until a stream has ended."""
+
+    def __init__(self, worker: Worker, settings: ServerSettings) -> None:
+        self._worker, self._settings = worker, settings
+        self._accepted = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as stack:
+            asked = await run_in_threadpool(
+                CompletionRequest.parse, await self._body(Request(scope, receive))
+            )
+            job = await self._submit(asked, stack)
+            stack.callback(asyncio.create_task(self._watch(receive, job)).cancel)
+            reply = Reply(asked, self._settings.model_names[0], self._worker, job)
+            if asked.stream:
+                headers = {"Cache-Control": "no-cache"}
+                await StreamingResponse(reply.events(), 200, headers, "text/event-stream")(
+                    scope, receive, send
+                )
+            else:
+                await json_response(await reply.whole())(scope, receive, send)
+
+    async def _body(self, request: Request) -> bytes:
+        limit, body = self._settings.max_body_bytes, bytearray()
+        too_large = ApiError(413, f"the body is larger than the limit of {limit:,} bytes", "body_too_large")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for piece in request.stream():
+                    body += piece
+                    if len(body) > limit:
+                        raise too_large
+        except TimeoutError as error:
+            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s") from error
+        return bytes(body)
+
+    async def _submit(self, asked: CompletionRequest, stack: ExitStack) -> Job:
+        """Takes places in the queue and in the engine, which the end of `stack` gives back."""
+        settings, choices = self._settings, len(asked.prompts) * asked.n
+        ticket = asked.kv_transfer_params.ticket()
+        try:
+            if asked.model and asked.model not in settings.model_names:
+                message = f"the model {asked.model!r:.200} is not served here; {settings.model_names[0]!r} is"
+                raise ApiError(404, message, "model_not_found", "model")
+            if self._accepted + choices > settings.max_queue:
+                status = 400 if choices > settings.max_queue else 429
+                raise ApiError(
+                    status, f"the queue holds at most {settings.max_queue:,} completions", "queue_full"
+                )
+            self._count(choices)
+            stack.callback(self._count, -choices)
+            job = Job(await run_in_threadpool(self._submissions, asked))
+            stack.callback(self._worker.abort, job)
+            await self._worker.submit(job)
+        except Exception:
+            if ticket:  # Or else the prefill worker would keep the prompt until its lease ran out.
+                self._worker.decline(ticket)
+            raise
+        return job
+
+    def _count(self, change: int) -> None:
+        self._accepted += change
+
+    def _submissions(self, asked: CompletionRequest) -> list[Submission]:
+        engine, params = self._worker.engine, asked.kv_transfer_params
+        context, submissions = engine.cache.settings.max_tokens, list[Submission]()
+        if asked.stops and not engine.vocabulary.has_text:
+            raise ApiError(400, "the model has no tokenizer, so stop strings cannot be found", param="stop")
+        for prompt in asked.prompts:
+            if isinstance(prompt, str) and len(prompt) > (most := CHARACTERS_PER_TOKEN * context):
+                message = f"the prompt is longer than the limit of {most:,} characters"
+                raise ApiError(400, message, "context_length_exceeded", "prompt")
+            tokens = engine.vocabulary.encode(prompt)
+            for sample in range(asked.n):
+                sampling, first = asked.sampling(self._settings.sampling, sample), not submissions
+                try:
+                    check_context(len(tokens), sampling, context)
+                except RequestError as error:
+                    raise ApiError(400, str(error), "context_length_exceeded", "prompt") from error
+                export, ticket = first and params.do_remote_decode, params.ticket() if first else None
+                submissions.append(Submission(tokens, sampling, -asked.priority, export, ticket))
+        return submissions
+
+    async def _watch(self, receive: Receive, job: Job) -> None:
+        """Ends the reply when its client leaves, even if no token is on its way."""
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        job.updates.put_nowait(ApiError(499, "the client has disconnected"))

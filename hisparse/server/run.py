@@ -1,0 +1,56 @@
+"""Serves an engine until SIGTERM or SIGINT, then lets its requests finish."""
+
+import logging
+import signal
+from contextlib import closing
+
+import uvicorn
+
+from hisparse.engine.engine import Engine
+from hisparse.errors import HisparseError
+from hisparse.server.app import make_app
+from hisparse.server.settings import ServerSettings
+from hisparse.server.worker import Worker
+from hisparse.transport.exporter import listen
+from hisparse.transport.settings import is_loopback
+
+# Longer than routers keep an idle connection, or they would send requests into one that is closing.
+_KEEP_ALIVE_SECONDS = 120
+_log = logging.getLogger(__name__)
+
+
+def check_port(settings: ServerSettings) -> None:
+    """Finds a port that is taken before minutes go into loading the weights."""
+    listen(settings.host, settings.port, "the server").close()
+
+
+def run_server(engine: Engine, settings: ServerSettings) -> None:
+    """Call it from the main thread."""
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    with (
+        listen(settings.host, settings.port, "the server") as listener,
+        closing(Worker(engine, stop)) as worker,
+    ):
+        config = uvicorn.Config(
+            make_app(worker, settings),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.drain_seconds,
+        )
+        server = uvicorn.Server(config)
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
+            signal.signal(number, stop)
+        if not settings.api_key and not is_loopback(settings.host):
+            _log.warning("There is no API key, so anyone who can reach %s may use this server", settings.host)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        _log.info("Serving at http://%s:%d, role %s", host, listener.getsockname()[1], engine.settings.role)
+        server.run([listener])
+    if worker.failure:
+        raise HisparseError(worker.failure)

@@ -1,0 +1,162 @@
+"""Runs the engine in a thread of its own, and carries requests to it and tokens back to the event loop."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from hisparse.engine.engine import Engine
+from hisparse.engine.sequence import Completion, FinishReason, Sampling
+from hisparse.errors import HisparseError, first_line
+from hisparse.server.protocol import ApiError
+from hisparse.transport.wire import Ticket
+
+_IDLE_SECONDS = 0.02  # Between steps with no request, which only free ended leases.
+_LEASE_GRACE_SECONDS = 5
+_log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Submission(NamedTuple):
+    prompt: list[int]
+    sampling: Sampling
+    priority: int
+    export: bool
+    ticket: Ticket | None
+
+
+class Update(NamedTuple):
+    """Of `result`, the event loop may read only what the engine no longer changes."""
+
+    choice: int
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    result: Completion
+
+
+class Job:
+    """The completions of one HTTP request. Make it on the event loop."""
+
+    def __init__(self, submissions: list[Submission]) -> None:
+        self.submissions = submissions
+        self.updates: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+        self.loop = asyncio.get_running_loop()
+        self.results: list[Completion] = []  # The engine's thread owns these two.
+        self.sent = [0] * len(submissions)
+
+
+class Worker:
+    """After an error that the engine cannot go on from, `failure` is set and `on_failure` is called."""
+
+    def __init__(self, engine: Engine, on_failure: Callable[[], None] = lambda: None) -> None:
+        self.engine, self._on_failure = engine, on_failure
+        self.failure: str | None = None
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._owners: dict[int, tuple[Job, int]] = {}  # By the engine's id.
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="hisparse-engine", daemon=True)
+        self._thread.start()
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Runs a function on the engine's thread, between two steps."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._inbox.put(run)
+        return await asyncio.wrap_future(future)
+
+    async def submit(self, job: Job) -> None:
+        """Queues all of the job's completions or, if it raises, none."""
+        await self.call(lambda: self._submit(job))
+
+    def abort(self, job: Job, choice: int | None = None) -> None:
+        """Frees one completion, or all. Those that have finished are left alone."""
+        self._inbox.put(lambda: self._abort(job, choice))
+
+    def decline(self, ticket: Ticket) -> None:
+        self._inbox.put(lambda: self.engine.decline(ticket))
+
+    def close(self) -> None:
+        """Gives decoders a moment to fetch the last exports, then stops the thread."""
+        self._stopping = True
+        self._thread.join()
+
+    def _run(self) -> None:
+        if self.engine.cache.device.type == "cuda":
+            torch.cuda.set_device(self.engine.cache.device)
+        while not self._stopping:
+            self._turn()
+        end = time.monotonic() + _LEASE_GRACE_SECONDS
+        while not self.failure and time.monotonic() < end and self.engine.status().exports.pending:
+            self._turn()
+
+    def _turn(self) -> None:
+        try:
+            with suppress(queue.Empty):
+                if self.failure or not self.engine.unfinished:
+                    self._inbox.get(timeout=_IDLE_SECONDS)()
+                for _ in range(self._inbox.qsize()):
+                    self._inbox.get_nowait()()
+            if not self.failure:
+                self._deliver([self._update(result) for result in self.engine.step()])
+        except Exception as error:
+            _log.exception("A step failed")
+            message, jobs = (
+                f"the engine failed: {first_line(error)}",
+                {job for job, _ in self._owners.values()},
+            )
+            self._deliver([(job, ApiError(500, message)) for job in jobs])
+            if isinstance(error, HisparseError | torch.OutOfMemoryError):
+                for job in jobs:
+                    self.abort(job)
+            else:  # The GPU's state is unknown.
+                self.failure = message
+                self._owners.clear()
+                self._on_failure()
+
+    def _submit(self, job: Job) -> None:
+        if self.failure:
+            raise ApiError(503, self.failure)
+        try:
+            for choice, (prompt, sampling, priority, export, ticket) in enumerate(job.submissions):
+                job.results.append(
+                    self.engine.submit(prompt, sampling, priority, export=export, ticket=ticket)
+                )
+                self._owners[job.results[-1].id] = (job, choice)
+        except Exception:
+            self._abort(job, None)
+            raise
+
+    def _abort(self, job: Job, choice: int | None) -> None:
+        for result in job.results if choice is None else [job.results[choice]]:
+            if self._owners.pop(result.id, None):
+                self.engine.abort(result.id)
+
+    def _update(self, result: Completion) -> tuple[Job, Update]:
+        job, choice = self._owners.pop(result.id) if result.finish_reason else self._owners[result.id]
+        new, job.sent[choice] = result.token_ids[job.sent[choice] :], len(result.token_ids)
+        return job, Update(choice, new, result.finish_reason, result)
+
+    def _deliver(self, updates: list[tuple[Job, Any]]) -> None:
+        """With one wake-up of the event loop for the whole step."""
+
+        def put() -> None:
+            for job, update in updates:
+                job.updates.put_nowait(update)
+
+        if updates:
+            with suppress(RuntimeError):  # The loop has closed.
+                updates[0][0].loop.call_soon_threadsafe(put)

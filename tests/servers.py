@@ -1,0 +1,138 @@
+"""Real server processes on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+from tests.support import ROOT, wait_until
+
+KEY = "test-key"
+TOOLS = Path(sys.executable).parent
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    """Below the range from which the system picks, so that no other socket takes it meanwhile."""
+    while True:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", 20000 + int.from_bytes(os.urandom(2)) % 12000)) as s,
+        ):
+            return s.getsockname()[1]
+
+
+class Process:
+    """A program that answers HTTP on `port`, in a process group of its own."""
+
+    def __init__(self, command, port, log, **environment):
+        self.port, self.url, self.log = port, f"http://127.0.0.1:{port}", log
+        inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+        quiet = {"OMP_NUM_THREADS": "1", "DO_NOT_TRACK": "1", "PATH": f"{TOOLS}:{os.environ['PATH']}"}
+        with log.open("a") as file:
+            self.process = subprocess.Popen(
+                [*map(str, command)],
+                cwd=ROOT,
+                env=inherited | quiet | environment,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def ready(self):
+        def answers():
+            assert self.process.poll() is None, self.log.read_text()
+            with suppress(OSError):
+                return self.request("/health")[0] == 200
+
+        wait_until(answers, 300)
+        return self
+
+    def request(self, path, body=None, key=KEY):
+        """The status and the JSON of a GET, or with a body of a POST."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        try:
+            reply = _DIRECT.open(urllib.request.Request(self.url + path, data, headers), timeout=120)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            text = reply.read()
+        return reply.status, json.loads(text) if text.startswith(b"{") else text
+
+    def complete(self, prompt, **fields):
+        usual = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+        status, reply = self.request("/v1/completions", usual | fields)
+        assert status == 200, reply
+        return reply
+
+    def client(self, key=KEY):
+        import openai
+
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120, http_client=direct
+        )
+
+
+class Server(Process):
+    def __init__(self, model, folder, *flags, port=None):
+        port, self.flags = port or free_port(), flags
+        self._order = folder / f"{port}.fault"
+        command = [sys.executable, "-m", "tests.faulty_worker", self._order, "serve", model, "--port", port]
+        super().__init__(
+            [*command, "--api-key", KEY, "--max-context", "4K", *flags], port, folder / f"{port}.log"
+        )
+
+    def status(self):
+        return self.request("/status")[1]
+
+    def fail_in_next_transfer(self, fault):
+        self._order.write_text(fault)
+
+    def assert_idle(self):
+        """Waits until it holds no request, lease or slot, and no host page but those of unused prefixes."""
+
+        def idle():
+            status = self.status()
+            held = [status[name] for name in ("running", "waiting", "importing")]
+            held += [
+                status[end][name] for end in ("exports", "imports") for name in ("pending", "slots_in_use")
+            ]
+            used = {name: pool["used"] for name, pool in status["pools"].items()}
+            return not any(held) and used == {"gpu": 0, "host": status["prefix_bytes"], "requests": 0}
+
+        wait_until(idle)
+
+
+def router(prefills, decodes, folder):
+    port = free_port()
+    command = [TOOLS / "vllm-router", "--vllm-pd-disaggregation", "--policy", "round_robin", "--port", port]
+    command += ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    command += [word for worker in prefills for word in ("--prefill", worker.url)]
+    command += [word for worker in decodes for word in ("--decode", worker.url)]
+    return Process(
+        [*command, "--worker-startup-check-interval", 1], port, folder / "router.log", OPENAI_API_KEY=KEY
+    )
+
+
+def token_ids(reply):
+    return reply["choices"][0]["token_ids"]
+
+
+def cached_tokens(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
