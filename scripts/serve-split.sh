@@ -4,10 +4,12 @@
 #   scripts/serve-split.sh MODEL [flags for `hisparse serve`]
 #
 # PORT is the router's (default 8000). PREFILL_GPU and DECODE_GPU choose each worker's GPU.
-# HISPARSE_API_KEY guards the router and the workers.
 set -euo pipefail
 [[ $# -gt 0 && $1 != -* ]] || { echo "usage: $0 MODEL [flags for hisparse serve]" >&2; exit 2; }
-[[ " $* " != *" --api-key"* ]] || { echo "$0: set HISPARSE_API_KEY, which the router needs too" >&2; exit 2; }
+if [[ " $* " == *" --api-key"* || -n ${HISPARSE_API_KEY:-} ]]; then
+  echo "$0: vllm-router checks no key, so an API key here would guard nothing; put a gateway before it" >&2
+  exit 2
+fi
 if ! command -v hisparse >/dev/null || ! command -v vllm-router >/dev/null; then
   root=$(cd "$(dirname "$0")/.." && pwd)
   "$root/scripts/setup.sh"
@@ -35,10 +37,8 @@ worker() { # role, port, GPU, then the caller's arguments
 }
 worker prefill "$prefill" "${PREFILL_GPU:-}" "$@"
 worker decode "$decode" "${DECODE_GPU:-}" "$@"
-# The router sends workers this key, not its client's. It checks a client's by trying it on a worker.
-export OPENAI_API_KEY=${HISPARSE_API_KEY:-none}
-[[ -z ${HISPARSE_API_KEY:-} ]] || export API_KEY_VALIDATION_URLS=http://127.0.0.1:$decode/v1/models
-vllm-router --vllm-pd-disaggregation --prefill "http://127.0.0.1:$prefill" --decode "http://127.0.0.1:$decode" \
+# The router sends workers OPENAI_API_KEY, which must not be a real one.
+OPENAI_API_KEY=none vllm-router --vllm-pd-disaggregation --prefill "http://127.0.0.1:$prefill" --decode "http://127.0.0.1:$decode" \
   --host 127.0.0.1 --port "${PORT:-8000}" --prometheus-host 127.0.0.1 --prometheus-port "$metrics" \
   --worker-startup-check-interval 1 --worker-startup-timeout-secs 3600 --log-level warning >&2 &
 started+=($!)

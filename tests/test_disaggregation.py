@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.servers import KEY, Process, Server, cached_tokens, free_port, router, token_ids
+from tests.servers import Process, Server, cached_tokens, free_port, router, token_ids
 from tests.support import ROOT, TINY_MODEL, random_tokens, write_model
 
 # The openai client marks the completions API so.
@@ -202,12 +202,9 @@ def test_a_request_that_the_decoder_refuses_ends_its_lease(cluster):
 def test_the_launch_script_serves_and_stops_everything(cluster):
     port, prompt = free_port(), cluster.new_prompt(300)
     command = [ROOT / "scripts/serve-split.sh", cluster.model, *COMMON, "--max-context", "1K"]
-    with Process(
-        command, port, cluster.folder / "script.log", PORT=str(port), HISPARSE_API_KEY=KEY
-    ) as script:
+    with Process(command, port, cluster.folder / "script.log", PORT=str(port)) as script:
         assert token_ids(script.ready().complete(prompt)) == token_ids(cluster.single.complete(prompt))
         assert "a trial ran at" in script.log.read_text()
-        assert script.request("/v1/completions", {"prompt": prompt}, key="wrong")[0] == 401
         script.process.terminate()
         assert script.process.wait(60) == 0
         with pytest.raises(ProcessLookupError):

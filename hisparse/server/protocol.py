@@ -24,7 +24,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "logit_bias": ({},),
     "top_k": (0, -1),
     "min_p": (0,),
-    "min_tokens": (0,),
+    "min_tokens": (0, 1),  # vllm-router asks a prefill worker for 1, and every reply has a token.
     "stop_token_ids": ([],),
     "use_beam_search": (False,),
     "include_stop_str_in_output": (False,),
