@@ -97,6 +97,10 @@ def test_pages_that_the_decoder_holds_are_not_sent(engine):
         result = hand_over(first, second, prompt, tokens(6))
         assert result.token_ids == single.generate([prompt], tokens(6))[0].token_ids
         sent.append(second.status().imports.bytes - before)
+    for _ in range(2):  # The second time, only the state is missing.
+        result = hand_over(first, second, base[:768], tokens(6))
+        assert result.token_ids == single.generate([base[:768]], tokens(6))[0].token_ids
+        assert result.cached_tokens == 768
     page = sent[3] - sent[2]
     assert page > PAGE_BYTES and sent[3] - sent[1] == 2 * page
     assert_settled(first, second)

@@ -225,6 +225,7 @@ def test_a_failed_engine_answers_its_requests_and_takes_no_more(folder, monkeypa
 
 def test_bad_flags_are_refused_before_the_model_is_read(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert_one_line(run("serve", "missing", "--port", taken.getsockname()[1]), "Address already in use")
+        for flags in (("--port",), ("--port", 0, "--side-channel-port")):
+            assert_one_line(run("serve", "missing", *flags, taken.getsockname()[1]), "Address already in use")
     assert_one_line(run("serve", "missing", "--api-key", ""), "API key")
     assert_one_line(run("serve", "missing", "--side-channel-host", "192.0.2.1"), "shared secret")

@@ -18,7 +18,7 @@ import torch
 from hisparse.cache.memory import HostMemory
 from hisparse.errors import ConfigError, LayoutError, RequestError, TransferError
 from hisparse.kernels.extents import copy_extents_triton
-from hisparse.transport import wire
+from hisparse.transport import agent, wire
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.extents import Extents, pair
@@ -197,6 +197,15 @@ def test_a_disagreement_is_named_and_nothing_is_written(ends, changes, sizes, la
         importer.pull(ticket, [*map(Extents.of, targets)], label).wait()
     assert not any(target.any() for target in targets) and importer.stats().failures == {"refused": 1}
     assert_released(exporter, importer, ticket)
+
+
+def test_an_idle_peer_is_forgotten_and_can_be_met_again(device, ends, monkeypatch):
+    monkeypatch.setattr(agent, "IDLE_PEER_SECONDS", 0)
+    (first, importer), (second, _) = ends(device), ends(device)
+    for exporter, other in ((first, second), (second, first), (first, second)):
+        source, target = noise(100_000), noise(100_000)
+        importer.pull(exporter.offer([Extents.of(source)]), [Extents.of(target)]).wait()
+        assert torch.equal(source, target) and not importer._agent._knows(other._agent.name)
 
 
 def test_a_peer_without_the_secret_neither_reads_nor_ends_a_lease(ends):

@@ -76,7 +76,7 @@ def serve(
     device: options.Device = None,
 ) -> None:
     """Serve a DeepSeek-V4 checkpoint over OpenAI's completions API. Sampling flags set its defaults."""
-    from hisparse.server.run import check_port, run_server  # Other commands need no HTTP library.
+    from hisparse.server.run import check_ports, run_server  # Other commands need no HTTP library.
 
     names = (served_model_name,) if served_model_name else (model, Path(model).name)
     server = ServerSettings(
@@ -119,7 +119,7 @@ def serve(
         moe_backend=moe_backend,
         device=device,
     )
-    check_port(server)
+    check_ports(server, transfer)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("hisparse").setLevel(logging.INFO)
     with Engine(model, settings, track) as engine:

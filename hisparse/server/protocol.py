@@ -108,7 +108,7 @@ class CompletionRequest(Struct, frozen=True):
         try:
             given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
             fields = {key: value for key, value in given.items() if value is not None}
-            request = msgspec.convert(fields, cls)
+            request = msgspec.convert(fields, cls, strict=False)  # Some clients write 16.0 for 16.
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ApiError(400, f"the body is not a completion request: {error!s:.300}") from error
         for name, neutral in _NEUTRAL.items():

@@ -12,16 +12,17 @@ from hisparse.server.app import make_app
 from hisparse.server.settings import ServerSettings
 from hisparse.server.worker import Worker
 from hisparse.transport.exporter import listen
-from hisparse.transport.settings import is_loopback
+from hisparse.transport.settings import TransferSettings, is_loopback
 
 # Longer than routers keep an idle connection, or they would send requests into one that is closing.
 _KEEP_ALIVE_SECONDS = 120
 _log = logging.getLogger(__name__)
 
 
-def check_port(settings: ServerSettings) -> None:
+def check_ports(settings: ServerSettings, transfer: TransferSettings) -> None:
     """Finds a port that is taken before minutes go into loading the weights."""
     listen(settings.host, settings.port, "the server").close()
+    listen(transfer.host, transfer.port, "the side channel").close()
 
 
 def run_server(engine: Engine, settings: ServerSettings) -> None:

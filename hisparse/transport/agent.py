@@ -8,6 +8,7 @@ import os
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from hisparse.errors import ConfigError, TransferError, first_line
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import BORDER_BYTES
 
-MAX_PEERS = 64  # Idle ones beyond this are forgotten, and meet again if need be.
+# A peer that has died keeps its GPU ring alive until we forget it. One that lives is simply met again.
+IDLE_PEER_SECONDS = 300
 _REGISTRATION_BYTES = 16 * BORDER_BYTES
 _IDLE_WAKE_MICROSECONDS = 10_000
 _POLL_SECONDS = 20e-6
@@ -48,7 +50,8 @@ class Agent:
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._lock = threading.RLock()
         self._registered: dict[int, tuple[Tensor, Any]] = {}
-        self._reads: dict[str, int] = {}  # In flight, by peer; the one met longest ago first.
+        self._reads: Counter[str] = Counter()  # In flight, by peer.
+        self._last_used: dict[str, float] = {}
         with _translated("start UCX"):
             self._agent = nixl.nixlAgent(self.name, config)
             # UCX_NET_DEVICES in the environment overrides this.
@@ -75,15 +78,16 @@ class Agent:
         with self._lock, _translated("connect to the peer"):
             if not self._knows(name) and self._agent.loadRemoteMD(metadata) != name.encode():
                 raise TransferError("the peer's NIXL metadata is another worker's", "protocol")
-            self._reads[name] = self._reads.pop(name, 0)
-            for other in list(self._reads)[:-MAX_PEERS]:
-                self.forget(other)
+            now = self._last_used[name] = time.monotonic()
+            for other, used in list(self._last_used.items()):
+                if now - used > IDLE_PEER_SECONDS:
+                    self.forget(other)
 
     def forget(self, name: str) -> None:
         """Disconnects from a peer, unless a READ from it is in flight."""
         with self._lock:
-            if self._reads.get(name) == 0:
-                del self._reads[name]
+            if name in self._last_used and not self._reads[name]:
+                del self._last_used[name], self._reads[name]
                 if self._knows(name):
                     self._agent.invalidateRemoteMD(name)
 
@@ -117,7 +121,8 @@ class Agent:
 
     def _count(self, peer: str, change: int) -> None:
         with self._lock:
-            self._reads[peer] = self._reads.get(peer, 0) + change
+            self._reads[peer] += change
+            self._last_used[peer] = time.monotonic()
 
 
 class Read:

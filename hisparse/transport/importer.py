@@ -146,7 +146,7 @@ class Importer:
         finally:
             pull._done.set()
         pull.settled |= reader.outlast_read(self._closed)
-        if pull.error and pull.error.fault == "connection":
+        if pull.path and pull.error and pull.error.fault == "connection":  # It broke off mid-transfer.
             self._agent.forget(ticket.worker)
         del self._running[threading.current_thread()]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hisparse.errors import TransferError
-from hisparse.transport.agent import MAX_PEERS, Agent, Read, Region
+from hisparse.transport.agent import Agent, Read, Region
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, pair
 from hisparse.transport.ring import Ring, Slot
@@ -18,6 +18,7 @@ from hisparse.transport.wire import Ticket
 from hisparse.units import MIB
 
 _TRIAL_BYTES = 8 * MIB
+_MOST_CHOICES = 1024
 _log = logging.getLogger(__name__)
 
 
@@ -111,7 +112,7 @@ class PathChooser:
         # The first READs also set up the connection.
         staged, direct = (max(gb_per_second(path) for _ in range(3)) for path in ("staged", "direct"))
         path = "staged" if staged >= direct else "direct"
-        self._chosen = dict([*self._chosen.items(), (ticket.worker, path)][-MAX_PEERS:])
+        self._chosen = dict([*self._chosen.items(), (ticket.worker, path)][-_MOST_CHOICES:])
         message = "Imports from %s, port %d, are %s: a trial ran at %.2f GB/s staged and %.2f GB/s direct"
         _log.info(message, ticket.host, ticket.port, path, staged, direct)
         return path
