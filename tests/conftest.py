@@ -70,7 +70,7 @@ def run(capsys):
 def broken_fetch(monkeypatch):
     from hisparse.kernels import backend
 
-    def skip_fetches(source, target, source_slots, target_slots, counts=None):
+    def skip_fetches(source, target, source_slots, target_slots, counts=None, **options):
         if counts is None:
             backend.copy.copy_rows_torch(source, target, source_slots, target_slots)
 

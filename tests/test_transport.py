@@ -17,6 +17,7 @@ import torch
 
 from hisparse.cache.memory import HostMemory
 from hisparse.errors import ConfigError, LayoutError, RequestError, TransferError
+from hisparse.kernels.checksum import TILE_WORDS, hash_tiles_torch, hash_tiles_triton
 from hisparse.kernels.extents import copy_extents_triton
 from hisparse.transport import agent, wire
 from hisparse.transport.deadline import Deadline
@@ -24,7 +25,7 @@ from hisparse.transport.exporter import Exporter
 from hisparse.transport.extents import Extents, pair
 from hisparse.transport.importer import Importer
 from hisparse.transport.mover import LocalMover, NixlMover
-from hisparse.transport.ring import Slot, checksum
+from hisparse.transport.ring import Checksums, Slot
 from hisparse.transport.settings import TransferSettings
 from tests.support import ROOT, wait_until
 
@@ -123,14 +124,30 @@ def test_pages_outside_a_tensor_or_with_gaps_inside_are_refused():
         Extents.of(noise(4, 8).T)
 
 
+def test_the_hash_kernel_agrees_with_its_twin(triton_device):
+    words = torch.randint(-(1 << 63), (1 << 63) - 1, (2 * TILE_WORDS + 5,))
+    hashes, expected = (
+        torch.zeros(3, dtype=torch.int64, device=triton_device),
+        torch.ones(3, dtype=torch.int64),
+    )
+    hash_tiles_triton(words.to(triton_device), hashes)
+    hash_tiles_torch(words, expected)
+    assert torch.equal(hashes.cpu(), expected)
+
+
 def test_a_checksum_notices_flipped_bits_and_exchanged_blocks(device):
-    data = noise(5 * 16384 + 77)
+    def checksum(data):
+        slot, sums = Slot(0, torch.cat([data, noise(8 - len(data) % 8)]).to(device)), Checksums()
+        sums.add(slot, len(data))
+        return sums.values()[0]
+
+    data = noise(20 * 16384 + 77)
     changed = [data, data.roll(8), data.roll(16384), torch.cat([data[:16384].roll(8), data[16384:]])]
     for places in ([0], [40_000], [-1], [7, 15], [7, 16384 + 7], [7, 16384 + 15]):
         changed.append(data.clone())
         changed[-1][places] ^= 128
-    assert len({checksum(variant.to(device)) for variant in changed}) == len(changed)
-    assert checksum(data.to(device)) == checksum(data)
+    assert len({checksum(variant) for variant in changed}) == len(changed)
+    assert checksum(data) == checksum(data)  # Whatever follows it in the slot.
 
 
 @pytest.mark.parametrize("path", ["staged", "direct", "auto"])
@@ -208,6 +225,22 @@ def test_an_idle_peer_is_forgotten_and_can_be_met_again(device, ends, monkeypatc
         assert torch.equal(source, target) and not importer._agent._knows(other._agent.name)
 
 
+def test_a_pull_that_is_cancelled_at_once_ends_its_lease(ends, monkeypatch):
+    exporter, importer = ends()
+    monkeypatch.setattr(
+        threading.Thread, "start", lambda thread, start=threading.Thread.start: (cancel(), start(thread))
+    )
+
+    def cancel():
+        for pull in list(importer._running.values()):
+            pull.cancel()
+
+    ticket = exporter.offer([Extents.of(noise(64))])
+    with pytest.raises(TransferError, match="cancelled"):
+        importer.pull(ticket, [Extents.of(noise(64))]).wait()
+    assert_released(exporter, importer, ticket)
+
+
 def test_a_peer_without_the_secret_neither_reads_nor_ends_a_lease(ends):
     exporter, stranger = ends(secret="ours", receiver={"secret": "theirs"})
     _, friend = ends(secret="ours")
@@ -239,6 +272,7 @@ def test_a_corrupted_chunk_fails_the_pull(device, ends, monkeypatch, path):
     def damage_afterwards(slot, size):
         value = honest(slot, size)
         if slot.extents.memory.data_ptr() == exporter._ring.memory.data_ptr() and size < 1 << 16:
+            slot.wait()
             slot._memory[size // 2] ^= 1
             slot._memory[0].item()
         return value
@@ -315,10 +349,13 @@ def frame(message, version=wire.VERSION, size=None):
         (frame(b"\x80\x04\x95"), "bad message"),
         (frame(wire.Ack()), "sent Ack, not Greeting"),
         (
-            frame(wire.Greeting(b"n" * 16)) + frame(wire.Grant(b"", b"", b"", 0, -1, 1, 4096)),
+            frame(wire.Greeting(b"n" * 16)) + frame(wire.Grant(b"", b"", b"", 0, -1, 1, 4096, True)),
             "different secrets",
         ),
-        (frame(wire.Greeting(b"n" * 16)) + frame(wire.Grant(b"", b"", b"", -8, -1, 1, 4096)), "address"),
+        (
+            frame(wire.Greeting(b"n" * 16)) + frame(wire.Grant(b"", b"", b"", -8, -1, 1, 4096, True)),
+            "address",
+        ),
         (b"", "0.3 s passed while waiting for the peer"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -337,7 +374,6 @@ def test_a_peer_that_talks_nonsense_or_nothing_gets_a_clear_error(ends, data, ca
     [
         ({"slot": 4}, "in slot 4, not"),
         ({"size": 1 << 20}, "1,048,576 bytes"),
-        ({"checksum": None}, "without its"),
     ],
 )
 def test_a_chunk_with_a_wrong_slot_or_size_is_not_read(ends, monkeypatch, change, cause):

@@ -15,6 +15,7 @@ from hisparse.kernels.backend import Kernels
 from hisparse.kernels.resolve import HotState
 from hisparse.kernels.store import MAX_SLOTS, RowStore
 from hisparse.layout.layout import PAGE_ROWS
+from hisparse.transport.extents import Extents
 
 
 class Pools:
@@ -61,7 +62,7 @@ class Pools:
             sources, targets = resident_pages[first : first + at_once], host_pages[first : first + at_once]
             packed = torch.zeros(len(sources) * page_bytes, dtype=torch.uint8, device=self.device)
             self.copy_pages(self.stores, sources, self.host.stores_in(packed), np.arange(len(sources)))
-            self.write_back.write(packed, self.host.extents(targets))
+            self.write_back.write(Extents.of(packed), self.host.extents(targets))
 
     def copy_pages(
         self,

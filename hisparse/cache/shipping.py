@@ -3,7 +3,6 @@
 The parts hold no page number and no padding, so the two ends may place them as they like.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from msgspec import structs
 
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import BlockRun, Snapshot
-from hisparse.cache.snapshots import LONGEST_RUN, state_bytes
+from hisparse.cache.snapshots import state_bytes
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import Layout
 from hisparse.transport.extents import Extents
@@ -46,8 +45,7 @@ def parts(pools: Pools, snapshot: Snapshot) -> list[Extents]:
 
 def blank_pages(pools: Pools, tokens: int, held_pages: int = 0) -> int:
     """The host pages that `blank` takes."""
-    rows, runs, state = _plan(pools, tokens, held_pages)
-    return rows + sum(pages for _, pages in runs) + state
+    return sum(_new_pages(pools, tokens, held_pages))
 
 
 def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages: int = 0) -> Blank:
@@ -57,10 +55,8 @@ def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages:
         missing = (needed - host.free_pages) * layout.host_page_bytes
         message = f"the host pool lacks {format_bytes(missing)} for an import"
         raise CapacityError(message, "host", needed > host.pages, missing)
-    row_pages, run_pages, state_pages = _plan(pools, tokens, held_pages)
-    allocate = partial(host.allocate, rotated=False)
-    rows, state = allocate(row_pages), allocate(state_pages)
-    runs = [BlockRun(blocks, allocate(pages)) for blocks, pages in run_pages]
+    rows, blocks, state = (host.allocate(n, rotated=False) for n in _new_pages(pools, tokens, held_pages))
+    runs = [BlockRun(count, blocks)] if (count := layout.pages(tokens) - held_pages) else []
     held_rows, held_runs, left = rows[:0], [], held_pages
     if lender:
         held_rows = host.share(lender.rows[:held_pages])
@@ -73,17 +69,12 @@ def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages:
     return Blank(snapshot, _parts(pools, tokens, rows, runs, state), skip)
 
 
-def _plan(pools: Pools, tokens: int, held_pages: int) -> tuple[int, list[tuple[int, int]], int]:
-    """Host pages for the new rows; the blocks and pages of each new run; and pages for the state."""
+def _new_pages(pools: Pools, tokens: int, held_pages: int) -> tuple[int, int, int]:
+    """Host pages for the rows, the blocks and the state."""
     layout = pools.geometry.layout
-    new, page_bytes, block_bytes = (
-        layout.pages(tokens) - held_pages,
-        layout.host_page_bytes,
-        layout.block_offsets()[1],
-    )
-    counts = [min(new - first, LONGEST_RUN) for first in range(0, new, LONGEST_RUN)]
-    runs = [(count, ceil_div(count * block_bytes, page_bytes)) for count in counts]
-    return new if layout.groups else 0, runs, ceil_div(state_bytes(pools, tokens), page_bytes)
+    new, page_bytes = layout.pages(tokens) - held_pages, layout.host_page_bytes
+    blocks = ceil_div(new * layout.block_offsets()[1], page_bytes)
+    return new if layout.groups else 0, blocks, ceil_div(state_bytes(pools, tokens), page_bytes)
 
 
 def _parts(

@@ -9,24 +9,22 @@ worker can use them whatever its settings.
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import BlockRun, Request, Snapshot
 from hisparse.cache.residency import write_back
 from hisparse.errors import CapacityError
-from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import CompressorLayout
+from hisparse.transport.extents import Extents
+from hisparse.transport.mover import copy
 from hisparse.units import ceil_div, format_bytes
 
-LONGEST_RUN = 64  # Bounds the temporary of a copy.
 _SHORTEST_SHARED_RUN = 8  # A shorter run wastes much of its last host page, so the next snapshot redoes it.
 
 
 def save(pools: Pools, request: Request) -> Snapshot:
-    layout, host, units = pools.geometry.layout, pools.host, _block_rows(pools)
+    layout, host = pools.geometry.layout, pools.host
     pages = layout.pages(request.tokens)
     request.snapshots = [s for s in request.snapshots if s.owner and s.tokens % layout.page_tokens == 0]
     base = request.snapshots[-1] if request.snapshots else None
@@ -34,16 +32,14 @@ def save(pools: Pools, request: Request) -> Snapshot:
     if runs and runs[-1].blocks < _SHORTEST_SHARED_RUN:
         runs.pop()
     first_block = sum(run.blocks for run in runs)
-    blocks = pools.tables.pages("blocks", request.line, first_block, pages)
-    new_runs = [blocks[first : first + LONGEST_RUN] for first in range(0, len(blocks), LONGEST_RUN)]
+    blocks = _block_rows(pools, request, first_block, pages)
     if request.offloaded:
         rows = request.host_pages[:pages]
     else:
         rows = base.rows if base else np.empty(0, dtype=np.int64)
     new_rows = pages - len(rows) if layout.groups else 0
     state = torch.cat([tensor[index].flatten().view(torch.uint8) for tensor, index in _state(pools, request)])
-    sizes = [len(state), *(len(run) * units[0].nbytes for run in new_runs)]
-    needed = new_rows + sum(ceil_div(size, layout.host_page_bytes) for size in sizes)
+    needed = new_rows + sum(ceil_div(part.nbytes, layout.host_page_bytes) for part in (state, blocks))
     if needed > host.free_pages:
         missing = (needed - host.free_pages) * layout.host_page_bytes
         message = f"the host pool lacks {format_bytes(missing)} for a snapshot"
@@ -54,12 +50,10 @@ def save(pools: Pools, request: Request) -> Snapshot:
     copied = host.allocate(new_rows, rotated=False)
     pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
     runs = [BlockRun(run.blocks, host.share(run.pages)) for run in runs]
-    for run in new_runs:
-        data = units[upload(run, pools.device)].flatten().view(torch.uint8)
-        runs.append(BlockRun(len(run), _put(pools, data)))
-    snapshot = Snapshot(
-        request.tokens, np.concatenate([host.share(rows), copied]), runs, _put(pools, state), pools
-    )
+    if first_block < pages:
+        runs.append(BlockRun(pages - first_block, _put(pools, blocks)))
+    rows = np.concatenate([host.share(rows), copied])
+    snapshot = Snapshot(request.tokens, rows, runs, _put(pools, Extents.of(state)), pools)
     request.snapshots.append(snapshot)
     # Its rows so far may now be another request's too.
     request.oldest_rollback = request.saved_tokens = request.tokens
@@ -77,14 +71,11 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
         pools.copy_pages(host.stores, snapshot.rows[whole:], host.stores, own)
     resident = tables.pages("resident", line, 0, min(request.resident, len(snapshot.rows)))
     pools.copy_pages(host.stores, snapshot.rows[: len(resident)], pools.stores, resident)
-    first, units = 0, _block_rows(pools)
+    first = 0
     for count, pages in snapshot.runs:
-        blocks = upload(tables.pages("blocks", line, first, first + count), pools.device)
-        units[blocks] = (
-            _get(pools, pages).view(torch.int64)[: count * units.shape[1]].view(count, units.shape[1])
-        )
-        first += count
-    data = _get(pools, snapshot.state)
+        _get(pools, pages, _block_rows(pools, request, first, first := first + count))
+    data = torch.empty(state_bytes(pools, snapshot.tokens), dtype=torch.uint8, device=pools.device)
+    _get(pools, snapshot.state, Extents.of(data))
     for tensor, index in _state(pools, request):
         like = tensor[index]
         tensor[index] = data[: like.nbytes].view(like.dtype).view(like.shape)
@@ -104,9 +95,10 @@ def _first_open_token(tokens: int, ratio: int, compressor: CompressorLayout) -> 
     return max(tokens // ratio * ratio + ratio - compressor.span_tokens, 0)
 
 
-def _block_rows(pools: Pools) -> Tensor:
-    """Every block without its table, as words, which torch moves several times faster than bytes."""
-    return pools.arena.blocks.units[:, : pools.geometry.layout.block_offsets()[1]].view(torch.int64)
+def _block_rows(pools: Pools, request: Request, first: int, end: int) -> Extents:
+    """Some of a request's blocks, without their tables."""
+    units = pools.arena.blocks.units[:, : pools.geometry.layout.block_offsets()[1]]
+    return Extents.pages(units, pools.tables.pages("blocks", request.line, first, end))
 
 
 def _state(pools: Pools, request: Request) -> list[tuple[Tensor, tuple[slice | Tensor, ...]]]:
@@ -121,29 +113,14 @@ def _state(pools: Pools, request: Request) -> list[tuple[Tensor, tuple[slice | T
     return parts
 
 
-def _put(pools: Pools, data: Tensor) -> np.ndarray:
+def _put(pools: Pools, data: Extents) -> np.ndarray:
     """Copies bytes into new host pages."""
-    page_bytes = pools.geometry.layout.host_page_bytes
-    pages = pools.host.allocate(ceil_div(len(data), page_bytes), rotated=False)
-    if pools.write_back:
-        pools.write_back.write(data, pools.host.extents(pages))
-    else:
-        store, slots, cells = _cells(pools, F.pad(data, (0, -len(data) % page_bytes)), pages)
-        pools.kernels.copy_rows(store, pools.host.cells, slots, cells)
+    pages = pools.host.allocate(ceil_div(data.nbytes, pools.geometry.layout.host_page_bytes), rotated=False)
+    (pools.write_back.write if pools.write_back else copy)(
+        data, pools.host.extents(pages).cut(0, data.nbytes)
+    )
     return pages
 
 
-def _get(pools: Pools, pages: np.ndarray) -> Tensor:
-    data = torch.empty(
-        len(pages) * pools.geometry.layout.host_page_bytes, dtype=torch.uint8, device=pools.device
-    )
-    store, slots, cells = _cells(pools, data, pages)
-    pools.kernels.copy_rows(pools.host.cells, store, cells, slots)
-    return data
-
-
-def _cells(pools: Pools, data: Tensor, pages: np.ndarray) -> tuple[RowStore, Tensor, Tensor]:
-    """`data` cut into cells, their slots, and the slots of the host cells that match them."""
-    cells = upload(pools.host.cells_of(pages).astype(np.int32), pools.device)
-    store = RowStore.raw(data.view(len(cells), pools.host.cells.format.row_bytes))
-    return store, torch.arange(len(cells), dtype=torch.int32, device=pools.device), cells
+def _get(pools: Pools, pages: np.ndarray, target: Extents) -> None:
+    copy(pools.host.extents(pages).cut(0, target.nbytes), target)

@@ -1,10 +1,9 @@
 """The NIXL spill transport: GPU bytes reach the host pool by READs, through one registered buffer."""
 
 import torch
-from torch import Tensor
 
 from hisparse.transport.extents import Extents
-from hisparse.transport.mover import NixlMover
+from hisparse.transport.mover import NixlMover, copy
 from hisparse.units import MIB
 
 BUFFER_BYTES = 8 * MIB
@@ -16,14 +15,15 @@ class WriteBack:
         self._mover = NixlMover(device)
         self.moved_bytes = 0
 
-    def write(self, data: Tensor, target: Extents) -> None:
-        """Copies flat uint8 to the start of `target`, and waits until it is there."""
-        for first in range(0, len(data), BUFFER_BYTES):
-            piece = data[first : first + BUFFER_BYTES]
-            source = Extents.of(self._buffer[: len(piece)].copy_(piece))
-            self._mover.copy(source, target.cut(first, first + len(piece)))
+    def write(self, source: Extents, target: Extents) -> None:
+        """Returns when the bytes are there."""
+        for first in range(0, source.nbytes, BUFFER_BYTES):
+            piece = source.cut(first, first + BUFFER_BYTES)
+            packed = Extents.of(self._buffer[: piece.nbytes])
+            copy(piece, packed)
+            self._mover.copy(packed, target.cut(first, first + BUFFER_BYTES))
             self._mover.wait()
-        self.moved_bytes += len(data)
+        self.moved_bytes += source.nbytes
 
     def close(self) -> None:
         self._mover.close()

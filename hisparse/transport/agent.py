@@ -25,7 +25,7 @@ from hisparse.transport.extents import BORDER_BYTES
 IDLE_PEER_SECONDS = 300
 _REGISTRATION_BYTES = 16 * BORDER_BYTES
 _IDLE_WAKE_MICROSECONDS = 10_000
-_POLL_SECONDS = 20e-6
+_EAGER_POLLS, _POLL_SECONDS = 30, 20e-6
 
 
 class Region(NamedTuple):
@@ -141,9 +141,11 @@ class Read:
         return self._over
 
     def wait(self, deadline: Deadline) -> None:
+        polls = 0
         while not self.over:
             deadline.left("a NIXL READ")
-            time.sleep(_POLL_SECONDS)
+            # A READ between GPUs takes less time than the shortest sleep.
+            time.sleep(_POLL_SECONDS if (polls := polls + 1) > _EAGER_POLLS else 0)
         if self._error:
             raise self._error
 

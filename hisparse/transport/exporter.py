@@ -19,7 +19,7 @@ from hisparse.transport.agent import Agent
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, chunks
 from hisparse.transport.leases import Lease, Leases
-from hisparse.transport.ring import Ring, Slot, fence
+from hisparse.transport.ring import Checksums, Ring, Slot, fence
 from hisparse.transport.settings import TransferSettings, is_loopback
 from hisparse.transport.stats import Tally, TransferStats
 
@@ -130,6 +130,7 @@ class Exporter:
             if different := wire.differences(self._identity, claim.identity):
                 raise TransferError(different, "refused")
             parts, settings = lease.select(claim.label, claim.wanted), self._settings
+            checked = claim.checksums or settings.checksums
             proof, ring = wire.proof(secret, wire.Grant, nonce, claim.nonce), self._region
             channel.send(
                 wire.Grant(
@@ -140,21 +141,21 @@ class Exporter:
                     ring.gpu,
                     settings.slots,
                     settings.chunk_bytes,
+                    checked,
                 )
             )
             lease.wait_until_written()
             pending = deque(chunks(parts, min(claim.chunk_bytes, settings.chunk_bytes)))
-            self._send(channel, deadline, pending, claim.checksums or settings.checksums)
-            channel.send(wire.Done())
+            channel.send(wire.Done(self._send(channel, deadline, pending, checked)))
             self._tally.succeeded(sum(part.nbytes for part in parts), time.perf_counter() - started)
 
     def _send(
-        self, channel: wire.Channel, deadline: Deadline, pending: deque[list[Extents]], checksums: bool
-    ) -> None:
+        self, channel: wire.Channel, deadline: Deadline, pending: deque[list[Extents]], checked: bool
+    ) -> list[int] | None:
         """Keeps two chunks packing while others are read. One slot is left, lest a stalled peer hold all."""
         packing: deque[_Packed] = deque()
         lent: deque[Slot] = deque()
-        most = max(self._settings.slots - 1, 1)
+        most, checksums = max(self._settings.slots - 1, 1), Checksums()
         try:
             while pending or packing or lent:
                 held, slot = len(packing) + len(lent), None
@@ -171,11 +172,15 @@ class Exporter:
                     slot, size = packing.popleft()
                     lent.append(slot)
                     slot.wait()
-                    channel.send(wire.Chunk(slot.number, size, slot.checksum(size) if checksums else None))
+                    if checked:
+                        checksums.add(slot, size)
+                    channel.send(wire.Chunk(slot.number, size))
         finally:
             for slot in [*lent, *(packed.slot for packed in packing)]:
                 slot.wait()  # The lease's memory is in use until its copies end.
                 self._ring.give(slot)
+            values = checksums.values()
+        return values if checked else None
 
 
 def listen(host: str, port: int, what: str) -> socket.socket:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -47,12 +48,14 @@ class Extents:
         starts, sizes = np.concatenate([p.starts for p in parts]), np.concatenate([p.sizes for p in parts])
         return cls._merged(parts[0].memory, starts, sizes)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return int(self.sizes.sum())
 
     def cut(self, first: int, end: int) -> "Extents":
         """Bytes `first` to `end` of the string."""
+        if first <= 0 and end >= self.nbytes:
+            return self
         ends = self.sizes.cumsum()
         begins = ends - self.sizes
         low, high = np.maximum(begins, first), np.minimum(ends, end)

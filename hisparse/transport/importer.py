@@ -148,6 +148,8 @@ class Importer:
         pull.settled |= reader.outlast_read(self._closed)
         if pull.path and pull.error and pull.error.fault == "connection":  # It broke off mid-transfer.
             self._agent.forget(ticket.worker)
+        elif not pull.path and pull.error and pull.error.fault == "cancelled":
+            self.decline(ticket)  # It may not have claimed the lease yet.
         del self._running[threading.current_thread()]
 
     def _claim(
@@ -199,8 +201,8 @@ class Importer:
                 raise TransferError(
                     f"the peer sent {found}, not {size:,} in one of {grant.slots}", "protocol"
                 )
-            if self._settings.checksums and sent.checksum is None:
-                raise TransferError("the peer sent a chunk without its checksum", "protocol")
             source = ring._replace(address=ring.address + sent.slot * grant.slot_bytes)
-            reader.read(pull.path, source, chunk, sent.checksum, lambda: channel.send(wire.Ack()))
-        channel.receive(wire.Done)
+            reader.read(pull.path, source, chunk, grant.checksums, lambda: channel.send(wire.Ack()))
+        theirs = channel.receive(wire.Done).checksums
+        if (grant.checksums or self._settings.checksums) and theirs != reader.checksums.values():
+            raise TransferError("a chunk does not match its checksum", "checksum")

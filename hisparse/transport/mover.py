@@ -15,6 +15,21 @@ _MOST_ENGINE_COPIES = 96
 _NIXL_SECONDS = 60
 
 
+def copy(source: Extents, target: Extents) -> None:
+    """Copies on the current stream; between host memories, at once."""
+    table, ends = pair(source, target), (source.memory, target.memory)
+    gpu = next((end.device for end in ends if end.is_cuda), None)
+    if (
+        gpu is not None
+        and len(table) > _MOST_ENGINE_COPIES
+        and not (table % ALIGNMENT).any()
+        and all((end.is_cuda or end.is_pinned()) and end.data_ptr() % ALIGNMENT == 0 for end in ends)
+    ):
+        copy_extents_triton(*ends, torch.from_numpy(table).pin_memory().to(gpu, non_blocking=True))
+    else:
+        copy_extents_torch(*ends, torch.from_numpy(table))
+
+
 class Mover(Protocol):
     """Copies run beside the current stream. Use a mover from one thread at a time."""
 
@@ -39,22 +54,12 @@ class LocalMover:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
     def copy(self, source: Extents, target: Extents) -> None:
-        table, ends = torch.from_numpy(pair(source, target)), (source.memory, target.memory)
-        if self._stream is None:
-            return copy_extents_torch(*ends, table)
-        if (current := torch.cuda.current_stream(self._device)) != self._stream:
-            self._stream.wait_stream(current)
-        if not (source.memory.is_cuda or target.memory.is_cuda):
-            self.wait()  # The CPU will copy, at once.
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with self.on_stream():
-            if (
-                len(table) > _MOST_ENGINE_COPIES
-                and not (table.numpy() % ALIGNMENT).any()
-                and all((end.is_cuda or end.is_pinned()) and end.data_ptr() % ALIGNMENT == 0 for end in ends)
-            ):
-                copy_extents_triton(*ends, table.pin_memory().to(self._device, non_blocking=True))
-            else:
-                copy_extents_torch(*ends, table)
+            if not (source.memory.is_cuda or target.memory.is_cuda):
+                self.wait()  # The CPU will copy, at once.
+            copy(source, target)
 
     def wait(self) -> None:
         if self._stream:

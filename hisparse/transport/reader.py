@@ -8,11 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from hisparse.errors import TransferError
 from hisparse.transport.agent import Agent, Read, Region
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, pair
-from hisparse.transport.ring import Ring, Slot
+from hisparse.transport.ring import Checksums, Ring, Slot
 from hisparse.transport.settings import Path, TransferSettings
 from hisparse.transport.wire import Ticket
 from hisparse.units import MIB
@@ -30,6 +29,7 @@ class Reader:
         self._read: Read | None = None
         self._slot: Slot | None = None  # That this reader holds.
         self._draining: set[Slot] = set()
+        self.checksums = Checksums()
 
     @property
     def may_write_targets(self) -> bool:
@@ -40,7 +40,7 @@ class Reader:
         path: Path,
         source: Region,
         chunk: Sequence[Extents],
-        checksum: int | None = None,
+        checked: bool = False,
         acknowledge: Callable[[], None] = lambda: None,
     ) -> None:
         """Calls `acknowledge` as soon as the source is free. A staged chunk goes on draining afterwards."""
@@ -55,20 +55,21 @@ class Reader:
             self._read.wait(self._deadline)
             first += piece.nbytes
         acknowledge()
-        if checksum is not None:
-            if slot is None:
-                slot = self._slot = self._ring.take(self._deadline)
-                slot.pack(chunk)
-            if slot.checksum(size) != checksum:
-                raise TransferError("a chunk does not match its checksum", "checksum")
-        if slot and path == "staged":
+        if slot:
             self._draining.add(slot)
             slot.drain(chunk)
+        elif checked:
+            slot = self._slot = self._ring.take(self._deadline)
+            self._draining.add(slot)
+            slot.pack(chunk)
+        if slot and checked:
+            self.checksums.add(slot, size)
         self._give_back()
 
     def finish_copies(self) -> None:
         while self._draining:
             self._draining.pop().wait()
+        self.checksums.values()
         if self._read is None or self._read.over:
             self._give_back()
 
@@ -92,6 +93,7 @@ class PathChooser:
     def __init__(self, settings: TransferSettings, device: torch.device) -> None:
         self._path = settings.path
         self._chosen: dict[str, Path] = {}
+        self._lock = threading.Lock()
         size = min(_TRIAL_BYTES, settings.chunk_bytes) if settings.path == "auto" else 0
         # Nothing reads this, so trials may share it, and a late READ does no harm.
         self._scratch = Extents.of(torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda"))
@@ -99,8 +101,13 @@ class PathChooser:
     def choose(self, reader: Reader, ticket: Ticket, ring: Region, chunk_bytes: int) -> Path:
         if self._path != "auto":
             return self._path
-        if path := self._chosen.get(ticket.worker):
-            return path
+        with self._lock:
+            if path := self._chosen.get(ticket.worker):
+                return path
+            # For pulls that start during the trial, and in case it fails.
+            self._chosen[ticket.worker] = "staged"
+            if len(self._chosen) > _MOST_CHOICES:
+                del self._chosen[next(iter(self._chosen))]
         chunk = self._scratch.cut(0, chunk_bytes)
 
         def gb_per_second(path: Path) -> float:
@@ -111,8 +118,8 @@ class PathChooser:
 
         # The first READs also set up the connection.
         staged, direct = (max(gb_per_second(path) for _ in range(3)) for path in ("staged", "direct"))
-        path = "staged" if staged >= direct else "direct"
-        self._chosen = dict([*self._chosen.items(), (ticket.worker, path)][-_MOST_CHOICES:])
+        with self._lock:
+            path = self._chosen[ticket.worker] = "staged" if staged >= direct else "direct"
         message = "Imports from %s, port %d, are %s: a trial ran at %.2f GB/s staged and %.2f GB/s direct"
         _log.info(message, ticket.host, ticket.port, path, staged, direct)
         return path

@@ -8,23 +8,11 @@ import torch
 from torch import Tensor
 
 from hisparse.errors import CapacityError
+from hisparse.kernels.checksum import TILE_WORDS, hash_tiles_torch, hash_tiles_triton
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, along
-from hisparse.transport.mover import LocalMover
-from hisparse.units import format_bytes
-
-_LINE_WORDS = 2048
-
-
-def checksum(data: Tensor) -> int:
-    """Of flat uint8 on any device: the CRC of the row and column sums of its 64-bit words, laid in a grid.
-
-    The sums run at the speed of memory. Damage can hide only where it cancels in both directions.
-    """
-    whole = len(data) - len(data) % (8 * _LINE_WORDS)
-    grid = data[:whole].view(torch.int64).view(-1, _LINE_WORDS)
-    sums = torch.cat([grid.sum(0).view(torch.uint8), grid.sum(1).view(torch.uint8), data[whole:]])
-    return zlib.crc32(sums.cpu().numpy().data)
+from hisparse.transport.mover import LocalMover, copy
+from hisparse.units import ceil_div, format_bytes, round_up
 
 
 class Slot:
@@ -39,16 +27,40 @@ class Slot:
     def pack(self, chunk: Sequence[Extents]) -> None:
         with self._mover.on_stream():
             for piece, place in along(chunk, self.extents):
-                self._mover.copy(piece, place)
+                copy(piece, place)
 
     def drain(self, chunk: Sequence[Extents]) -> None:
         with self._mover.on_stream():
             for piece, place in along(chunk, self.extents):
-                self._mover.copy(place, piece)
+                copy(place, piece)
 
-    def checksum(self, size: int) -> int:
-        with self._mover.on_stream():
-            return checksum(self._memory[:size])
+    def checksum(self, size: int) -> Tensor:
+        """Starts to hash the first `size` bytes. The result is in host memory, and valid after `wait`."""
+        end, on_gpu = round_up(size, 8), self._memory.is_cuda
+        hashes = torch.empty(ceil_div(end // 8, TILE_WORDS), dtype=torch.int64, pin_memory=on_gpu)
+        with self._mover.on_stream(), torch.inference_mode():
+            if size < end:
+                self._memory[size:end] = 0
+            (hash_tiles_triton if on_gpu else hash_tiles_torch)(self._memory[:end].view(torch.int64), hashes)
+        return hashes
+
+
+class Checksums:
+    """One for each chunk of a transfer. They are compared at its end, so that no copy waits for them."""
+
+    def __init__(self) -> None:
+        self._hashes: list[Tensor] = []
+        self._slots: set[Slot] = set()
+
+    def add(self, slot: Slot, size: int) -> None:
+        self._slots.add(slot)
+        self._hashes.append(slot.checksum(size))
+
+    def values(self) -> list[int]:
+        """Waits for the slots. Call it even after a failure, since they write into this object."""
+        while self._slots:
+            self._slots.pop().wait()
+        return [zlib.crc32(hashes.numpy().data) for hashes in self._hashes]
 
 
 class Ring:

@@ -66,6 +66,7 @@ class Grant(Message, frozen=True):
     gpu: Annotated[int, Meta(ge=-1, le=1023)]
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
     slot_bytes: ChunkBytes
+    checksums: bool
 
 
 class Refusal(Message, frozen=True):
@@ -75,7 +76,6 @@ class Refusal(Message, frozen=True):
 class Chunk(Message, frozen=True):
     slot: Size
     size: Size
-    checksum: int | None
 
 
 class Ack(Message, frozen=True):
@@ -84,6 +84,8 @@ class Ack(Message, frozen=True):
 
 class Done(Message, frozen=True):
     """No slot was reused before its Ack. An exporter that gave up waiting never says this."""
+
+    checksums: list[int] | None = None  # One for each chunk.
 
 
 _AnyMessage = Greeting | Claim | Grant | Refusal | Chunk | Ack | Done
