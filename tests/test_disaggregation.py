@@ -209,3 +209,38 @@ def test_the_launch_script_serves_and_stops_everything(cluster):
         assert script.process.wait(60) == 0
         with pytest.raises(ProcessLookupError):
             os.killpg(script.process.pid, 0)
+
+
+@pytest.mark.gpu
+def test_workers_on_a_gpu_import_while_they_decode(tmp_path):
+    model, prompts = (
+        write_model(tmp_path / "model", True, **TINY_MODEL),
+        [random_tokens(300 + n, n) for n in range(6)],
+    )
+    flags = (
+        "--dtype",
+        "float32",
+        "--kv-format",
+        "float32",
+        "--gpu-gib",
+        1,
+        "--host-gib",
+        1,
+        "--offload",
+        "always",
+    )
+    with (
+        Server(model, tmp_path, "--role", "prefill", *flags) as prefill,
+        Server(model, tmp_path, "--role", "decode", *flags) as decode,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        prefill.ready(), decode.ready()
+        replies = list(pool.map(lambda p: decode.complete(p, max_tokens=40, **exported(prefill, p)), prompts))
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert cached_tokens(reply) == len(prompt)
+            assert token_ids(reply) == token_ids(prefill.complete(prompt, max_tokens=40))
+        prefill.assert_idle(), decode.assert_idle()
+        assert "are staged" in decode.log.read_text()
+        for worker in (prefill, decode):
+            worker.process.terminate()
+            assert worker.process.wait(60) == 0

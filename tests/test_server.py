@@ -205,6 +205,15 @@ def test_sigterm_lets_requests_finish_and_a_model_needs_no_tokenizer(tmp_path, e
     )
 
 
+def test_a_request_that_outlasts_the_drain_gets_an_error(folder, tmp_path):
+    with Server(folder, tmp_path, "--device", "cpu", "--drain-seconds", 0) as server:
+        with post(server.ready(), ENDLESS) as whole, post(server, ENDLESS | {"stream": True}) as stream:
+            wait_until(lambda: server.status()["running"] == 2)
+            server.process.terminate()
+            assert whole.getresponse().status == 503 and b"is shutting down" in stream.getresponse().read()
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
+
+
 def test_a_failed_engine_answers_its_requests_and_takes_no_more(folder, monkeypatch):
     async def ask_twice(worker):
         job = Job([Submission([5], Sampling(), 0, False, None)])

@@ -1,7 +1,9 @@
 """Serves an engine until SIGTERM or SIGINT, then lets its requests finish."""
 
+import asyncio
 import logging
 import signal
+import socket
 from contextlib import closing
 
 import uvicorn
@@ -9,6 +11,7 @@ import uvicorn
 from hisparse.engine.engine import Engine
 from hisparse.errors import HisparseError
 from hisparse.server.app import make_app
+from hisparse.server.protocol import ApiError
 from hisparse.server.settings import ServerSettings
 from hisparse.server.worker import Worker
 from hisparse.transport.exporter import listen
@@ -16,7 +19,21 @@ from hisparse.transport.settings import TransferSettings, is_loopback
 
 # Longer than routers keep an idle connection, or they would send requests into one that is closing.
 _KEEP_ALIVE_SECONDS = 120
+_LAST_REPLY_SECONDS = 5
 _log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    """Answers the requests that outlast the drain, where uvicorn would cut them off."""
+
+    def __init__(self, config: uvicorn.Config, worker: Worker, drain_seconds: int) -> None:
+        super().__init__(config)
+        self._worker, self._drain_seconds = worker, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        error = ApiError(503, "the server is shutting down")
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._worker.end_all, error)
+        await super().shutdown(sockets)
 
 
 def check_ports(settings: ServerSettings, transfer: TransferSettings) -> None:
@@ -43,9 +60,9 @@ def run_server(engine: Engine, settings: ServerSettings) -> None:
             log_level="warning",
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.drain_seconds,
+            timeout_graceful_shutdown=settings.drain_seconds + _LAST_REPLY_SECONDS,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config, worker, settings.drain_seconds)
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
             signal.signal(number, stop)
         if not settings.api_key and not is_loopback(settings.host):

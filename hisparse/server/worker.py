@@ -86,6 +86,9 @@ class Worker:
         """Frees one completion, or all. Those that have finished are left alone."""
         self._inbox.put(lambda: self._abort(job, choice))
 
+    def end_all(self, error: ApiError) -> None:
+        self._inbox.put(lambda: self._end_all(error))
+
     def decline(self, ticket: Ticket) -> None:
         self._inbox.put(lambda: self.engine.decline(ticket))
 
@@ -114,18 +117,16 @@ class Worker:
                 self._deliver([self._update(result) for result in self.engine.step()])
         except Exception as error:
             _log.exception("A step failed")
-            message, jobs = (
-                f"the engine failed: {first_line(error)}",
-                {job for job, _ in self._owners.values()},
-            )
-            self._deliver([(job, ApiError(500, message)) for job in jobs])
-            if isinstance(error, HisparseError | torch.OutOfMemoryError):
-                for job in jobs:
-                    self.abort(job)
-            else:  # The GPU's state is unknown.
+            message = f"the engine failed: {first_line(error)}"
+            # After any other error, the GPU's state is unknown.
+            if not isinstance(error, HisparseError | torch.OutOfMemoryError):
                 self.failure = message
-                self._owners.clear()
                 self._on_failure()
+            self._end_all(ApiError(500, message))
+
+    def _end_all(self, error: ApiError) -> None:
+        """Each reply then ends, which aborts its job."""
+        self._deliver([(job, error) for job in {job for job, _ in self._owners.values()}])
 
     def _submit(self, job: Job) -> None:
         if self.failure:
@@ -142,7 +143,7 @@ class Worker:
 
     def _abort(self, job: Job, choice: int | None) -> None:
         for result in job.results if choice is None else [job.results[choice]]:
-            if self._owners.pop(result.id, None):
+            if self._owners.pop(result.id, None) and not self.failure:
                 self.engine.abort(result.id)
 
     def _update(self, result: Completion) -> tuple[Job, Update]:

@@ -49,13 +49,14 @@ class Agent:
         config.useProgThread, config.pthrDelay = True, _IDLE_WAKE_MICROSECONDS
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._lock = threading.RLock()
-        self._registered: dict[int, tuple[Tensor, Any]] = {}
         self._reads: Counter[str] = Counter()  # In flight, by peer.
         self._last_used: dict[str, float] = {}
         with _translated("start UCX"):
             self._agent = nixl.nixlAgent(self.name, config)
             # UCX_NET_DEVICES in the environment overrides this.
             self._agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if loopback else {})
+        # After the agent, so that UCX has stopped by the time that this memory is collected.
+        self._registered: dict[int, tuple[Tensor, Any]] = {}
 
     def register(self, memory: Tensor) -> Region:
         """Registers flat uint8 memory once, and keeps it alive until `close`."""
