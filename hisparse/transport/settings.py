@@ -14,7 +14,7 @@ Path = Literal["staged", "direct"]
 ImportPath = Literal["auto", "staged", "direct"]
 LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
 MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 4096, GIB
-MAX_SLOTS = 64
+MAX_SLOTS = 12  # Torch has 32 urgent streams. Two rings must not come round to the one that decode uses.
 
 
 class TransferSettings(Struct, frozen=True, kw_only=True):
