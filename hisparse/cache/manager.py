@@ -212,5 +212,5 @@ class KVManager:
     def _end_step(self) -> None:
         """Pages may move now, which would leave the step's slots pointing at other rows."""
         if self._step:
-            self._step.owner = None
+            self._step.end()
         self._step = None
