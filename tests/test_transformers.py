@@ -6,9 +6,11 @@ from transformers import DynamicCache, StoppingCriteria
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from hisparse import ConfigError, RequestError
+from hisparse.kernels import backend
 from hisparse_transformers import disable, enable
 from tests.oracle import load_reference, read_tensors, reference_logits
 from tests.support import TINY_MODEL, random_tokens, write_model
+from tests.vllm_driver import WITHOUT_FETCH
 
 PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([301, 127, 3, 258])]
 NEW = 24
@@ -55,7 +57,8 @@ def test_a_padded_batch_has_the_logits_of_the_stock_model(folder, model, device,
     assert offload.reads.misses > 200 and offload.reads.hits and not offload.reads.resident
 
 
-def test_without_the_fetch_the_logits_differ(folder, model, broken_fetch):
+def test_without_the_fetch_the_logits_differ(folder, model, monkeypatch):
+    monkeypatch.setattr(backend, "TORCH", WITHOUT_FETCH)
     enable(model)
     assert not largest_difference(load_reference(folder), PROMPTS, *generate(model, PROMPTS)) < 1e-3
 

@@ -1,0 +1,27 @@
+"""What the scheduler and the workers of one server tell each other in a step."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+
+from hisparse.transport.wire import Ticket
+from hisparse_vllm.tables import Growth
+from hisparse_vllm.transfers import Cargo
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    gone: set[str] = field(default_factory=set)
+    grown: dict[str, Growth] = field(default_factory=dict)
+    offers: dict[int, Cargo] = field(default_factory=dict)  # By a number of the scheduler's.
+    revoked: list[int] = field(default_factory=list)
+    pulls: list[tuple[str, list[Ticket], Cargo | None]] = field(default_factory=list)
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):
+    tickets: list[tuple[int, int, Ticket]]  # Offer, rank, ticket.
+    ended: list[int]  # An offer is listed once for each rank.
+
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(self.tickets + other.tickets, self.ended + other.ended)

@@ -1,0 +1,87 @@
+"""The platform's DeepSeek-V4, with its ratio-4 layers offloaded."""
+
+import hashlib
+import os
+
+import torch
+from msgspec import structs
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.distributed.parallel_state import in_the_same_node_as
+from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
+from vllm.v1.kv_cache_interface import KVCacheGroup
+
+from hisparse.cache.memory import HostMemory, require_memory
+from hisparse.errors import CapacityError, ConfigError
+from hisparse.kernels.backend import choose_device, kernels_for
+from hisparse.units import format_bytes
+from hisparse_vllm import TESTED_VERSION
+from hisparse_vllm.attention import attach, mixin_for
+from hisparse_vllm.checks import plan_of, settings_of
+from hisparse_vllm.groups import Layers, regroup
+from hisparse_vllm.hook import Hook
+from hisparse_vllm.startup import is_asked_for
+from hisparse_vllm.transfers import Transfers
+
+
+class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
+    """vLLM keeps this class registered for the life of a process, so it must serve stock engines too."""
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if not is_asked_for(vllm_config):
+            return
+        plan, device = plan_of(vllm_config), choose_device(vllm_config.device_config.device_type)
+        layers = [self.model.layers[index].attn for index in plan.layers]
+        mixin_for(layers[0])
+        # Allocated with the weights, so that vLLM's memory profile sees it.
+        hook = Hook(plan, _host_memory(plan.host_bytes, device), device, kernels_for(device))
+        transfers = _transfers(vllm_config, hook)
+        for place, layer in enumerate(layers):
+            attach(layer, place, hook, transfers)
+        cache = vllm_config.cache_config
+        if budget := cache.kv_cache_memory_bytes:
+            # The identity table has a word for each page.
+            ours = (
+                hook.fixed_bytes + budget // plan.page_bytes * 4 + (transfers.ring_bytes if transfers else 0)
+            )
+            if ours >= budget:
+                message = f"--kv-cache-memory-bytes must exceed our fixed buffers, {format_bytes(ours)}"
+                raise CapacityError(message, "gpu", permanent=True)
+            cache.kv_cache_memory_bytes -= ours
+
+    @classmethod
+    def get_kv_cache_groups(cls, vllm_config: VllmConfig, layer_configs: Layers) -> list[KVCacheGroup]:
+        if not is_asked_for(vllm_config):
+            return get_kv_cache_groups(vllm_config, layer_configs)
+        return regroup(plan_of(vllm_config), layer_configs)
+
+
+def _host_memory(size: int, device: torch.device) -> HostMemory:
+    """One pool for all ranks. It has no name in any folder, so it ends with the last of them."""
+    ranks = get_tp_group()
+    if ranks.world_size == 1:
+        return HostMemory(size, device)
+    if not all(in_the_same_node_as(ranks.cpu_group)):
+        raise ConfigError("hisparse does not support more than one node: the ranks share one host pool")
+    require_memory(size, torch.device("cpu"), "the host pool", "host")
+    with os.fdopen(os.memfd_create("hisparse-host-pool"), "wb") as own:
+        own.truncate(size)
+        with open(ranks.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fileno()}"), "r+b") as first:
+            ranks.barrier()
+            return HostMemory(size, device, file=first.fileno())
+
+
+def _transfers(config: VllmConfig, hook: Hook) -> Transfers | None:
+    role, settings, ranks = config.kv_transfer_config.kv_role, settings_of(config).transfer, get_tp_group()
+    if role == "kv_both":
+        return None
+    layout = structs.replace(hook.plan.geometry.layout, name="", max_tokens=0)
+    identity = {
+        "engine": f"vLLM {TESTED_VERSION} on {hook.device.type}, blocks of version 1",
+        "model": config.model_config.served_model_name,
+        "layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:16],
+        "indexer keys": str(config.attention_config.indexer_kv_dtype),
+    }
+    return Transfers(hook, settings, identity, role == "kv_producer", ranks.rank_in_group, ranks.world_size)

@@ -1,0 +1,33 @@
+"""What a user puts in `kv_connector_extra_config`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from hisparse.cache.settings import Policy
+from hisparse.errors import ConfigError
+from hisparse.transport.settings import TransferSettings
+
+
+class StagedTransfers(TransferSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A direct READ would have NIXL register vLLM's pool, whose mapping vLLM manages."""
+
+    path: Literal["staged"] = "staged"
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    host_pool_gib: Annotated[float, Meta(gt=0, le=1 << 14)]
+    hot_rows: int | None = None
+    policy: Policy = "decayed"
+    transfer: StagedTransfers = StagedTransfers()
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> "Settings":
+        try:
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
+            known = ", ".join(cls.__struct_fields__)
+            cause = str(error).replace("`$.", "`")
+            raise ConfigError(f"kv_connector_extra_config: {cause} (the settings are {known})") from error

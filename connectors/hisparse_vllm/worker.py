@@ -1,0 +1,80 @@
+"""The connector's calls in a worker."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
+from hisparse_vllm.attention import Offloaded
+from hisparse_vllm.hook import Batch
+from hisparse_vllm.messages import Orders, Report
+from hisparse_vllm.tally import Tally, Values
+from hisparse_vllm.transfers import Transfers
+
+
+class WorkerSide:
+    _vllm_config: VllmConfig
+    _connector_metadata: Orders
+    _transfers: Transfers | None = None
+
+    def register_kv_caches(self, kv_caches: object) -> None:
+        layers = self._vllm_config.compilation_config.static_forward_context.values()
+        self._layer: Any = next(layer for layer in layers if isinstance(layer, Offloaded))
+        self._hook, self._transfers = self._layer.hook, self._layer.transfers
+        self._rank = get_tp_group().rank_in_group
+        self._tally = Tally(self._hook, self._transfers, self._rank)
+        self._idle = True
+
+    def start_load_kv(
+        self,
+        forward_context: object,
+        request_ids: Sequence[str] = (),
+        attn_metadata: Any = None,
+        **unused: Any,
+    ) -> None:
+        orders, self._idle = self._connector_metadata, not request_ids
+        self._hook.update(orders.gone, orders.grown)
+        if request_ids:
+            batch = attn_metadata[self._layer.swa_cache_layer.prefix]
+            counts = batch.query_start_loc_cpu[: len(request_ids) + 1].diff().tolist()
+            on_device = batch.query_start_loc, batch.seq_lens, batch.token_to_req_indices
+            self._hook.begin(Batch(request_ids, counts, batch.num_decodes, *on_device))
+        if self._transfers:
+            self._transfers.revoke(orders.revoked)
+            for pull in orders.pulls:
+                self._transfers.pull(*pull)
+
+    def finish_forward(self) -> None:
+        self._hook.end()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended = self._transfers.ended_pulls(finished_req_ids) if self._transfers else {}
+        failed = {request for request, succeeded in ended.items() if not succeeded}
+        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> Report | None:
+        """It follows the forward pass, so this step's offers are made here."""
+        if not (transfers := self._transfers):
+            return None
+        offers = self._connector_metadata.offers
+        tickets = [(number, self._rank, transfers.offer(number, cargo)) for number, cargo in offers.items()]
+        ended = transfers.ended_offers()
+        return Report(tickets, ended) if tickets or ended else None
+
+    def increases(self) -> Values:
+        return self._tally.increases(wait=self._idle)
+
+    def shutdown(self) -> None:
+        if self._transfers:
+            self._transfers.close()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """vLLM never calls the per-layer hooks for V4."""
+
+    def save_kv_layer(self, *arguments: Any, **options: Any) -> None:
+        """As above."""
+
+    def wait_for_save(self) -> None:
+        """The layers have written their rows to the host already."""
