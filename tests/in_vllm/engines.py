@@ -1,0 +1,126 @@
+"""A small V4, prompts for it, and ways to run them in vLLM."""
+
+import contextlib
+import gc
+import json
+import sys
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from tests.support import random_tokens, write_model
+
+# The CPU kernels fix top-k, the expert counts and the row sizes.
+MODEL = {
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "index_n_heads": 4,
+    "index_topk": 512,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 64,
+    "max_position_embeddings": 8192,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 512},
+    "rms_norm_eps": 1e-6,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sqrtsoftplus",
+    "expert_dtype": "bf16",
+}
+ENGINE = {
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "kv_cache_dtype": "fp8",
+    "max_model_len": 3584,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 1024,
+    "kv_cache_memory_bytes": 256 << 20,
+    "gpu_memory_utilization": 0.05,
+    "worker_extension_cls": "tests.in_vllm.engines.Probe",
+    "kernel_config": {"enable_jit_warmup": False},
+}
+HOST_PAGE_GIB = 2 * 64 * 592 / 2**30
+NEW_TOKENS = 10
+
+# Beyond 2,048 tokens a step selects among the rows. Replies cross page, group and ratio-128 edges.
+_SHARED = random_tokens(2816)
+PROMPTS = {
+    "long": _SHARED + random_tokens(251, 1),
+    "branch": _SHARED + random_tokens(252, 2),
+    "edge": _SHARED + random_tokens(255, 3),
+    "echo": _SHARED + [5, 5, 6, 5, 6, 6] * 42,
+    "other": random_tokens(1021, 4),
+    "short": random_tokens(250, 5),
+    "tiny": random_tokens(2, 6),
+}
+
+
+def write(folder):
+    write_model(folder, **MODEL)
+
+
+def offload(role="kv_both", **settings):
+    """The smallest hot buffers, so that every step evicts."""
+    extra = {"host_pool_gib": 64 * HOST_PAGE_GIB, "hot_rows": 513} | settings
+    return {"kv_connector": "HisparseOffloadConnector", "kv_role": role, "kv_connector_extra_config": extra}
+
+
+@contextlib.contextmanager
+def running(model, **options):
+    llm = LLM(model, **ENGINE | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        gc.unfreeze()
+        cleanup_dist_env_and_memory()
+
+
+def sampling(name):
+    """A reply of only two tokens makes drafts right about half the time."""
+    options = {"max_tokens": NEW_TOKENS, "logprobs": 0, "ignore_eos": True, "detokenize": False}
+    return SamplingParams(temperature=0, allowed_token_ids=[5, 6] if name == "echo" else None, **options)
+
+
+def reply(output):
+    """Each token, with its log-probability."""
+    (only,) = output.outputs
+    return [[token, found[token].logprob] for token, found in zip(only.token_ids, only.logprobs, strict=True)]
+
+
+def generate(llm, *names):
+    prompts = [{"prompt_token_ids": PROMPTS[name]} for name in names]
+    outputs = llm.generate(prompts, [*map(sampling, names)], use_tqdm=False)
+    return dict(zip(names, map(reply, outputs), strict=True))
+
+
+def assert_stock(found, stock):
+    assert found == {name: stock[name] for name in found}
+
+
+def counters(llm):
+    """The hits and misses of each rank."""
+    return llm.llm_engine.collective_rpc("read_counters")
+
+
+class Probe:
+    """Added to vLLM's workers."""
+
+    def layer(self):
+        return self.model_runner.model.model.layers[1].attn
+
+    def read_counters(self):
+        return self.layer().hook.counters.sum((0, 1))[1:].tolist()
+
+    def describe(self):
+        pools = {
+            line.split()[4]
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if "hisparse-host" in line
+        }
+        return type(self.model_runner.model).__name__, "hisparse_vllm.hook" in sys.modules, sorted(pools)
+
+
+if __name__ == "__main__":
+    with running(sys.argv[1]) as llm:
+        Path(sys.argv[2]).write_text(json.dumps(generate(llm, *PROMPTS)))

@@ -1,0 +1,59 @@
+"""A vLLM plugin for the tests, loaded by stock and offloaded engines alike. It makes V4 quick on any CPU."""
+
+import ctypes
+import dataclasses
+
+import torch
+
+
+def register():
+    from vllm.v1.attention.backends.mla import sparse_swa
+    from vllm.v1.worker.utils import KVBlockZeroer
+
+    _allow_chunks_and_prefixes()
+    _mend_interpreter()
+    # Two Triton kernels take minutes in the interpreter. CPU attention never reads what the first one makes.
+    type(sparse_swa._COMPUTE_SWA_INDICES_AND_LENS_KERNEL).__call__ = lambda *arguments, **options: None
+    KVBlockZeroer.zero_block_ids = _zero_blocks
+    linear = torch.nn.functional.linear
+
+    def wide_linear(x, weight, bias=None):
+        """Quicker than bfloat16 under AVX2, and its rounded result does not depend on the batch."""
+        return linear(x.double(), weight.double(), bias if bias is None else bias.double()).to(x.dtype)
+
+    torch.nn.functional.linear = wide_linear
+
+
+def _allow_chunks_and_prefixes():
+    """vLLM allows them only with AMX, which the kernels that we build do not use."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    stock = CpuPlatform.check_and_update_config
+
+    def as_if_with_amx(config):
+        torch.cpu._is_amx_tile_supported = lambda: True
+        stock(config)
+        torch.cpu._is_amx_tile_supported = lambda: False
+
+    torch.cpu._is_amx_tile_supported = lambda: False
+    CpuPlatform.check_and_update_config = staticmethod(as_if_with_amx)
+
+
+def _mend_interpreter():
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # Twice as quick.
+    load = builder.create_masked_load
+
+    def load_with_any_mask(pointers, mask, *others):
+        """A scalar comparison becomes an integer when it is broadcast, as in the n-gram kernel."""
+        return load(pointers, interpreter.TensorHandle(mask.data.astype(bool), interpreter.tl.int1), *others)
+
+    builder.create_masked_load = load_with_any_mask
+
+
+def _zero_blocks(zeroer, blocks):
+    for address, stride, words in zip(*(column.tolist() for column in zeroer._meta[:3]), strict=True):
+        for block in blocks:
+            ctypes.memset(address + block * stride * 4, 0, words * 4)
