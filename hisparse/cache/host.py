@@ -1,6 +1,5 @@
 """The host pool: a copy of every row of every offloaded request, and snapshots."""
 
-import itertools
 import math
 
 import numpy as np
@@ -53,17 +52,17 @@ class HostPool(HostPages):
 
     Each selection group has a region of its own. In it, a row's values and scales are adjacent, the
     group's layers follow one another, and a request gets consecutive pages where it can. A page can
-    hold any other bytes instead, as one *cell* for each layer.
+    hold any other bytes instead.
     """
 
     def __init__(self, geometry: Geometry, pages: int, device: torch.device) -> None:
         super().__init__(pages)
         self.memory = HostMemory(pages * geometry.layout.host_page_bytes, device)
         self._layout = geometry.layout
-        cells = self.memory.tensor.view(-1, PAGE_ROWS * geometry.layout.row_format.page_bytes(1))
-        self.cells = RowStore.raw(cells)
         self.stores = self.stores_in(self.memory.tensor)
-        self._widths = [len(layers) for layers in geometry.layout.groups.values()] or [1]
+        widths = np.array([len(layers) for layers in geometry.layout.groups.values()] or [1])
+        self.group_page_bytes = widths * (geometry.layout.host_page_bytes // widths.sum())
+        self._regions = (self.group_page_bytes.cumsum() - self.group_page_bytes) * pages
 
     def stores_in(self, memory: Tensor) -> dict[int, RowStore]:
         """Views flat uint8 memory of whole pages as a pool of that many: a store for each group."""
@@ -75,14 +74,13 @@ class HostPool(HostPages):
             memory = memory[math.prod(shape) :]
         return stores
 
-    def cells_of(self, pages: np.ndarray) -> np.ndarray:
-        """Group by group, so that consecutive pages give long runs of cells."""
-        within = {width: (pages[:, None] * width + np.arange(width)).ravel() for width in set(self._widths)}
-        firsts = itertools.accumulate(self._widths, initial=0)
-        return np.concatenate(
-            [first * self.pages + within[width] for first, width in zip(firsts, self._widths, strict=False)]
-        )
+    def extents_by_group(self, pages: np.ndarray) -> list[Extents]:
+        """Each region's share of the pages. Consecutive pages are one range."""
+        firsts = np.flatnonzero(np.diff(pages, prepend=-2) != 1)
+        starts = self._regions[:, None] + self.group_page_bytes[:, None] * pages[firsts]
+        sizes = self.group_page_bytes[:, None] * np.diff(firsts, append=len(pages))
+        return [Extents(self.memory.tensor, *group) for group in zip(starts, sizes, strict=True)]
 
     def extents(self, pages: np.ndarray) -> Extents:
-        """The pages' bytes, in the order of `cells_of`."""
-        return Extents.pages(self.cells.pages, self.cells_of(pages))
+        """The pages' bytes, group by group."""
+        return Extents.join(self.extents_by_group(pages))

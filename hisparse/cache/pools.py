@@ -38,6 +38,7 @@ class Pools:
         self.tables = Tables(geometry, self.lines.tables)
         self.arena = Arena(geometry, carver.take(torch.uint8, arena_bytes), self.tables, kernels)
         self.stores = self.arena.group_stores()
+        self.block_rows = self.arena.blocks.units[:, : layout.block_offsets()[1]]  # Without their tables.
         self.hot = HotState(
             self.arena.slot_of(len(self.lines.age)),
             self.lines.position_of,

@@ -64,7 +64,8 @@ def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages:
             if left:
                 held_runs.append(BlockRun(min(run.blocks, left), host.share(run.pages)))
                 left -= held_runs[-1].blocks
-    skip = [held_pages * size for size in (*_group_page_bytes(layout), layout.block_offsets()[1], 0)]
+    sizes = [*(host.group_page_bytes * bool(layout.groups)).tolist(), pools.block_rows.shape[1], 0]
+    skip = [held_pages * size for size in sizes]
     snapshot = Snapshot(tokens, np.concatenate([held_rows, rows]), held_runs + runs, state, pools)
     return Blank(snapshot, _parts(pools, tokens, rows, runs, state), skip)
 
@@ -73,24 +74,17 @@ def _new_pages(pools: Pools, tokens: int, held_pages: int) -> tuple[int, int, in
     """Host pages for the rows, the blocks and the state."""
     layout = pools.geometry.layout
     new, page_bytes = layout.pages(tokens) - held_pages, layout.host_page_bytes
-    blocks = ceil_div(new * layout.block_offsets()[1], page_bytes)
+    blocks = ceil_div(new * pools.block_rows.shape[1], page_bytes)
     return new if layout.groups else 0, blocks, ceil_div(state_bytes(pools, tokens), page_bytes)
 
 
 def _parts(
     pools: Pools, tokens: int, rows: np.ndarray, runs: list[BlockRun], state: np.ndarray
 ) -> list[Extents]:
-    host, layout = pools.host, pools.geometry.layout
-    all_rows, block_bytes = host.extents(rows), layout.block_offsets()[1]
-    ends = np.cumsum([0, *_group_page_bytes(layout)]) * len(rows)
+    host, block_bytes = pools.host, pools.block_rows.shape[1]
     blocks = [host.extents(run.pages).cut(0, run.blocks * block_bytes) for run in runs]
     return [
-        *map(all_rows.cut, ends[:-1], ends[1:]),
-        Extents.join([all_rows.cut(0, 0), *blocks]),
+        *host.extents_by_group(rows),
+        Extents.join(blocks or [host.extents(rows[:0])]),
         host.extents(state).cut(0, state_bytes(pools, tokens)),
     ]
-
-
-def _group_page_bytes(layout: Layout) -> list[int]:
-    layer_bytes = layout.host_page_bytes // max(layout.offloadable_layers, 1)
-    return [len(layers) * layer_bytes for layers in layout.groups.values()]

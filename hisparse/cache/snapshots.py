@@ -96,9 +96,7 @@ def _first_open_token(tokens: int, ratio: int, compressor: CompressorLayout) -> 
 
 
 def _block_rows(pools: Pools, request: Request, first: int, end: int) -> Extents:
-    """Some of a request's blocks, without their tables."""
-    units = pools.arena.blocks.units[:, : pools.geometry.layout.block_offsets()[1]]
-    return Extents.pages(units, pools.tables.pages("blocks", request.line, first, end))
+    return Extents.pages(pools.block_rows, pools.tables.pages("blocks", request.line, first, end))
 
 
 def _state(pools: Pools, request: Request) -> list[tuple[Tensor, tuple[slice | Tensor, ...]]]:

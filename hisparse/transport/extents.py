@@ -43,7 +43,7 @@ class Extents:
     @classmethod
     def join(cls, parts: Sequence["Extents"]) -> "Extents":
         """One or more parts of the same allocation, end to end."""
-        if any(part.memory.data_ptr() != parts[0].memory.data_ptr() for part in parts):
+        if len({part.memory.data_ptr() for part in parts}) > 1:
             raise LayoutError("only extents of one allocation can be joined")
         starts, sizes = np.concatenate([p.starts for p in parts]), np.concatenate([p.sizes for p in parts])
         return cls._merged(parts[0].memory, starts, sizes)

@@ -89,7 +89,7 @@ def bench_transfer(settings: TransferBenchSettings, track: Track = silent) -> Tr
         raise ConfigError(f"layers must be from 3, the first that is offloaded, to {len(layout.layers)}")
     layout, requests = layout.only(range(layers)), 8 if on_gpu else 2
     steps = (100 if on_gpu else 10) if settings.steps is None else settings.steps
-    decode_tokens, all_steps = min(context, 32768), _WARMUP_STEPS + 2 * steps
+    decode_tokens, all_steps = context // 4, _WARMUP_STEPS + 2 * steps
     ours = _roomy(layout, requests + 1 if steps else 1, max(context, decode_tokens + all_steps))
     staged = TransferSettings(path="staged", chunk_bytes=settings.chunk_bytes, timeout_seconds=600)
     direct = structs.replace(staged, path="direct")
@@ -110,7 +110,9 @@ def bench_transfer(settings: TransferBenchSettings, track: Track = silent) -> Tr
             )
             starts[name] = partial(Import, cache, prefiller, route, importer, context)
             repeats = settings.repeats if route.settings.path == "staged" else min(settings.repeats, 2)
-            results[name], size = _time(cache, starts[name], track(range(1 + repeats), f"Importing: {name}"))
+            results[name], size = _time(
+                cache, starts[name], track(range(repeats, -1, -1), f"Importing: {name}")
+            )
             _check(cache, expected, name)
         slowdown = None
         if steps:
@@ -148,11 +150,12 @@ def _roomy(layout: Layout, requests: int, tokens: int) -> CacheSettings:
 
 
 def _time(cache: KVManager, start: Callable[[], Import], rounds: Iterable[int]) -> tuple[RouteResult, int]:
-    """The first round connects and compiles, and is not counted."""
+    """The first round connects and compiles, and is not counted. The last is the one to check."""
     times, pulls = [], []
-    for _ in rounds:
+    for rounds_left in rounds:
         cache.release(IMPORTED)
-        _poison(cache)
+        if not rounds_left:
+            _poison(cache)
         started = clock(cache.device)
         (handover := start()).advance(block=True)
         times.append((clock(cache.device) - started) * 1e3)
@@ -174,7 +177,7 @@ def _poison(cache: KVManager) -> None:
     pools = cache.pools
     for tensor in (pools.arena.blocks.units, pools.lines.windows, *pools.lines.ring_stacks.values()):
         tensor.fill_(255)
-    pools.host.memory.tensor.fill_(255)
+    pools.host.memory.tensor.numpy().fill(255)  # Torch's threads would go on spinning into the timed part.
 
 
 def _check(cache: KVManager, expected: list[int], route: str) -> None:

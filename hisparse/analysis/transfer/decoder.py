@@ -56,7 +56,7 @@ class Decode:
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         generator, rope = (
             torch.Generator(device).manual_seed(4),
-            RopeTables.build(attention, tokens + steps, device),
+            RopeTables.build(attention, cache.settings.max_tokens, device),
         )
         model = AttentionStack(attention, cache.layout, RandomWeights(dtype, device), rope)
         fill_compressor_state(cache, generator)
