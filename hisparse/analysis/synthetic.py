@@ -71,7 +71,9 @@ def fill_pools(cache: KVManager, generator: torch.Generator) -> None:
             else:  # Bulk copies cross the link several times faster than single rows.
                 near = RowStore.empty(store.format, len(slots), 1, cache.device)
                 cache.kernels.append(values, (near, slots - first))
-                pools.host.memory.write(store.pages[first].storage_offset(), near.pages.flatten())
+                pools.host.memory.write(
+                    store.pages[first].data_ptr() - pools.host.memory.tensor.data_ptr(), near.pages.flatten()
+                )
 
     for layer, windows in zip(layout.layers, pools.lines.windows, strict=True):
         if blocks := pools.arena.block_store(layer):  # Blocks fill the arena from its end.

@@ -38,6 +38,11 @@ class Stepper:
         self._block_ratios = block_ratios(layout)
         ratios = [layout.ratio] * 3 + self._block_ratios
         self._ratios = upload(np.array(ratios, dtype=np.int32), pools.device)
+        tables: list[TableName] = ["resident", "host"]
+        tables += ["blocks" for _ in self._block_ratios]
+        self._table_starts = np.stack(
+            [pools.tables.cells(table, 0, np.zeros(1, np.int64)) for table in tables]
+        )
         self._lanes = (
             Lane(pools.device),
             tuple(Lane(pools.device, urgent=True) for _ in range(_MICRO_BATCHES)),
@@ -59,12 +64,10 @@ class Stepper:
             scratch, window_base = self._window_scratch(batch)
             window_slot = window_base + position
 
-        def token_slots(table: TableName) -> np.ndarray:
-            return pools.tables.slots(table, line, position, layout.page_tokens)
-
         # A position is the token's slot in its own request, so compressing it gives the new row's number.
-        slots = [position, token_slots("resident"), token_slots("host")]
-        slots += [token_slots("blocks")] * len(self._block_ratios)
+        page, offset = np.divmod(position, layout.page_tokens)
+        pages = pools.tables.values[self._table_starts + (line * geometry.table_pages + page)]
+        slots = [position, *np.where(pages >= 0, pages * layout.page_tokens + offset, -1)]
         by_request = _pack([batch.line, batch.first_token, batch.count, batch.start], shape.requests, 0)
         by_token = _pack(
             [line, batch.start[batch.owner], window_base, position, window_slot, *slots], shape.tokens, -1
@@ -73,14 +76,14 @@ class Stepper:
         by_token[:3, len(line) :] = 0
         segments, fields, compressed, device_slots = self._upload(by_request, by_token, len(slots), is_decode)
         pools.kernels.compress_slots(fields[-len(slots) :], self._ratios, compressed)
-        new_rows, resident, host, *blocks = compressed[:, : shape.tokens]
-        token_line, start, base, token_position, window, *_ = fields[:, : shape.tokens]
+        new_rows, resident, host, *blocks = compressed[:, : shape.tokens].unbind()
+        token_line, start, base, token_position, window = fields[:5, : shape.tokens].unbind()
         longest = geometry.settings.max_tokens if is_decode else int(position.max()) + 1
         step = Step(
             shape=shape,
             is_decode=is_decode,
             tokens=Tokens(token_line, token_position, start),
-            segments=Segments(*segments[:, : shape.requests]),
+            segments=Segments(*segments[:, : shape.requests].unbind()),
             history_rows=layout.pages(longest) * PAGE_ROWS,
             write=WriteSlots(
                 device_slots[:, : shape.tokens],
@@ -118,7 +121,8 @@ class Stepper:
         )
         upload(np.concatenate([by_request.ravel(), by_token.ravel()]), pools.device, buffer[: sum(sizes[:2])])
         return [
-            part.view(shape) for part, shape in zip(buffer[: sum(sizes)].split(sizes), shapes, strict=True)
+            part.view(shape)
+            for part, shape in zip(buffer[: sum(sizes)].split_with_sizes(sizes), shapes, strict=True)
         ]
 
     def _window_scratch(self, batch: _Batch) -> tuple[WindowScratch, np.ndarray]:
@@ -142,11 +146,11 @@ class Stepper:
 
 def _ranges(start: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ranges start to start + count, joined: each element's range, and its value."""
-    owner = np.repeat(np.arange(len(count)), count)
+    owner = np.arange(len(count)).repeat(count)
     return owner, np.arange(len(owner)) + (start - count.cumsum() + count)[owner]
 
 
 def _pack(fields: list[np.ndarray], length: int, padding: int) -> np.ndarray:
     packed = np.full((len(fields), round_up(length, FIELD_WORDS)), padding, dtype=np.int32)
-    packed[:, : len(fields[0])] = fields
+    packed[:, : len(fields[0])] = np.concatenate(fields).reshape(len(fields), len(fields[0]))
     return packed

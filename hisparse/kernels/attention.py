@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.kernels.batch import Tokens
-from hisparse.kernels.codec import gather, load_columns
+from hisparse.kernels.codec import gather, load_columns, prefetch_rows
 from hisparse.kernels.paging import PagedRows, load_slots, translate
 from hisparse.kernels.store import RowStore, StoreArgument, locate
+from hisparse.layout.formats import RowFormat
 from hisparse.units import ceil_div, next_power_of_two
 
 _TWIN_ELEMENTS = 1 << 22  # Bounds the twin's [tokens, rows, elements] gather.
@@ -43,8 +44,6 @@ class _Tiling(NamedTuple):
     rows: int
     splits: int  # A small batch cannot fill the GPU, so a token's rows are split among programs and merged.
     warps: int
-    stages: int
-    share: bool = False
 
 
 class _Shape(NamedTuple):
@@ -69,6 +68,7 @@ def _accumulate(
     query: tl.tuple,
     store: StoreArgument,
     places: tl.tuple,
+    following: tl.tuple,
     scale: float,
     state: tl.tuple,
     shape: _Shape,
@@ -79,10 +79,11 @@ def _accumulate(
     rows: tl.tuple = ()
     for strip in tl.static_range(shape.strips):
         rows += (load_columns(store, places, shape.starts[strip], shape.width, query[0].dtype),)
+    prefetch_rows(store, following)
     for strip in tl.static_range(shape.strips):
         # One round. If Triton sees a product feed another, it has every group of four warps compute all of
         # the first; inside a loop of unknown length, they share it.
-        for _ in tl.range(tl.num_programs(2) if tile.share else 1, num_stages=1, disable_licm=True):
+        for _ in tl.range(tl.num_programs(2) if tile.heads == 64 else 1, disable_licm=True):
             logits = tl.dot(query[strip], tl.trans(rows[strip]), logits, input_precision="ieee")
     logits = tl.where(places[2][None, :], logits * scale, float("-inf"))
     raised = tl.maximum(maximum, tl.max(logits, 1))
@@ -93,6 +94,32 @@ def _accumulate(
     for strip in tl.static_range(shape.strips):
         summed += (tl.dot(weights, rows[strip], output[strip] * decay[:, None], input_precision="ieee"),)
     return raised, total, summed
+
+
+@triton.jit
+def _places(
+    row: tl.tensor,
+    window: StoreArgument,
+    history: StoreArgument,
+    lists: tl.tensor,
+    own: tl.tuple,
+    shape: _Shape,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The bodies and tails of a token's rows, and which exist. Those below 0 are the window's."""
+    base, ring, position, count = own
+    seen = position + 1 + row
+    present = (row < 0) & (row >= -shape.window_tokens) & (seen >= 0)
+    body, tail = locate(window, base + seen % ring, 0)
+    if lists is not None:
+        listed = (row >= 0) & (row < count)
+        if shape.ratio > 0:
+            slots = load_slots(lists, row, listed, history.page_rows)
+        else:
+            slots = tl.load(lists + row, listed, -1)
+        old_body, old_tail = locate(history, slots, 0)
+        body, tail = tl.where(row < 0, body, old_body), tl.where(row < 0, tail, old_tail)
+        present |= slots >= 0
+    return body, tail, present
 
 
 @triton.jit
@@ -132,31 +159,20 @@ def _attention_kernel(
         query += (tl.load(source, real[:, None] & exists, 0.0),)
         output += (tl.zeros((tile.heads, shape.width), tl.float32),)
     state = (tl.full((tile.heads,), _FLOOR, tl.float32), tl.zeros((tile.heads,), tl.float32), output)
-    position, base = tl.load(tokens.position + token), tl.load(window_base + token)
-    oldest, count = tl.maximum(position - shape.window_tokens + 1, 0), 0
+    position, count = tl.load(tokens.position + token), 0
     if shape.ratio > 0:
         count = (position + 1) // shape.ratio
         lists += tl.load(tokens.line + token).to(tl.int64) * list_width
     elif lists is not None:
         count = tl.where(position >= 0, list_width, 0)
         lists += token * list_width
-    # The window's blocks come before row 0. What would be hoisted out of this loop would spill registers.
+    own, stride = (tl.load(window_base + token), ring, position, count), tile.splits * tile.rows
     window_rows: tl.constexpr = (shape.window_tokens + tile.rows - 1) // tile.rows * tile.rows
-    for first in tl.range(split * tile.rows - window_rows, count, tile.splits * tile.rows, disable_licm=True):
-        row = first + lane
-        seen = oldest + window_rows + row
-        present = (row < 0) & (seen <= position)
-        body, tail = locate(window, base + seen % ring, 0)
-        if lists is not None:
-            listed = (row >= 0) & (row < count)
-            if shape.ratio > 0:
-                slots = load_slots(lists, row, listed, history.page_rows)
-            else:
-                slots = tl.load(lists + row, listed, -1)
-            old_body, old_tail = locate(history, slots, 0)
-            body, tail = tl.where(first < 0, body, old_body), tl.where(first < 0, tail, old_tail)
-            present |= slots >= 0
-        state = _accumulate(query, window, (body, tail, present), scale, state, shape, tile)
+    # What would be hoisted out of this loop would spill registers.
+    for first in tl.range(split * tile.rows - window_rows, count, stride, disable_licm=True):
+        places = _places(lane + first, window, history, lists, own, shape)
+        following = _places(lane + first + stride, window, history, lists, own, shape)
+        state = _accumulate(query, window, places, following, scale, state, shape, tile)
     maximum, total, output = state
     place = (token * shape.heads + head) * tile.splits + split
     if tile.splits > 1:
@@ -193,23 +209,18 @@ def _merge_kernel(
     tl.store(out + head * ELEMENTS + element, result, element < ELEMENTS)
 
 
-def _tiling(queries: Tensor) -> _Tiling:
+def _tiling(queries: Tensor, format: RowFormat) -> _Tiling:
     count, heads, elements = queries.shape
     if queries.dtype == torch.float32 or elements > 512:  # Wider blocks would not fit shared memory.
-        head_block, row_block, warps, stages = 16, 16, 8, 1
+        head_block, row_block, warps = 16, 16, 8
     elif count <= 2 or heads <= 16:
-        head_block, row_block, warps, stages = 16, 32, 4, 1
+        head_block, row_block, warps = 16, 32, 4
     else:
-        head_block, row_block, warps, stages = 64, 64, 8, 1
+        # Plain rows are loaded at their full size, and many at once would spill registers.
+        head_block, row_block, warps = 64, 128 if format.fp8_elements else 32, 8
     spare = _multiprocessors(queries) // (count * ceil_div(heads, head_block))
-    return _Tiling(
-        head_block,
-        row_block,
-        min(next_power_of_two(spare + 1) // 2, 16) or 1,
-        warps,
-        stages,
-        head_block == 64,
-    )
+    splits = min(next_power_of_two(spare + 1) // 2, 16, 1024 // row_block)
+    return _Tiling(head_block, row_block, max(splits, 1), warps)
 
 
 def _multiprocessors(tensor: Tensor) -> int:
@@ -233,7 +244,10 @@ def attention_triton(
     """
     queries = queries.contiguous()
     out, count = torch.empty_like(queries), len(queries)
-    wave = max(_multiprocessors(queries) // ceil_div(queries.shape[1], _tiling(queries).heads), 1)
+    wave = max(
+        _multiprocessors(queries) // ceil_div(queries.shape[1], _tiling(queries, window.store.format).heads),
+        1,
+    )
     # A last wave of programs that leaves half of the GPU idle is launched apart, so that it is split.
     cut = count - count % wave if wave < count < 8 * wave and count % wave <= wave // 2 else count
     for part in [slice(0, cut), slice(cut, count)][: 1 + (cut < count)]:
@@ -247,7 +261,7 @@ def attention_triton(
 def _launch(
     queries: Tensor, sinks: Tensor, tokens: Tokens, window: Window, history: History | None, out: Tensor
 ) -> None:
-    (count, heads, elements), tile = queries.shape, _tiling(queries)
+    (count, heads, elements), tile = queries.shape, _tiling(queries, window.store.format)
     splits = tile.splits
     partial, statistics = out, None
     if splits > 1:
@@ -269,7 +283,7 @@ def _launch(
         _Shape(*map(tl.constexpr, _shape(heads, window, history))),
         _Tiling(*map(tl.constexpr, tile)),
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=1,
     )
     if splits > 1:
         block = next_power_of_two(elements)

@@ -10,6 +10,7 @@ from hisparse.kernels.store import RowStore, StoreArgument, locate, plain_pointe
 from hisparse.layout.formats import AMAX_FLOOR, RowFormat
 from hisparse.units import round_up
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
 _AMAX_FLOOR = tl.constexpr(AMAX_FLOOR)
 
 
@@ -128,6 +129,23 @@ def load_columns(
         codes = tl.load(body.to(tl.pointer_type(tl.float8e4nv))[:, None] + element, inside, 0.0)
         values = codes.to(tl.float32) * scale
     return values.to(dtype)
+
+
+@triton.jit
+def prefetch_rows(store: StoreArgument, rows: tl.tuple) -> None:
+    """Starts `rows`, as `load_columns` takes them, on their way into the cache."""
+    if not INTERPRETED:
+        line, last = tl.arange(0, 8)[None, :], store.format.body_bytes - 1
+        pointers = tl.where(line < 7, rows[0][:, None] + tl.minimum(line * 128, last), rows[1][:, None])
+        wanted = rows[2][:, None] & tl.where(line < 7, line * 128 <= last + 128, store.format.tail_bytes > 0)
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0;}",
+            "=r,l,r",
+            [pointers, wanted.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 def _scale_bytes(packed: Tensor, format: RowFormat) -> Tensor:

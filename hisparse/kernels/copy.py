@@ -12,8 +12,6 @@ from hisparse.kernels.chain import await_previous, chaining
 from hisparse.kernels.store import RowStore, StoreArgument, locate
 from hisparse.units import ceil_div, next_power_of_two, round_up
 
-_FEW_ROWS = 1 << 16
-
 
 @triton.jit
 def _words(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
@@ -92,15 +90,15 @@ def _copy_rows_kernel(
         await_previous(CHAINED)
 
 
-def _launch_shape(on_device: bool, entries: int) -> tuple[int, int, int]:
+def _launch_shape(on_device: bool, owners: int) -> tuple[int, int, int]:
     """Programs, lists in progress at once, and the vectors that a program has in flight.
 
-    Across the link, a small copy is bound by latency, so it wants many programs. A large one is bound by
-    how scattered its reads are, so it wants few.
+    Across the link, a copy for a few requests is bound by latency, so it wants many programs. One for many
+    is bound by how scattered its reads are, and stalls what shares its multiprocessors, so it wants few.
     """
     if on_device:
         return 256, 256, 1024
-    return (64, 16, 1024) if entries <= _FEW_ROWS else (16, 16, 2048)
+    return (64, 16, 1024) if owners <= 16 else (16, 16, 2048) if owners <= 128 else (8, 8, 2048)
 
 
 def copy_rows_triton(
@@ -113,22 +111,23 @@ def copy_rows_triton(
 ) -> None:
     """Copies every layer of the listed rows, and skips a pair with -1 on either side.
 
-    The slots are contiguous int32 [lists, width], or [width]. `counts` says how many entries of each
-    list are in use. It is read on the device, so a graph can replay the copy. If the lists come from a
-    `resolve` that was the last launch, `follows_resolve` lets the reads begin while that still evicts.
+    The slots are contiguous int32 [requests, lists, width], [lists, width] or [width]. `counts` says how
+    many entries of each list are in use. It is read on the device, so a graph can replay the copy. If the
+    lists come from a `resolve` that was the last launch, `follows_resolve` lets the reads begin while that
+    still evicts.
     """
     _check(source, target)
     width = source_slots.shape[-1]
     if not source_slots.numel():
         return
-    lists = source_slots.numel() // width
+    lists, owners = source_slots.numel() // width, len(source_slots) if source_slots.dim() > 1 else 1
     row_vectors = source.format.body_bytes // 16 + bool(source.format.tail_bytes)
     entry_lanes = source.layers * row_vectors
     if source.page_rows == 1 and follows_resolve:
         entry_lanes = round_up(entry_lanes + 7, 8)
     if width * entry_lanes >= 1 << 30:
         raise LayoutError(f"a list of {width:,} rows is too long for one copy")
-    programs, at_once, vectors = _launch_shape(source.pages.is_cuda and target.pages.is_cuda, lists * width)
+    programs, at_once, vectors = _launch_shape(source.pages.is_cuda and target.pages.is_cuda, owners)
     at_once, tail_block = min(lists, at_once), next_power_of_two(source.format.tail_bytes // 4)
     _copy_rows_kernel[min(programs // at_once, ceil_div(width * entry_lanes, vectors)), at_once](
         source.argument,
@@ -156,7 +155,7 @@ def copy_rows_torch(
     _check(source, target)
     moved = (source_slots >= 0) & (target_slots >= 0)
     if counts is not None:
-        moved &= torch.arange(moved.shape[-1], device=moved.device) < counts[:, None]
+        moved &= torch.arange(moved.shape[-1], device=moved.device) < counts.view(*moved.shape[:-1], 1)
     target.write(target_slots[moved], source.read(source_slots[moved]))
 
 

@@ -17,7 +17,7 @@ from hisparse.units import ceil_div
 
 _SHRINK = tl.constexpr(MXFP4_SHRINK)
 _SUM_BLOCK = 1024
-_TOKEN_BLOCKS = (16, 32, 48, 64, 96, 128, 192, 256)
+_TOKEN_BLOCKS = (16, 32, 64, 96, 128, 192, 256)
 
 
 class _Tiling(NamedTuple):
@@ -179,6 +179,8 @@ def _tiling(problem: _Problem, dtype: torch.dtype, tokens: int, matrices: int) -
         block = min(block, 128)
         rows, warps = (256, 8) if block > 64 else (128 if matrices > 1 else 64, 4)
         columns, stages = MXFP4_SPAN, 4 if block <= 32 else 3
+    elif block == 192:
+        rows, columns, warps, stages = 64, 64, 4, 3
     elif block <= 32:
         rows, columns, warps, stages = 64, 128, 4, 4
     else:

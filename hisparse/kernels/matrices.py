@@ -8,13 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hisparse.kernels.codec import e4m3_to_float, ue8m0_to_float
+from hisparse.kernels.codec import INTERPRETED, e4m3_to_float, ue8m0_to_float
 
 MXFP4_BLOCK = 32
 MXFP4_SPAN = 4 * MXFP4_BLOCK  # The columns that share words.
 MXFP4_LARGEST_SCALE = 127 + 64  # As a ue8m0 byte.
 MXFP4_SHRINK = 2.0**63  # Kernels widen MXFP4 to this much less than its value.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 Encoding = Literal["dense", "fp8", "mxfp4"]
 
 
@@ -84,7 +83,7 @@ def widen_mxfp4(words: tl.tensor, scales: tl.tensor, BLOCK: tl.constexpr) -> tl.
     shift: tl.constexpr = BLOCK // 2 * 8
     nibble: tl.constexpr = 0xF0 if BLOCK % 2 else 0xF
     copies: tl.constexpr = 0x104 if BLOCK % 2 else 0x1040
-    if _INTERPRETED:
+    if INTERPRETED:
         bits = (words.to(tl.int32) >> shift & nibble) * copies & 0x81C0
         values = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:  # The same for two words in one register, which the compiler does not find: half the instructions.
@@ -98,4 +97,4 @@ def widen_mxfp4(words: tl.tensor, scales: tl.tensor, BLOCK: tl.constexpr) -> tl.
             pack=2,
         )
     scale = ((scales >> 8 * BLOCK & 0xFF) + 63 << 7).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    return values.to(tl.float32) * scale if _INTERPRETED else values * scale
+    return values.to(tl.float32) * scale if INTERPRETED else values * scale

@@ -61,7 +61,7 @@ class Resolved(NamedTuple):
     """Device slots [groups, tokens, k], and the fetch that makes them valid, as `copy_rows` takes it."""
 
     slots: Tensor
-    host_slots: Tensor  # [groups x requests x lists, entries in a list]
+    host_slots: Tensor  # [groups x requests, lists, entries in a list]
     hot_slots: Tensor
     counts: Tensor  # [groups x requests x lists]
 
@@ -239,16 +239,17 @@ def _evict_kernel(
 def _allocate(selected: Tensor, segments: Segments, hot: HotState, mode: ResolveMode) -> Resolved:
     """The queries of a request must see each other's misses, so with several there is one list."""
     groups, entries = len(hot.age), mode.queries * selected.shape[1]
-    width = entries if mode.queries > 1 else min(entries, _LIST_ENTRIES)
-    lists = groups * len(segments.line) * ceil_div(entries, width)
-    host_slots, hot_slots = (selected.new_empty((lists, width)) for _ in range(2))
+    owners = groups * len(segments.line)
+    width = entries if mode.queries > 1 else min(entries, 128 if owners * entries <= 2048 else _LIST_ENTRIES)
+    host_slots, hot_slots = (selected.new_empty((owners, ceil_div(entries, width), width)) for _ in range(2))
+    lists = host_slots.numel() // width
     return Resolved(
         selected.new_empty((groups, *selected.shape)), host_slots, hot_slots, selected.new_empty(lists)
     )
 
 
 def _warps(list_block: int, hot_block: int) -> tuple[int, int]:
-    return min(max(list_block // 64, 1), 16), min(max(hot_block // 64, 4), 16)
+    return min(list_block // 32, 16), min(max(hot_block // 64, 4), 16)
 
 
 def resolve_triton(
@@ -257,7 +258,7 @@ def resolve_triton(
     """Resolves contiguous int32 `selected` [tokens, k] in every group of `hot`."""
     out = _allocate(selected, segments, hot, mode)
     (groups, lines, hot_rows), (tokens, k) = hot.age.shape, selected.shape
-    entries, width, requests = mode.queries * k, out.host_slots.shape[1], len(segments.line)
+    entries, width, requests = mode.queries * k, out.host_slots.shape[2], len(segments.line)
     blocks = (max(next_power_of_two(size), 32) for size in (width, entries, hot_rows))
     sizes = _Sizes(k, hot_rows, ceil_div(entries, width), width, *blocks)
     scratch = _Scratch(torch.empty_like(out.counts), torch.empty_like(out.hot_slots))
@@ -289,9 +290,9 @@ def resolve_torch(
     slot = torch.where(resident, slot, translate(tables.hot, segments.line, hot_slot))
     out.slots.fill_(-1)[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
     misses = fetched.sum(2)
-    width = out.hot_slots.shape[1]
+    width = out.hot_slots.shape[2]
     out.counts.copy_(torch.nn.functional.pad(fetched, (0, -row.shape[1] % width)).reshape(-1, width).sum(1))
-    listed = torch.arange(width, device=row.device) < out.counts[:, None]
+    listed = torch.arange(width, device=row.device) < out.counts.view(len(out.hot_slots), -1, 1)
     out.hot_slots.masked_scatter_(listed, slot.masked_select(fetched))
     out.host_slots.masked_scatter_(listed, translate(tables.host, segments.line, row).masked_select(fetched))
     if mode.reading:

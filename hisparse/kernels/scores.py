@@ -67,8 +67,8 @@ def _scores_kernel(
 
 def _tiling(scores: int, fp8: bool) -> tuple[int, int, int, int]:
     """Keys in a block and in a program, warps and stages."""
-    # Enough programs to fill the GPU, each long enough to pay for loading its query.
-    return 128 if fp8 else 64, min(max(next_power_of_two(scores // 1024), 256), 2048), 4, 3
+    # Programs long enough to pay for loading their query, and short enough to share the GPU with a fetch.
+    return 128 if fp8 else 64, min(max(next_power_of_two(scores // 1024), 256), 1024), 4, 3
 
 
 def scores_triton(queries: Tensor, weights: Tensor, keys: PagedRows, tokens: Tokens, width: int) -> Tensor:

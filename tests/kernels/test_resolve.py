@@ -33,7 +33,7 @@ def fresh_state(device, hot_rows, pages, groups=1):
 
 
 def fetches(out):
-    pairs = torch.stack([out.host_slots, out.hot_slots], 2)
+    pairs = torch.stack([out.host_slots, out.hot_slots], 3).flatten(0, 1)
     return [lines[:count].tolist() for lines, count in zip(pairs, out.counts.tolist(), strict=True)]
 
 
