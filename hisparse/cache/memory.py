@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from hisparse.errors import CapacityError
-from hisparse.units import GIB, MIB, format_bytes, round_up
+from hisparse.units import GIB, format_bytes
 
 PIN_CHUNK_BYTES = 16 * GIB  # Drivers refuse very large single registrations.
 _PORTABLE_AND_MAPPED = 3
 _POPULATE_WRITE = 23
-_HUGE_PAGE = 2 * MIB
 
 
 def available_host_bytes(root: Path = Path("/")) -> int:
@@ -88,23 +87,18 @@ class HostMemory:
         """With `file`, the bytes are that descriptor's, which processes can share. Its maker sizes it."""
         if file is None:
             require_memory(size, torch.device("cpu"), "the host pool", "host")
-            region = mmap.mmap(
-                -1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            )
+            region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         else:
             region = mmap.mmap(file, size)
         with contextlib.suppress(OSError):  # The kernel may have no huge pages.
             region.madvise(mmap.MADV_HUGEPAGE)
-        whole = torch.frombuffer(region, dtype=torch.uint8)
-        if file is None:  # The GPU maps only whole huge pages as such, and translates those much faster.
-            whole = whole[-whole.data_ptr() % _HUGE_PAGE :][: round_up(size, _HUGE_PAGE)]
-        self.tensor = whole[:size]
+        self.tensor = torch.frombuffer(region, dtype=torch.uint8)[:size]
         pinned: list[Tensor] = []
         self.close = weakref.finalize(self, _unpin, pinned, device)
         self._chunk_bytes = chunk_bytes
         if device.type == "cuda" and size:
-            _populate(whole)
-            for chunk in whole.split(chunk_bytes):
+            _populate(self.tensor)
+            for chunk in self.tensor.split(chunk_bytes):
                 if status := int(
                     torch.cuda.cudart().cudaHostRegister(chunk.data_ptr(), len(chunk), _PORTABLE_AND_MAPPED)
                 ):

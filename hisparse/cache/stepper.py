@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from hisparse.cache.lane import Lane
+from hisparse.cache.launches import RepeatedLaunches
 from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.predicate import is_decode_batch
@@ -43,6 +44,7 @@ class Stepper:
         self._table_starts = np.stack(
             [pools.tables.cells(table, 0, np.zeros(1, np.int64)) for table in tables]
         )
+        self._repeated = RepeatedLaunches(pools.device)
         self._lanes = (
             Lane(pools.device),
             tuple(Lane(pools.device, urgent=True) for _ in range(_MICRO_BATCHES)),
@@ -75,7 +77,6 @@ class Stepper:
         by_request[1, len(counts) :] = len(line)
         by_token[:3, len(line) :] = 0
         segments, fields, compressed, device_slots = self._upload(by_request, by_token, len(slots), is_decode)
-        pools.kernels.compress_slots(fields[-len(slots) :], self._ratios, compressed)
         new_rows, resident, host, *blocks = compressed[:, : shape.tokens].unbind()
         token_line, start, base, token_position, window = fields[:5, : shape.tokens].unbind()
         longest = geometry.settings.max_tokens if is_decode else int(position.max()) + 1
@@ -99,14 +100,22 @@ class Stepper:
         if is_decode:  # The kernels of other batches fill the GPU on their own.
             step.side_lane, step.fetch_lanes = self._lanes
         closes_spilled_row = (slots[1] < 0) & (position % layout.ratio == layout.ratio - 1)
-        if is_decode and geometry.offloads and closes_spilled_row.any():
-            # A new row of a spilled page goes straight into the hot buffer, where it is no miss.
-            mode = geometry.resolve_mode(queries, reading=False)
-            placed = pools.kernels.resolve(
-                new_rows[:, None], step.segments, pools.tables.on_device, pools.hot, mode
-            )
-            resident = placed.slots[..., 0]
-        step.write.device.copy_(resident)
+        placing = is_decode and geometry.offloads and bool(closes_spilled_row.any())
+
+        def find_slots() -> None:
+            pools.kernels.compress_slots(fields[-len(slots) :], self._ratios, compressed)
+            found = resident
+            if placing:  # A new row of a spilled page goes straight into the hot buffer, where it is no miss.
+                tables, mode = pools.tables.on_device, geometry.resolve_mode(queries, reading=False)
+                found = pools.kernels.resolve(
+                    new_rows[:, None], step.segments, tables, pools.hot, mode
+                ).slots[..., 0]
+            step.write.device.copy_(found)
+
+        if is_decode and pad_to is not None:  # Such steps come in few shapes.
+            self._repeated.run((shape, placing), find_slots)
+        else:
+            find_slots()
         return step
 
     def _upload(

@@ -98,7 +98,9 @@ def _launch_shape(on_device: bool, owners: int) -> tuple[int, int, int]:
     """
     if on_device:
         return 256, 256, 1024
-    return (64, 16, 1024) if owners <= 16 else (16, 16, 2048) if owners <= 128 else (8, 8, 2048)
+    if owners <= 16:
+        return (64, 16, 1024) if owners < 4 else (128, 16, 2048)
+    return (16, 16, 2048) if owners <= 128 else (8, 8, 4096)
 
 
 def copy_rows_triton(

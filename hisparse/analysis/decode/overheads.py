@@ -54,7 +54,7 @@ def scheduler_time(layout: Layout, requests: int, samples: int, device: torch.de
         while len(times) < samples:
             began = time.perf_counter()
             batch = scheduler.schedule()
-            step = cache.begin_step({sequence.id: count for sequence, count in batch.items()})
+            step = cache.begin_step({sequence.id: count for sequence, count in batch.items()}, requests)
             scheduler.advance(batch)
             if step.is_decode and len(batch) == requests:
                 times.append((time.perf_counter() - began) * 1e6)

@@ -66,7 +66,7 @@ class Rig:
         """Microseconds from the start of a step that reads `rows` until its tokens are on the CPU."""
         token_ids = self._prepare(rows)
         began = time.perf_counter()
-        step = self.cache.begin_step(self._batch)
+        step = self.cache.begin_step(self._batch, pad_to=len(self._batch))
         logits = self._runner(upload(token_ids, self.cache.device), step)
         logits.argmax(1).tolist()
         elapsed = (time.perf_counter() - began) * 1e6

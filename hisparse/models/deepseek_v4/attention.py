@@ -61,9 +61,11 @@ class Attention:
         latent = kernels.rms_norm(kernels.linear(x, self._latent), self._latent_norm)
         selection = None
         if self._indexer:
-            selection = self._indexer.select(latent, head_weights, step, cache)
-            # All from here to the attention hides the end of the fetch.
+            probes = self._indexer.queries(latent, step, kernels)
+            step.side_lane.join()
             window = self._write(x, step, cache)
+            selection = cache.select_top_k(step, probes, head_weights, background=True)
+        # This projection hides the end of the fetch.
         queries = kernels.linear(latent, self._query).unflatten(1, (-1, config.head_dim))
         queries = kernels.rope(queries, positions, self._rope, Norm(config.rms_norm_eps))
         step.side_lane.join()

@@ -1,9 +1,10 @@
-"""The indexer: chooses the rows that a ratio-4 layer reads."""
+"""The indexer: the keys, queries and weights by which a ratio-4 layer chooses its rows."""
 
 from torch import Tensor
 
-from hisparse.cache.layer import LayerCache, Selection
+from hisparse.cache.layer import LayerCache
 from hisparse.cache.step import Step
+from hisparse.kernels.backend import Kernels
 from hisparse.models.deepseek_v4.compressor import Compressor
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.weights import Weights, project_float32
@@ -24,9 +25,7 @@ class Indexer:
         cache.append_keys(step, self._compressor(x, step, cache.key_compressor_state, cache.kernels))
         return project_float32(x, self._head_weights)
 
-    def select(self, latent: Tensor, weights: Tensor, step: Step, cache: LayerCache) -> Selection:
-        queries = cache.kernels.linear(latent, self._query).unflatten(1, (len(self._head_weights), -1))
-        queries = cache.kernels.rope(queries, step.positions, self._rope)
-        step.side_lane.join()
-        # The model also scales scores by a positive constant, which cannot change their order.
-        return cache.select_top_k(step, queries, weights, background=True)
+    def queries(self, latent: Tensor, step: Step, kernels: Kernels) -> Tensor:
+        """The model also scales scores by a positive constant, which cannot change their order."""
+        queries = kernels.linear(latent, self._query).unflatten(1, (len(self._head_weights), -1))
+        return kernels.rope(queries, step.positions, self._rope)
