@@ -1,14 +1,16 @@
 """One layer's caches: what a model writes and reads during a step."""
 
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from hisparse.cache.overlap import micro_batches
 from hisparse.cache.pools import Pools
 from hisparse.cache.staging import Part, stage
-from hisparse.cache.step import FIELD_WORDS, Step
+from hisparse.cache.step import Step
 from hisparse.cache.stepper import NO_RING
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels import codec
@@ -16,19 +18,9 @@ from hisparse.kernels.attention import Window
 from hisparse.kernels.paging import PagedRows, translate
 from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import LayerLayout
-from hisparse.units import ceil_div, round_up
 
 T = TypeVar("T")
 _MAX_SCORES = 1 << 26  # Scores held at once, so that a long prefill needs bounded memory.
-
-
-def _parts(count: int, size: int) -> list[slice]:
-    return [slice(first, first + size) for first in range(0, count, size)]
-
-
-def _micro_batches(requests: int, most: int) -> list[slice]:
-    """Whole vectors of each field, so that all share their compiled kernels."""
-    return _parts(requests, round_up(ceil_div(requests, min(ceil_div(requests, 32), most - 1)), FIELD_WORDS))
 
 
 class Selection(NamedTuple):
@@ -142,17 +134,23 @@ class LayerCache:
             return self.kernels.top_k(scores, step.tokens.cut(part), ratio, k, table)
 
         step.await_fetches()
+        step.in_background.discard(self.layout.index)
         if not (background and step.fetch_lanes and step.shape.queries == 1 and count <= piece):
-            found = [choose(score(part), part) for part in _parts(count, piece)]
+            parts = (slice(first, first + piece) for first in range(0, count, piece))
+            found = [choose(score(part), part) for part in parts]
             entries = found[0] if len(found) == 1 else torch.cat(found)
             return self.select(step, entries) if table is None else self._selection(step, entries, True)
-        # One micro-batch's misses cross the link while the next one's keys are scored.
         entries = torch.empty((count, k), dtype=torch.int32, device=pools.device)
-        for part, lane in zip(_micro_batches(count, len(step.fetch_lanes)), step.fetch_lanes, strict=False):
+        for part, lane in zip(chain(*micro_batches(count)), step.fetch_lanes, strict=False):
             scores = score(part)
             with lane.fork(scores, entries):
                 rows = choose(scores, part)
-                entries[part] = self._locate(step, rows, part) if table is None else rows
+                slots = self._locate(step, rows, part) if table is None else rows
+                if len(slots) == count:
+                    entries = slots
+                else:
+                    entries[part] = slots
+        step.in_background.add(self.layout.index)
         return self._selection(step, entries, True)
 
     def select(self, step: Step, rows: Tensor) -> Selection:
@@ -166,12 +164,14 @@ class LayerCache:
         if rows.dtype != torch.int32:
             raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
         step.await_fetches()
+        step.in_background.discard(self.layout.index)
         return self._selection(step, self._locate(step, rows, slice(None)), step.is_decode)
 
     def read(self, selection: Selection) -> Iterator[Part]:
-        """This layer's selected rows on the device: in one part for a decode step, else maybe in several.
+        """This layer's selected rows on the device: in one part or in several.
 
-        Use each part before taking the next, which may overwrite it.
+        A decode step has one part, unless it selected in the background. Use each part before taking the
+        next, which may overwrite it.
         """
         step, group, entries, resolved = selection
         step.check(self._pools)
@@ -179,7 +179,8 @@ class LayerCache:
             raise RequestError(f"layer {self.layout.index} does not share the selection of layer {group}")
         if step.selections[group] is not entries:
             raise RequestError(f"layer {group} has selected again, which may have evicted these rows")
-        step.await_fetches()
+        if group in step.in_background:
+            return self._read_as_it_lands(step, self._pages, entries)
         if not resolved:
             return stage(self._pools, step, entries, self._pages, self._host)
         cuts = [chunk.tokens for chunk in step.staging.chunks] if step.staging else [slice(0, len(entries))]
@@ -193,6 +194,14 @@ class LayerCache:
         """Raises unless the step is current and `x` has a line of `width` for each of its tokens."""
         step.check(self._pools)
         self._check(x, "hidden states", step.shape.tokens, width)
+
+    def _read_as_it_lands(self, step: Step, pages: RowStore, entries: Tensor) -> Iterator[Part]:
+        lanes = iter(step.fetch_lanes)
+        for batches in micro_batches(len(entries)):
+            for lane in islice(lanes, len(batches)):
+                lane.join()
+            tokens = slice(batches[0].start, batches[-1].stop)
+            yield Part(tokens, pages, entries[tokens])
 
     def _locate(self, step: Step, rows: Tensor, part: slice) -> Tensor:
         """The entries for `rows`. Only a step of one token for each request can be taken in parts."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from hisparse.cache.lane import Lane
 from hisparse.cache.launches import RepeatedLaunches
 from hisparse.cache.memory import upload
+from hisparse.cache.overlap import MOST_MICRO_BATCHES
 from hisparse.cache.pools import Pools
 from hisparse.cache.predicate import is_decode_batch
 from hisparse.cache.request import Request
@@ -17,7 +18,6 @@ from hisparse.kernels.batch import Segments, Tokens
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import round_up
 
-_MICRO_BATCHES = 4  # At most.
 NO_RING = 1 << 30  # A ring longer than any position: a scratch window does not wrap.
 
 
@@ -47,7 +47,7 @@ class Stepper:
         self._repeated = RepeatedLaunches(pools.device)
         self._lanes = (
             Lane(pools.device),
-            tuple(Lane(pools.device, urgent=True) for _ in range(_MICRO_BATCHES)),
+            tuple(Lane(pools.device, urgent=True) for _ in range(MOST_MICRO_BATCHES)),
         )
 
     def build(self, requests: list[Request], counts: list[int], pad_to: int | None) -> Step:

@@ -224,7 +224,8 @@ def _tiling(queries: Tensor, format: RowFormat) -> _Tiling:
 
 
 def _multiprocessors(tensor: Tensor) -> int:
-    return torch.cuda.get_device_properties(tensor.device).multi_processor_count if tensor.is_cuda else 132
+    """Any number is right for the interpreter, and a small one is quick."""
+    return torch.cuda.get_device_properties(tensor.device).multi_processor_count if tensor.is_cuda else 16
 
 
 def _shape(heads: int, window: Window, history: History | None) -> _Shape:
@@ -236,14 +237,19 @@ def _shape(heads: int, window: Window, history: History | None) -> _Shape:
 
 
 def attention_triton(
-    queries: Tensor, sinks: Tensor, tokens: Tokens, window: Window, history: History | None = None
+    queries: Tensor,
+    sinks: Tensor,
+    tokens: Tokens,
+    window: Window,
+    history: History | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Attends with `queries` [tokens, heads, elements]; `sinks` is float32 [heads]. Padding gives zeros.
 
-    The products are in the type of the queries, and the sums in float32.
+    The products are in the type of the queries, and the sums in float32. `out` is contiguous.
     """
     queries = queries.contiguous()
-    out, count = torch.empty_like(queries), len(queries)
+    out, count = torch.empty_like(queries) if out is None else out, len(queries)
     wave = max(
         _multiprocessors(queries) // ceil_div(queries.shape[1], _tiling(queries, window.store.format).heads),
         1,
@@ -291,7 +297,12 @@ def _launch(
 
 
 def attention_torch(
-    queries: Tensor, sinks: Tensor, tokens: Tokens, window: Window, history: History | None = None
+    queries: Tensor,
+    sinks: Tensor,
+    tokens: Tokens,
+    window: Window,
+    history: History | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     position = tokens.position[:, None]
     seen = position - torch.arange(window.tokens - 1, -1, -1, device=queries.device)
@@ -308,7 +319,7 @@ def attention_torch(
     elif history:
         sources.append(ListedRows(history.store, torch.where(position >= 0, history.slots, -1)))
     absent = torch.cat([source.slots for source in sources], 1)[:, None] < 0
-    out = torch.empty_like(queries)
+    out = torch.empty_like(queries) if out is None else out
     elements = queries.shape[2]
     step = max(_TWIN_ELEMENTS // (absent.shape[2] * elements), 1)
     for first in range(0, len(queries), step):

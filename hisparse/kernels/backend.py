@@ -42,6 +42,7 @@ class Kernels(NamedTuple):
     read_streams: Callable[..., tuple[Tensor, Tensor | None]]
     write_streams: Callable[..., Tensor]
     rms_norm: Callable[..., Tensor]
+    unrotate: Callable[..., None]
     dispatch: Callable[..., experts.Dispatch]
     swiglu: Callable[..., Tensor]
     combine: Callable[..., Tensor]
@@ -63,6 +64,7 @@ TRITON = Kernels(
     streams.read_streams_triton,
     streams.write_streams_triton,
     rope.rms_norm_triton,
+    rope.unrotate_triton,
     experts.dispatch_triton,
     experts.swiglu_triton,
     experts.combine_triton,
@@ -83,6 +85,7 @@ TORCH = Kernels(
     streams.read_streams_torch,
     streams.write_streams_torch,
     rope.rms_norm_torch,
+    rope.unrotate_torch,
     experts.dispatch_torch,
     experts.swiglu_torch,
     experts.combine_torch,

@@ -116,6 +116,44 @@ def rms_norm_torch(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
 
 
+@triton.jit
+def _unrotate_kernel(
+    vectors: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    HEADS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head, element = (
+        tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None],
+        tl.arange(0, BLOCK)[None, :],
+    )
+    inside = (head < HEADS) & (element < 2 * PAIRS)
+    pointers = vectors + (token * HEADS + head + 1) * ELEMENTS - 2 * PAIRS + element
+    angles = table + tl.maximum(tl.load(positions + token), 0).to(tl.int64) * (2 * PAIRS)
+    tl.store(
+        pointers, rotate(tl.load(pointers, inside, 0.0).to(tl.float32), angles, 2 * PAIRS, PAIRS, -1), inside
+    )
+
+
+def unrotate_triton(vectors: Tensor, positions: Tensor, table: Tensor) -> None:
+    """Rotates contiguous [tokens, heads, elements] back, in place, which touches only the last elements."""
+    (tokens, heads, elements), pairs = vectors.shape, table.shape[1]
+    head_block = min(next_power_of_two(heads), 16)
+    _unrotate_kernel[tokens, ceil_div(heads, head_block)](
+        vectors, positions, table, heads, elements, pairs, head_block, next_power_of_two(2 * pairs)
+    )
+
+
+def unrotate_torch(vectors: Tensor, positions: Tensor, table: Tensor) -> None:
+    rotated = vectors[..., -2 * table.shape[1] :]
+    rotated.copy_(rope_torch(rotated, positions, table, inverse=True))
+
+
 def rope_torch(
     vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | None = None, inverse: bool = False
 ) -> Tensor:

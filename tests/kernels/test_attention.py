@@ -28,11 +28,12 @@ def filled_store(format, slots, page_rows, device):
         ("bfloat16", torch.bfloat16, 20, 1),
         ("float32", torch.float32, 4, 1),
         ("small-v4", torch.float32, 3, 5),
-        ("small-v4", torch.bfloat16, 3, 18),
+        ("small-v4", torch.bfloat16, 3, 34),  # A whole wave of programs, and a few more.
     ],
 )
 def test_attention_equals_its_twin_and_a_dense_softmax(triton_device, name, dtype, heads, copies, history):
     device, format = triton_device, ROW_FORMATS[name]
+    copies = copies if device.type == "cuda" else min(copies, 5)  # The interpreter's waves are short.
     positions, bases = [0, 30, 700, -1], [0, 48, 96, 0]
     seen = [
         [base + p % 48 for p in range(max(end - 39, 0), end + 1)]
@@ -87,6 +88,9 @@ def test_rope_equals_its_twin_and_a_complex_product(triton_device, heads, elemen
     for kernels in (TRITON, TORCH):
         found = kernels.rope(vectors, ints([49, 7, -1], device), table, norm, inverse=mode == "inverse")
         torch.testing.assert_close(found, expected)
+        if mode == "inverse":
+            kernels.unrotate(found := vectors.contiguous(), ints([49, 7, -1], device), table)
+            torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(("ratio", "groups", "elements"), [(4, 2, 512), (4, 2, 24), (128, 1, 40)])

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from hisparse.cache.memory import HostMemory
 from hisparse.kernels.backend import TORCH, TRITON
 from hisparse.kernels.batch import Segments
 from hisparse.kernels.resolve import HotState, PageTables, ResolveMode
-from tests.support import ints
+from hisparse.kernels.store import RowStore
+from tests.support import ROW_FORMATS, ints
 
 LINES = 3
 
@@ -86,6 +88,23 @@ def test_resolve_equals_its_twin_and_returns_the_right_rows(
                 assert [memory[group, slot] if slot >= 0 else None for slot in found] == expected
     assert resident == tables.resident.tolist()
     assert hot.counters[:, 0, 1:].all()
+
+
+@pytest.mark.parametrize(("name", "layers", "k"), [("v4", 1, 40), ("v3.2", 3, 24), ("small-v4", 2, 1100)])
+def test_a_fetch_that_follows_resolve_lands_the_hosts_bytes(triton_device, name, layers, k):
+    device, format, pages = triton_device, ROW_FORMATS[name], 3 * k // 64 + 1
+    tables, hot = fresh_state(device, 2 * k, pages)
+    tables.resident.fill_(-1)
+    memory = HostMemory(LINES * pages * 64 * layers * format.page_bytes(1), device)
+    host = RowStore(memory.tensor.random_().view(-1, layers, format.page_bytes(1)), format, 1)
+    target = RowStore.empty(format, tables.hot.numel() * 64, 64, device, layers)
+    segments = Segments(*(ints(x, device) for x in ([2, 0], [0, 1], [1, 1], [3 * k] * 2)))
+    for _ in range(3):
+        rows = ints(torch.rand(2, 3 * k).topk(k).indices, device)
+        slots, *fetch = TRITON.resolve(rows, segments, tables, hot, ResolveMode(1, 1, True, True))
+        TRITON.copy_rows(host, target, *fetch, follows_resolve=True)
+        on_host = tables.host[[2, 0]].gather(1, rows.long() // 64) * 64 + rows % 64
+        assert torch.equal(target.read(slots[0]).cpu(), host.read(on_host))
 
 
 def test_eviction_is_lru_with_hits_above_fetches(backend):

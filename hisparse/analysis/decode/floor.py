@@ -31,7 +31,8 @@ class Ceilings(Struct, frozen=True):
             torch.rand(size // 4, device=device),
             torch.randn(side, side, device=device).to(dtype),
         )
-        copy = _microseconds(partial(torch.empty_like(source).copy_, source), device)
+        # A kernel, since a graph would hand a plain copy to the slower copy engine.
+        copy = _microseconds(partial(torch.neg, source, out=torch.empty_like(source)), device)
         return cls(2e6 * size / copy, 2e6 * side**3 / _microseconds(lambda: matrix @ matrix, device))
 
 

@@ -76,7 +76,7 @@ class Attention:
                 queries, self._sinks, step.tokens, window, cache.history if self._compressor else None
             )
         # Values are the rotated rows, so the output is rotated back.
-        heads = kernels.rope(heads, positions, self._rope, inverse=True)
+        kernels.unrotate(heads, positions, self._rope)
         grouped = kernels.linear(heads.flatten(1), self._grouped_output, config.o_groups)
         return kernels.linear(grouped, self._output)
 
@@ -94,14 +94,8 @@ class Attention:
     def _attend_to_selection(
         self, queries: Tensor, window: Window, selection: Selection, cache: LayerCache
     ) -> Tensor:
-        parts = [
-            cache.kernels.attention(
-                queries[tokens],
-                self._sinks,
-                selection.step.tokens.cut(tokens),
-                window._replace(base=window.base[tokens]),
-                ListedRows(store, slots),
-            )
-            for tokens, store, slots in cache.read(selection)
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        out = torch.empty_like(queries)
+        for tokens, store, slots in cache.read(selection):
+            own = selection.step.tokens.cut(tokens), window._replace(base=window.base[tokens])
+            cache.kernels.attention(queries[tokens], self._sinks, *own, ListedRows(store, slots), out[tokens])
+        return out
