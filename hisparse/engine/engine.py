@@ -5,7 +5,7 @@ import os
 import random
 import time
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -63,12 +63,13 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._ids = itertools.count()
         self.computed_tokens = 0  # Run through the model so far.
-        identity, transfer = cache(partial(model_identity, source, layout, dtype)), settings.transfer
+        # Now, even if no transfer ever comes: later, the files may hold other weights than those loaded.
+        identity, transfer = model_identity(source, layout, dtype), settings.transfer
         self._exports = Exports(
-            self.cache, self._scheduler.reuse, lambda: Exporter(transfer, identity(), device)
+            self.cache, self._scheduler.reuse, lambda: Exporter(transfer, identity, device)
         )
         self._imports = Imports(
-            self.cache, self._scheduler, self.vocabulary.size, lambda: Importer(transfer, identity(), device)
+            self.cache, self._scheduler, self.vocabulary.size, lambda: Importer(transfer, identity, device)
         )
         if settings.role != "both":
             (self._exports if settings.role == "prefill" else self._imports).open()
