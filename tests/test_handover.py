@@ -112,7 +112,7 @@ def test_others_decode_while_the_last_chunk_is_late(engine, monkeypatch, ending)
     prompt, read, late, released = random_tokens(600), Reader.read, threading.Event(), threading.Event()
 
     def hold_the_last(reader, path, source, chunk, *rest):
-        if sum(piece.nbytes for piece in chunk) < 16384:
+        if sum(piece.nbytes for piece in chunk) % 4096:
             late.set()
             released.wait(60)
         read(reader, path, source, chunk, *rest)

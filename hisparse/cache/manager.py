@@ -21,6 +21,8 @@ from hisparse.errors import CapacityError, RequestError, check_range
 from hisparse.kernels.backend import Kernels, choose_device, kernels_for
 from hisparse.layout.layout import Layout
 
+_INTEGERS = (int, np.integer)
+
 
 class KVManager:
     """Keeps requests' rows in resident pages, hot buffers and a pinned host pool.
@@ -98,7 +100,7 @@ class KVManager:
         requests = [self._request(request_id) for request_id in tokens]
         for (request_id, count), request in zip(tokens.items(), requests, strict=True):
             left = request.max_tokens - request.tokens
-            if not (isinstance(count, int | np.integer) and 0 < count <= left):
+            if not (isinstance(count, _INTEGERS) and 0 < count <= left):
                 raise RequestError(f"request {request_id!r} has room for {left:,} more tokens, not {count!r}")
         if pad_to is not None:
             check_range("pad_to", pad_to, max(len(requests), 1), self.settings.max_requests, RequestError)
@@ -112,8 +114,8 @@ class KVManager:
         self._step = self._stepper.build(requests, counts, pad_to)
         for request, count in zip(requests, counts, strict=True):
             request.tokens += count
-            if self._has_rings:
-                request.oldest_rollback = max(request.oldest_rollback, request.tokens - ROLLBACK_TOKENS)
+            if self._has_rings and request.oldest_rollback < request.tokens - ROLLBACK_TOKENS:
+                request.oldest_rollback = request.tokens - ROLLBACK_TOKENS
         return self._step
 
     def rollback(self, request_id: Hashable, tokens: int) -> None:

@@ -9,4 +9,4 @@ def is_decode_batch(token_counts: Iterable[int], max_queries: int = 1) -> bool:
     Such a batch reads through the hot buffers and can replay as a CUDA graph. Any other, prefill or
     mixed, reads through staging.
     """
-    return all(count <= max_queries for count in token_counts)
+    return max(token_counts, default=0) <= max_queries

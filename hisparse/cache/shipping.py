@@ -10,7 +10,7 @@ from msgspec import structs
 
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import BlockRun, Snapshot
-from hisparse.cache.snapshots import state_bytes
+from hisparse.cache.snapshots import runs_extents, state_bytes
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import Layout
 from hisparse.transport.extents import Extents
@@ -81,10 +81,5 @@ def _new_pages(pools: Pools, tokens: int, held_pages: int) -> tuple[int, int, in
 def _parts(
     pools: Pools, tokens: int, rows: np.ndarray, runs: list[BlockRun], state: np.ndarray
 ) -> list[Extents]:
-    host, block_bytes = pools.host, pools.block_rows.shape[1]
-    blocks = [host.extents(run.pages).cut(0, run.blocks * block_bytes) for run in runs]
-    return [
-        *host.extents_by_group(rows),
-        Extents.join(blocks or [host.extents(rows[:0])]),
-        host.extents(state).cut(0, state_bytes(pools, tokens)),
-    ]
+    state_part = pools.host.extents(state).cut(0, state_bytes(pools, tokens))
+    return [*pools.host.extents_by_group(rows), runs_extents(pools, runs), state_part]

@@ -8,8 +8,6 @@ worker can use them whatever its settings.
 """
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import BlockRun, Request, Snapshot
@@ -38,8 +36,9 @@ def save(pools: Pools, request: Request) -> Snapshot:
     else:
         rows = base.rows if base else np.empty(0, dtype=np.int64)
     new_rows = pages - len(rows) if layout.groups else 0
-    state = torch.cat([tensor[index].flatten().view(torch.uint8) for tensor, index in _state(pools, request)])
-    needed = new_rows + sum(ceil_div(part.nbytes, layout.host_page_bytes) for part in (state, blocks))
+    state = _state(pools, request)
+    sizes = [ceil_div(part.nbytes, layout.host_page_bytes) for part in (blocks, state)]
+    needed = new_rows + sum(sizes)
     if needed > host.free_pages:
         missing = (needed - host.free_pages) * layout.host_page_bytes
         message = f"the host pool lacks {format_bytes(missing)} for a snapshot"
@@ -50,10 +49,13 @@ def save(pools: Pools, request: Request) -> Snapshot:
     copied = host.allocate(new_rows, rotated=False)
     pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
     runs = [BlockRun(run.blocks, host.share(run.pages)) for run in runs]
+    block_pages, state_pages = (host.allocate(size, rotated=False) for size in sizes)
+    places = [host.extents(block_pages).cut(0, blocks.nbytes), host.extents(state_pages).cut(0, state.nbytes)]
+    move = pools.write_back.write if pools.write_back else copy
+    move(Extents.join([blocks, state]), Extents.join(places))
     if first_block < pages:
-        runs.append(BlockRun(pages - first_block, _put(pools, blocks)))
-    rows = np.concatenate([host.share(rows), copied])
-    snapshot = Snapshot(request.tokens, rows, runs, _put(pools, Extents.of(state)), pools)
+        runs.append(BlockRun(pages - first_block, block_pages))
+    snapshot = Snapshot(request.tokens, np.concatenate([host.share(rows), copied]), runs, state_pages, pools)
     request.snapshots.append(snapshot)
     # Its rows so far may now be another request's too.
     request.oldest_rollback = request.saved_tokens = request.tokens
@@ -71,15 +73,16 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
         pools.copy_pages(host.stores, snapshot.rows[whole:], host.stores, own)
     resident = tables.pages("resident", line, 0, min(request.resident, len(snapshot.rows)))
     pools.copy_pages(host.stores, snapshot.rows[: len(resident)], pools.stores, resident)
-    first = 0
-    for count, pages in snapshot.runs:
-        _get(pools, pages, _block_rows(pools, request, first, first := first + count))
-    data = torch.empty(state_bytes(pools, snapshot.tokens), dtype=torch.uint8, device=pools.device)
-    _get(pools, snapshot.state, Extents.of(data))
-    for tensor, index in _state(pools, request):
-        like = tensor[index]
-        tensor[index] = data[: like.nbytes].view(like.dtype).view(like.shape)
-        data = data[like.nbytes :]
+    blocks, state = _block_rows(pools, request, 0, layout.pages(snapshot.tokens)), _state(pools, request)
+    places = [runs_extents(pools, snapshot.runs), host.extents(snapshot.state).cut(0, state.nbytes)]
+    copy(Extents.join(places), Extents.join([blocks, state]))
+
+
+def runs_extents(pools: Pools, runs: list[BlockRun]) -> Extents:
+    """The blocks in host memory, without the padding after each run."""
+    host, block_bytes = pools.host, pools.block_rows.shape[1]
+    parts = [host.extents(run.pages).cut(0, run.blocks * block_bytes) for run in runs]
+    return Extents.join(parts or [host.extents(np.empty(0, dtype=np.int64))])
 
 
 def state_bytes(pools: Pools, tokens: int) -> int:
@@ -99,26 +102,13 @@ def _block_rows(pools: Pools, request: Request, first: int, end: int) -> Extents
     return Extents.pages(pools.block_rows, pools.tables.pages("blocks", request.line, first, end))
 
 
-def _state(pools: Pools, request: Request) -> list[tuple[Tensor, tuple[slice | Tensor, ...]]]:
-    """The parts of a request's line that later tokens read, as tensors and indices into them."""
-    parts: list[tuple[Tensor, tuple[slice | Tensor, ...]]] = [
-        (pools.lines.windows[:, request.line], (slice(None),))
-    ]
+def _state(pools: Pools, request: Request) -> Extents:
+    """The parts of a request's line that later tokens read."""
+    windows, lines = pools.lines.windows, pools.geometry.settings.max_requests
+    parts = [Extents.pages(windows.flatten(0, 1), np.arange(len(windows)) * lines + request.line)]
     for (ratio, compressor), rings in pools.lines.ring_stacks.items():
-        first = _first_open_token(request.tokens, ratio, compressor)
-        places = torch.arange(first, request.tokens, device=pools.device) % rings.shape[2]
-        parts.append((rings[:, request.line], (slice(None), places)))
-    return parts
-
-
-def _put(pools: Pools, data: Extents) -> np.ndarray:
-    """Copies bytes into new host pages."""
-    pages = pools.host.allocate(ceil_div(data.nbytes, pools.geometry.layout.host_page_bytes), rotated=False)
-    (pools.write_back.write if pools.write_back else copy)(
-        data, pools.host.extents(pages).cut(0, data.nbytes)
-    )
-    return pages
-
-
-def _get(pools: Pools, pages: np.ndarray, target: Extents) -> None:
-    copy(pools.host.extents(pages).cut(0, target.nbytes), target)
+        layers, _, ring, _ = rings.shape
+        places = np.arange(_first_open_token(request.tokens, ratio, compressor), request.tokens) % ring
+        own = (np.arange(layers)[:, None] * lines + request.line) * ring + places
+        parts.append(Extents.pages(rings.flatten(0, 2), own.ravel()))
+    return Extents.join(parts)

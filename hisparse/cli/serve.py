@@ -46,7 +46,7 @@ def serve(
     import_path: Annotated[ImportPath, _transfer("READ through GPU slots, or into host memory.")] = "auto",
     checksums: Annotated[bool, _transfer("Check every chunk.")] = True,
     staging_slots: Annotated[int, _transfer("Slots in the staging ring.")] = 4,
-    chunk_mib: Annotated[int, _transfer("The size of a slot.", min=1, max=1024)] = 32,
+    chunk_mib: Annotated[int, _transfer("The size of a slot.", min=1, max=1024)] = 64,
     transfer_seconds: Annotated[float, _transfer("The longest that an import may take.")] = 20,
     lease_seconds: Annotated[float, _transfer("How long an export waits for its decoder.")] = 120,
     max_context: Annotated[

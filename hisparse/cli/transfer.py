@@ -28,7 +28,7 @@ def transfer(
         int | None,
         typer.Option(min=0, max=10000, help="Decode steps beside imports.", show_default="100; 10 on a CPU"),
     ] = None,
-    chunk_mib: Annotated[int, typer.Option(min=1, max=1024, help="The size of a staging slot.")] = 32,
+    chunk_mib: Annotated[int, typer.Option(min=1, max=1024, help="The size of a staging slot.")] = 64,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:

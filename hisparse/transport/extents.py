@@ -88,8 +88,8 @@ def pair(source: Extents, target: Extents, border: int = BORDER_BYTES) -> np.nda
 
 
 def chunks(parts: Sequence[Extents], chunk_bytes: int) -> Iterator[list[Extents]]:
-    """Cuts the parts, end to end, into chunks of exactly `chunk_bytes` and a last one of the rest."""
-    chunk, room = [], chunk_bytes
+    """Cuts the joined parts into chunks of `chunk_bytes`. The first is smaller, so that reads start soon."""
+    chunk, room = [], chunk_bytes // 4
     for part in _fewest(parts):
         done, size = 0, part.nbytes
         while done < size:

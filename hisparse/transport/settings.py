@@ -36,7 +36,7 @@ class TransferSettings(Struct, frozen=True, kw_only=True):
     path: ImportPath = "auto"
     checksums: bool = True
     slots: int = 4
-    chunk_bytes: int = 32 * MIB
+    chunk_bytes: int = 64 * MIB
     timeout_seconds: float = 20
     lease_seconds: float = 120
 

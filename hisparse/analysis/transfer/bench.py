@@ -191,6 +191,8 @@ def _interfere(
     decode: Decode, start: Callable[[], Import], steps: int, device: torch.device, track: Track
 ) -> tuple[list[float], list[float], int]:
     """The seconds of each step alone and beside imports, and how many of those were admitted."""
+    # Freeing the last import moves the decoding requests' blocks, which compiles a kernel.
+    start().advance(block=True)
     ticks, imports, handover = [clock(device)], 0, None
     for number in track(range(_WARMUP_STEPS + 2 * steps), "Decoding"):
         if number >= _WARMUP_STEPS + steps and (handover is None or handover.advance(block=False)):
