@@ -330,7 +330,8 @@ def test_memory_under_a_hung_read_is_held_until_the_peer_answers_or_dies(ends, m
             )
             peer.send_signal(fate)
             wait_until(lambda: pull.settled and importer.stats().slots_in_use == 0)
-            assert (target == (7 if path == "direct" else 0)).all()
+            # The late READ was of the first chunk, which is a quarter of a slot.
+            assert target.tolist() == [7 if path == "direct" else 0] * (1 << 14) + [0] * (3 << 14)
         finally:
             peer.kill()
 
