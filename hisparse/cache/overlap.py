@@ -7,9 +7,10 @@ lie, so attention gets the same calls, and gives the same bits, whether or not a
 
 from hisparse.units import ceil_div, round_up
 
-MOST_MICRO_BATCHES = 4
+MOST_MICRO_BATCHES = 3
 _LEAST_REQUESTS = 32  # Below this, a further launch costs more than it hides.
-_LARGE_BATCH, _LATE_REQUESTS = 132, 64
+_LARGE_BATCH = 132  # More than one wave of attention on Hopper, so a second launch costs nothing.
+_LATE_REQUESTS = 64
 _ALIGNMENT = 4  # Whole vectors of each field of a step, so that all micro-batches share their kernels.
 
 

@@ -100,7 +100,7 @@ def _launch_shape(on_device: bool, owners: int) -> tuple[int, int, int]:
         return 256, 256, 1024
     if owners <= 16:
         return (64, 16, 1024) if owners < 4 else (128, 16, 2048)
-    return (16, 16, 2048) if owners <= 128 else (8, 8, 4096)
+    return 8, 8, 4096
 
 
 def copy_rows_triton(

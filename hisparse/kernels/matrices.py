@@ -1,5 +1,6 @@
 """Weights that stay quantised in memory, and how they are widened: in torch and inside kernels."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import torch
@@ -32,16 +33,21 @@ class Matrices(NamedTuple):
     mxfp4_columns: int = 0
 
     @classmethod
-    def mxfp4(cls, values: Tensor, scales: Tensor) -> "Matrices":
-        """From the published uint8 tensors: two e2m1 a byte, the even column low, and a ue8m0 a block."""
-        spare = -scales.shape[2] % 4
-        packed = []
-        for matrix in values:  # One at a time, which bounds the temporaries.
-            b0, b1, b2, b3 = F.pad(matrix, (0, 16 * spare)).unflatten(1, (-1, 4, 16)).permute(2, 1, 0, 3)
+    def mxfp4(cls, values: Iterable[Tensor], scales: Tensor) -> "Matrices":
+        """From the published uint8 tensors: two e2m1 a byte, the even column low, and a ue8m0 a block.
+
+        The matrices go to the device of `scales` one at a time, which bounds the temporaries.
+        """
+        count, rows, blocks = scales.shape
+        spare = -blocks % 4
+        packed = scales.new_empty((count, (blocks + spare) // 4, rows, 16, 4))
+        for target, matrix in zip(packed, values, strict=True):
+            padded = F.pad(matrix.to(scales.device), (0, 16 * spare))
+            b0, b1, b2, b3 = padded.unflatten(1, (-1, 4, 16)).permute(2, 1, 0, 3)
             parts = [b0 & 15 | b1 << 4, b2 & 15 | b3 << 4, b0 >> 4 | b1 & 240, b2 >> 4 | b3 & 240]
-            packed.append(torch.stack(parts, -1).flatten(2).view(torch.int16))
+            target.copy_(torch.stack(parts, -1))
         by_span = F.pad(scales, (0, spare)).contiguous().view(torch.int32).mT.contiguous()
-        return cls(torch.stack(packed), by_span, (1, MXFP4_BLOCK), 2 * values.shape[2])
+        return cls(packed.flatten(3).view(torch.int16), by_span, (1, MXFP4_BLOCK), blocks * MXFP4_BLOCK)
 
     @property
     def encoding(self) -> Encoding:

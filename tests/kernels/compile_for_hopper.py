@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from hisparse import CacheSettings, KVManager, load_layout
 from hisparse.analysis.synthetic import AttentionStack
 from hisparse.kernels.backend import TRITON
+from hisparse.kernels.checksum import hash_tiles_triton
+from hisparse.kernels.extents import copy_extents_triton
 from hisparse.kernels.matmul import grouped_triton
 from hisparse.kernels.matrices import Matrices
 from hisparse.kernels.rope import Norm
@@ -79,7 +81,7 @@ def run_body(dtype):
     """The kernels round the attention layer, at V4-Flash's widths."""
     fp8 = Matrices(torch.zeros(1, 256, 4096, dtype=torch.float8_e4m3fn), torch.ones(1, 2, 32), (128, 128))
     mxfp4 = Matrices.mxfp4(*(torch.zeros(2, 256, size, dtype=torch.uint8) for size in (2048, 128)))
-    for tokens in (1, 64, 1024):
+    for tokens in (1, 64, 180, 1024):
         x, dispatch = (
             torch.zeros(tokens, 4096, dtype=dtype),
             TRITON.dispatch(torch.zeros(tokens, 2, dtype=torch.int32), 2),
@@ -114,4 +116,7 @@ if __name__ == "__main__":
     run_shared_selection()
     run_body(torch.bfloat16)
     run_body(torch.float32)
+    data, words = torch.zeros(64, dtype=torch.uint8), torch.zeros(2, 3, dtype=torch.int64)
+    copy_extents_triton(data, data, words)
+    hash_tiles_triton(words[0], words[1, :1])
     print(json.dumps(results))

@@ -63,19 +63,17 @@ class Checkpoint(Weights):
 
     def matrices(self, names: list[str], rows: int, columns: int) -> Matrices:
         encoding = self._encoding(names[0])
-        dtype = {"dense": self.dtype, "fp8": torch.float8_e4m3fn, "mxfp4": torch.uint8}[encoding]
-        values = torch.empty(
-            (len(names), *self._entries[f"{names[0]}.weight"].shape), dtype=dtype, device=self.device
-        )
-        for target, name in zip(values, names, strict=True):
-            stored = self._read(f"{name}.weight")
-            target.copy_(stored if encoding == "dense" else stored.view(dtype))
-        if encoding == "dense":
-            return Matrices(values)
-        scales = torch.stack([self._scales(f"{name}.scale", encoding) for name in names])
-        if encoding == "mxfp4":
-            return Matrices.mxfp4(values, scales.to(self.device))
-        return Matrices(values, scales.to(self.device), self._fp8_block)
+        stored = (self._read(f"{name}.weight") for name in names)
+        scales = None
+        if encoding != "dense":
+            scales = torch.stack([self._scales(f"{name}.scale", encoding) for name in names]).to(self.device)
+            if encoding == "mxfp4":
+                return Matrices.mxfp4((matrix.view(torch.uint8) for matrix in stored), scales)
+        dtype = self.dtype if scales is None else torch.float8_e4m3fn
+        values = torch.empty((len(names), rows, columns), dtype=dtype, device=self.device)
+        for target, matrix in zip(values, stored, strict=True):
+            target.copy_(matrix if scales is None else matrix.view(dtype))
+        return Matrices(values) if scales is None else Matrices(values, scales, self._fp8_block)
 
     def _scales(self, name: str, encoding: Encoding) -> Tensor:
         scales = self._read(name)
