@@ -15,7 +15,6 @@ from hisparse.layout.builder import MAX_TOP_K
 from hisparse.layout.layout import Layout
 from hisparse.progress import Track, silent
 
-WARMUP_STEPS = 64
 _PREFILL_TOKENS = 4096
 _REQUEST = "trace"
 
@@ -87,16 +86,9 @@ def replay(trace: Trace, layout: Layout, settings: ReplaySettings, track: Track 
     """Trace layer i selects for the model's i-th selection group."""
     steps = len(trace.rows)
     layout = _fit_layout(trace, layout, settings.top_k)
-    warmup = (
-        settings.warmup_steps if settings.warmup_steps is not None else WARMUP_STEPS * (steps > WARMUP_STEPS)
-    )
-    if not 0 <= warmup < steps:
-        raise ConfigError(f"{warmup} warm-up steps leave nothing of a trace of {steps} steps")
+    warmup = trace.warmup(settings.warmup_steps)
     hot_rows = 2 * layout.top_k if settings.hot_rows is None else settings.hot_rows
-    if (tokens := int(trace.rows[-1]) * layout.ratio) > layout.max_tokens:
-        raise ConfigError(
-            f"the trace's rows are {tokens:,} tokens; {layout.name} has {layout.max_tokens:,} positions"
-        )
+    tokens = int(trace.rows[-1]) * layout.ratio
     cache_settings = CacheSettings(
         max_requests=1, max_tokens=tokens, offload="always", hot_rows=hot_rows, policy=settings.policy
     )
@@ -137,11 +129,10 @@ def _fit_layout(trace: Trace, layout: Layout, top_k: int | None) -> Layout:
         raise ConfigError(
             f"top-k is {top_k}, but the trace has {columns} columns and the limit is {MAX_TOP_K:,}"
         )
+    if top_k < columns and not trace.ranked:
+        raise ConfigError(f"the trace's columns are not ranked, so top-k must be all {columns} of them")
+    trace.check_fits(layout)
     groups = list(layout.groups.values())
-    if layers > len(groups):
-        raise ConfigError(
-            f"the trace has {layers} layers, but only {len(groups)} layers of {layout.name} select rows"
-        )
     return structs.replace(layout.only(layer for group in groups[:layers] for layer in group), top_k=top_k)
 
 

@@ -1,7 +1,8 @@
-"""Reads recorded top-k selections. docs/commands.md gives the format."""
+"""Reads and writes recorded top-k selections. docs/planning.md gives the format."""
 
 import math
 import os
+import tempfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -9,18 +10,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hisparse.errors import TraceError
+from hisparse.errors import ConfigError, TraceError
+from hisparse.layout.layout import Layout
 from hisparse.units import GIB, format_bytes
 
 TRACE_VERSION = 1
 MAX_ARRAY_BYTES = GIB
 MAX_ROWS = 1 << 24
 SAMPLE = "sample"
+WARMUP_STEPS = 64
 
 
 class Trace(NamedTuple):
     topk: np.ndarray  # int32 [steps, layers, k], best first, -1 for none
     rows: np.ndarray  # int64 [steps]: the rows that exist at each step
+    ranked: bool = True  # False if the columns are in no order, so that the first few are not the best.
+
+    def warmup(self, steps: int | None = None) -> int:
+        """The steps left out of a miss rate. By default 64, or none if the trace is no longer than that."""
+        length = len(self.rows)
+        if steps is not None and not 0 <= steps < length:
+            raise ConfigError(f"{steps} warm-up steps leave nothing of a trace of {length} steps")
+        return WARMUP_STEPS * (length > WARMUP_STEPS) if steps is None else steps
+
+    def check_fits(self, layout: Layout) -> None:
+        if (layers := self.topk.shape[1]) > (groups := len(layout.groups)):
+            raise ConfigError(
+                f"the trace has {layers} layers, but only {groups} layers of {layout.name} select rows"
+            )
+        if (tokens := int(self.rows[-1]) * layout.ratio) > layout.max_tokens:
+            raise ConfigError(
+                f"the trace's rows are {tokens:,} tokens; {layout.name} has {layout.max_tokens:,} positions"
+            )
 
 
 def load_trace(name: str | os.PathLike[str]) -> Trace:
@@ -37,13 +58,36 @@ def load_trace(name: str | os.PathLike[str]) -> Trace:
                         f"trace version {version} is not supported; this release reads {TRACE_VERSION}"
                     )
             topk = _read_array(archive, "topk", ("steps", "layers", "k"))
-            return _checked(topk, _read_array(archive, "rows", ("steps",)))
+            return checked_trace(topk, _read_array(archive, "rows", ("steps",)))
     except OSError as error:
         raise TraceError(f"{name}: {error.strerror or error}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise TraceError(f"{name}: not a readable .npz file: {error}") from error
     except ValueError as error:
         raise TraceError(f"{name}: {error}") from error
+
+
+def check_destination(path: Path) -> None:
+    """Call before recording, so that no run is wasted."""
+    if path.suffix.lower() != ".npz" or os.path.isdir(path) or not os.path.isdir(path.parent):
+        raise TraceError(f"{path}: a trace needs an .npz file in a folder that exists")
+    if not os.access(path.parent, os.W_OK):
+        raise TraceError(f"{path}: the folder cannot be written to")
+
+
+def save_trace(trace: Trace, path: Path) -> None:
+    """A file that is already there is replaced only by a whole trace."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            whole = Path(folder, "trace.npz")
+            np.savez_compressed(whole, version=TRACE_VERSION, topk=trace.topk, rows=trace.rows)
+            whole.replace(path)
+    except OSError as error:
+        raise TraceError(f"{path}: {error.strerror or error}") from error
+
+
+def most_steps(layers: int, k: int) -> int:
+    return MAX_ARRAY_BYTES // (4 * layers * k)
 
 
 def _read_array(archive: zipfile.ZipFile, key: str, axes: tuple[str, ...]) -> np.ndarray:
@@ -67,7 +111,8 @@ def _read_array(archive: zipfile.ZipFile, key: str, axes: tuple[str, ...]) -> np
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _checked(topk: np.ndarray, rows: np.ndarray) -> Trace:
+def checked_trace(topk: np.ndarray, rows: np.ndarray) -> Trace:
+    """Raises ValueError unless the arrays make a trace."""
     if len(rows) != len(topk):
         raise ValueError(f"topk has {len(topk)} steps, but rows has {len(rows)}")
     if int(rows.min()) < 0 or not 0 < int(rows.max()) <= MAX_ROWS:

@@ -5,24 +5,26 @@ from typing import Annotated
 import typer
 
 from hisparse.analysis import replay as analysis
-from hisparse.analysis.trace import load_trace
+from hisparse.analysis.replies import load_traces
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
-from hisparse.errors import HisparseError
+from hisparse.errors import HisparseError, TraceError
 from hisparse.layout.builder import load_layout
+
+Warmup = Annotated[
+    int | None, typer.Option(min=0, help="Steps left out of the miss rate.", show_default="64")
+]
 
 
 def replay(
-    trace: Annotated[str, typer.Argument(help="An .npz trace, or 'sample' for the one that ships.")],
+    trace: Annotated[str, typer.Argument(help="An .npz trace, a saved SGLang reply, or 'sample'.")],
     model: Annotated[str, typer.Option(help=options.MODEL_HELP)] = "deepseek-v4-flash",
     top_k: Annotated[
         int | None, typer.Option(min=1, help="Columns of the trace to use.", show_default="all")
     ] = None,
     hot_rows: options.HotRows = None,
     policy: options.Eviction = "decayed",
-    warmup: Annotated[
-        int | None, typer.Option(min=0, help="Steps left out of the miss rate.", show_default="64")
-    ] = None,
+    warmup: Warmup = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -30,7 +32,11 @@ def replay(
     settings = analysis.ReplaySettings(
         top_k=top_k, hot_rows=hot_rows, policy=policy, warmup_steps=warmup, device=device
     )
-    result = analysis.replay(load_trace(trace), load_layout(model), settings, track)
+    layout = load_layout(model)
+    traces = load_traces(trace, layout)
+    if len(traces) > 1:
+        raise TraceError(f"{trace}: it holds {len(traces)} replies, and replay takes one")
+    result = analysis.replay(traces[0], layout, settings, track)
     if json:
         print_json(result)
     else:
