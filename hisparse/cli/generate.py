@@ -1,6 +1,7 @@
 """`hisparse generate`."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
+from hisparse.analysis.recording import Recorder
+from hisparse.analysis.trace import check_destination, save_trace
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.engine.engine import Engine, check_context
@@ -40,12 +43,18 @@ def generate(
     dtype: options.Precision = None,
     kv_format: options.Format = "fp8",
     moe_backend: options.MoeBackend = "auto",
+    record_trace: Annotated[
+        Path | None,
+        typer.Option(help="Save the rows that the first prompt's reply selects, to an .npz file."),
+    ] = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
     """Continue prompts with a DeepSeek-V4 checkpoint."""
     if (prompts is None) == (prompt is None):
         raise typer.BadParameter("give either --prompts FILE or --prompt TEXT")
+    if record_trace:
+        check_destination(record_trace)
     sampling = Sampling(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, ignore_eos=ignore_eos
     )
@@ -78,7 +87,9 @@ def generate(
             with _at(place):
                 own_seed = None if seed is None else (seed + number) % (1 << 64)
                 results.append(engine.submit(tokens, structs.replace(sampling, seed=own_seed)))
-        for place, result in zip(encoded, _finish_in_order(engine, results, max_tokens), strict=True):
+        recorder = Recorder(engine.cache, results[0]) if record_trace else None
+        finished = _finish_in_order(engine, results, max_tokens, recorder)
+        for place, result in zip(encoded, finished, strict=True):
             if result.finish_reason == "error":
                 raise HisparseError(f"{place}: the model's logits are not finite; check its weights")
             if json:
@@ -86,6 +97,10 @@ def generate(
                 print_json({"version": 1} | fields)
         if not json:
             _print_table(engine, results)
+    if recorder and record_trace:
+        save_trace(trace := recorder.trace(), record_trace)
+        steps = f"{len(trace.rows):,} of the first prompt's {len(results[0].token_ids):,} steps"
+        print(printable(f"Recorded {steps} in {record_trace}."), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -96,12 +111,16 @@ def _at(place: str) -> Iterator[None]:
         raise RequestError(f"{place}: {error}") from error
 
 
-def _finish_in_order(engine: Engine, results: list[Completion], max_tokens: int) -> Iterator[Completion]:
+def _finish_in_order(
+    engine: Engine, results: list[Completion], max_tokens: int, recorder: Recorder | None
+) -> Iterator[Completion]:
     """Runs the engine, and yields each result as soon as it and all before it have finished."""
     total, finished = sum(result.prompt_tokens + max_tokens for result in results), 0
     for percent in track(range(1, 101), "Generating"):
         while finished < len(results) and (percent == 100 or 100 * engine.computed_tokens < percent * total):
             engine.step()
+            if recorder:
+                recorder.collect()
             while finished < len(results) and results[finished].finish_reason:
                 yield results[finished]
                 finished += 1
