@@ -68,7 +68,7 @@ def _read_replies(path: Path, encoding: str) -> list[_Reply]:
         data = data[len(codecs.BOM_UTF8) :] if encoding == "utf-8-sig" else data
     else:
         data = memoryview(read_text(path, MAX_COPIED_BYTES).encode())
-    replies = msgspec.json.decode(data, type=_Reply | list[_Reply])
+    replies = msgspec.json.decode(data, type=_Reply | list[_Reply], strict=False)
     if not replies:
         raise ValueError("the list of replies is empty")
     return replies if isinstance(replies, list) else [replies]

@@ -1,4 +1,4 @@
-"""Reads and writes recorded top-k selections. docs/planning.md gives the format."""
+"""Reads and writes recorded top-k selections. docs/commands.md gives the format."""
 
 import math
 import os

@@ -1,36 +1,123 @@
 """`hisparse plan`."""
 
-from typing import Annotated
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from msgspec import structs
 
-from hisparse.analysis.plan import make_plan
+from hisparse.analysis.plan import Plan, make_plan
+from hisparse.analysis.planner.costs import CostFlags, gather_costs
+from hisparse.analysis.planner.forecast import MOST_REQUESTS, Planner
+from hisparse.analysis.replies import load_traces
 from hisparse.cache.settings import CacheSettings
 from hisparse.cli import options
-from hisparse.cli.output import print_json, print_report
+from hisparse.cli.forecast import headline, print_forecast
+from hisparse.cli.output import print_json, print_report, printable, track
+from hisparse.cli.plots import PlotFile, check_plot, writing
+from hisparse.cli.replay import Warmup
 from hisparse.layout.builder import load_layout
 from hisparse.units import format_bytes
+
+
+def _between(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            number = float(text)
+        except ValueError:
+            number = math.nan
+        if not low <= number <= high:
+            raise typer.BadParameter(f"{text!r} is not a number from {low:g} to {high:g}")
+        return number
+
+    return parse
+
+
+def _cost(low: float, high: float, help: str) -> Any:
+    return typer.Option(parser=_between(low, high), metavar="NUMBER", help=help, rich_help_panel="Costs")
 
 
 def plan(
     model: Annotated[str, typer.Argument(help=options.MODEL_HELP)],
     context: Annotated[
-        int,
-        typer.Option(parser=options.parse_tokens, metavar="TOKENS", help="Tokens per request, such as 128K."),
-    ],
+        int | None,
+        typer.Option(
+            parser=options.parse_tokens,
+            metavar="TOKENS",
+            help="Tokens per request, such as 128K.",
+            show_default="the trace's",
+        ),
+    ] = None,
     gpu_bytes: options.GpuBytes = None,
     host_bytes: options.HostBytes = None,
     hot_rows: options.HotRows = None,
     kv_format: options.Format = "fp8",
+    trace: Annotated[
+        list[str] | None,
+        typer.Option(help="An .npz trace, a saved SGLang reply, or 'sample'. May be repeated."),
+    ] = None,
+    max_requests: Annotated[
+        int | None, typer.Option(min=1, max=MOST_REQUESTS, help="The most requests that you expect at once.")
+    ] = None,
+    warmup: Warmup = None,
+    plot: PlotFile = None,
+    costs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="Saved JSON of bench swap or bench decode. May be repeated.", rich_help_panel="Costs"
+        ),
+    ] = None,
+    link_gb_per_second: Annotated[
+        float | None, _cost(0.001, 1e4, "The host link's rate for scattered rows: about half its bulk rate.")
+    ] = None,
+    step_ms: Annotated[float | None, _cost(0.001, 1e5, "The part of a step that all requests share.")] = None,
+    request_ms: Annotated[float | None, _cost(0, 1e5, "What each request adds to a step.")] = None,
+    overlap: Annotated[float | None, _cost(0, 1, "The share of a step behind which fetches hide.")] = None,
     json: options.Json = False,
 ) -> None:
-    """Show the memory that a request needs, and how many fit a budget."""
-    settings = CacheSettings(
-        max_requests=1, max_tokens=context, gpu_bytes=gpu_bytes, host_bytes=host_bytes, hot_rows=hot_rows
+    """Show the memory that a request needs and how many fit; with a trace, also whether offload pays."""
+    flags = CostFlags(
+        link_gb_per_second=link_gb_per_second, step_ms=step_ms, request_ms=request_ms, overlap=overlap
     )
-    result = make_plan(load_layout(model, kv_format), settings)
+    if not trace and context is None:
+        raise typer.BadParameter("give --context TOKENS, --trace FILE or both")
+    if not trace and (plot or costs or max_requests or warmup is not None or flags != CostFlags()):
+        raise typer.BadParameter("--plot, --max-requests, --warmup and the costs need --trace FILE")
+    check_plot(plot)
+    layout = load_layout(model, kv_format)
+    traces = [one for name in trace or () for one in load_traces(name, layout)]
+    for one in traces:
+        one.check_fits(layout)
+    settings = CacheSettings(
+        max_requests=max_requests or MOST_REQUESTS,
+        max_tokens=context or max(int(one.rows[-1]) for one in traces) * layout.ratio,
+        gpu_bytes=gpu_bytes,
+        host_bytes=host_bytes,
+        hot_rows=hot_rows,
+    )
+    memory = make_plan(layout, settings)
+    if not traces:
+        return print_json(memory) if json else _print_memory(memory, kv_format)
+    planner = Planner(layout, settings, gather_costs(layout, costs or (), flags))
+    forecast = planner.forecast(traces, warmup, track)
     if json:
-        return print_json(result)
+        print_json(structs.asdict(memory) | {"forecast": forecast})
+    else:
+        _print_memory(memory, kv_format)
+        print_forecast(forecast)
+    if plot:
+        from hisparse.analysis.planner.plot import plot_forecast
+
+        title = printable(f"{layout.name}, {memory.context:,} tokens. {headline(forecast)}")
+        with writing(plot):
+            plot_forecast(
+                title, forecast, planner.loads(forecast.best.hot_rows, forecast.best.miss_rate.decayed), plot
+            )
+
+
+def _print_memory(result: Plan, kv_format: str) -> None:
     sizes = {
         "GPU per request": (result.gpu_bytes_resident, result.gpu_bytes_offloaded),
         "Host per request": (0, result.host_bytes),
@@ -49,5 +136,5 @@ def plan(
         notes.append(f"The {result.limited_by} pool limits the offloaded requests.")
     if result.limited_by == "host":
         notes.append("In mode auto, GPU memory that is left over admits further requests as resident.")
-    title = f"{result.model}: {context:,} tokens, {kv_format} rows, {result.hot_rows:,} hot rows"
+    title = f"{result.model}: {result.context:,} tokens, {kv_format} rows, {result.hot_rows:,} hot rows"
     print_report(title, ("", "Resident", "Offloaded"), rows, notes)
