@@ -1,0 +1,1 @@
+"""The planner: from a trace and measured costs to whether offload pays."""

@@ -1,0 +1,82 @@
+"""What `hisparse plan --trace` prints."""
+
+from hisparse.analysis.planner.forecast import LEAST_GAIN, Forecast, Load
+from hisparse.cli.output import print_report, printable
+from hisparse.units import format_bytes
+
+_LIMITS = {"gpu": "the GPU pool", "host": "the host pool", "requests": "--max-requests"}
+
+
+def print_forecast(forecast: Forecast) -> None:
+    misses = [
+        (
+            f"{option.hot_rows:,}",
+            *(
+                f"{rate:.2%}"
+                for rate in (option.miss_rate.decayed, option.miss_rate.lru, option.miss_rate.belady)
+            ),
+            format_bytes(option.fetched_bytes_per_token),
+        )
+        for option in forecast.curve
+    ]
+    print()
+    print_report("Misses", ("Hot rows", "Decayed (ours)", "LRU", "Belady", "Fetched per token"), misses, [])
+    loads = [("resident", *_cells(forecast.resident), "-")]
+    loads += [
+        (f"{option.hot_rows:,}", *_cells(option.load), f"{option.pays_from_requests or 'never'}")
+        for option in forecast.curve
+    ]
+    notes = [
+        *_verdict(forecast),
+        "",
+        *forecast.costs.sources,
+        *(f"Assumed: {sentence}" for sentence in forecast.assumed),
+    ]
+    print_report(
+        f"Predicted decode within {format_bytes(forecast.gpu_bytes)} of GPU cache",
+        ("Hot rows", "Requests", "Fetch ms", "Step ms", "Tokens/s", "Link GB/s", "Pays from"),
+        loads,
+        map(printable, notes),
+    )
+
+
+def headline(forecast: Forecast) -> str:
+    if not forecast.pays:
+        return "Offload does not pay."
+    if forecast.speedup is None:
+        return "Offload pays from the first request: none fits without it."
+    start = forecast.best.pays_from_requests
+    return (
+        f"Offload pays from {start:,} concurrent requests, and reaches {forecast.speedup:.2f}x the tokens/s."
+    )
+
+
+def _verdict(forecast: Forecast) -> list[str]:
+    best, resident = forecast.best, forecast.resident
+    limit = _LIMITS[best.limited_by]
+    if forecast.pays:
+        pool = -(-best.host_pool_bytes * 100 >> 30) / 100  # Rounded up, so that the last request fits.
+        flags = f"--hot-rows {best.hot_rows} --host-gib {pool:.2f} --max-requests {best.load.requests}"
+        return [
+            headline(forecast),
+            f"Recommended: {flags}",
+            f"That is as many requests as {limit} allows, at {best.load.step_ms:.1f} ms a token.",
+        ]
+    if max(option.load.requests for option in forecast.curve) <= resident.requests:
+        return [f"{headline(forecast)} Within {limit}, no more requests run with it than without."]
+    return [
+        f"{headline(forecast)} At best it gives {forecast.speedup:.2f}x the tokens/s, "
+        f"and less than {LEAST_GAIN}x is within the error of the costs."
+    ]
+
+
+def _cells(load: Load) -> list[str]:
+    if not load.requests:
+        return ["0", *"----"]
+    return [
+        f"{load.requests:,}",
+        f"{load.fetch_ms:.2f}",
+        f"{load.step_ms:.1f}",
+        f"{load.tokens_per_second:,.0f}",
+        f"{load.host_to_device_gb_per_second:.1f}",
+    ]

@@ -1,0 +1,122 @@
+"""The planner's costs against measured results, and its advice against arithmetic and the real cache."""
+
+import json
+import re
+
+import msgspec
+import numpy as np
+import pytest
+
+from hisparse import CacheSettings, KVManager, load_layout
+from hisparse.units import GIB
+from tests.support import SMALL_V4, assert_one_line
+
+FLASH = "deepseek-v4-flash"
+
+
+@pytest.fixture
+def plan(run, tmp_path):
+    """Plans with a trace in which every step brings 1 row in 8 that was never seen."""
+    np.savez(tmp_path / "t.npz", topk=np.arange(70)[:, None, None] + np.arange(8), rows=np.full(70, 900))
+
+    def plan(*flags, model=FLASH):
+        return run("plan", model, "--trace", tmp_path / "t.npz", *flags)
+
+    return plan
+
+
+def forecast_of(outcome):
+    assert outcome[0] == 0, outcome[2]
+    return json.loads(outcome[1])["forecast"]
+
+
+BUDGET = ["--context", "128K", "--gpu-gib", 24]
+
+
+def test_the_forecast_follows_from_given_costs_by_hand(plan, run):
+    costs = ["--step-ms", 10, "--request-ms", 0.1, "--link-gb-per-second", 2, "--overlap", 0]
+    result = json.loads(plan(*BUDGET, *costs, "--json")[1])
+    forecast = result.pop("forecast")
+    assert result == json.loads(run("plan", FLASH, *BUDGET, "--json")[1])
+    option = next(option for option in forecast["curve"] if option["hot_rows"] == 1024)
+    load, token_bytes = option["load"], 21 * 64 * 584
+    assert option["miss_rate"] == {"decayed": 1 / 8, "lru": 1 / 8, "belady": 1 / 8}
+    assert (load["requests"], option["fetched_bytes_per_token"]) == (188, token_bytes)
+    assert option["host_pool_bytes"] == 188 * 21 * 32768 * 592
+    assert load["fetch_ms"] == pytest.approx(188 * token_bytes / 2e6, rel=0.03)  # Resolving adds the rest.
+    assert load["step_ms"] == pytest.approx(10 + 18.8 + load["fetch_ms"])
+    assert load["host_to_device_gb_per_second"] == pytest.approx(
+        load["tokens_per_second"] * token_bytes / 1e9
+    )
+    assert load["device_to_host_gb_per_second"] == pytest.approx(load["tokens_per_second"] * 21 * 146 / 1e9)
+    assert forecast["resident"]["tokens_per_second"] == pytest.approx(49 / 0.0149)
+    assert not forecast["pays"] and option["pays_from_requests"] is None
+    assert "does not pay. At best it gives 0.5" in plan(*BUDGET, *costs)[1]
+    # With the fetch hidden, n / (10 + 0.1 n) first passes 1.05 x 49 / 14.9 at n = 53.
+    forecast = forecast_of(plan(*BUDGET, *costs[:4], "--overlap", 1, "--json"))
+    assert forecast["pays"] and forecast["best"]["pays_from_requests"] == 53
+    assert not any("Step costs" in sentence for sentence in forecast["assumed"])
+
+
+@pytest.mark.parametrize("host", [[], ["--host-gib", 0.02]])
+def test_the_real_cache_admits_the_recommended_load_and_no_more(plan, tmp_path, host):
+    (model := tmp_path / "config.json").write_text(json.dumps(SMALL_V4))
+    out = plan("--context", "64K", "--gpu-gib", 0.03, *host, model=model)[1]
+    hot_rows, gib, requests = re.search(
+        r"--hot-rows (\d+) --host-gib (\S+) --max-requests (\d+)", out
+    ).groups()
+    settings = CacheSettings(
+        max_requests=int(requests),
+        max_tokens=1 << 16,
+        gpu_bytes=int(0.03 * GIB),
+        host_bytes=int(float(gib) * GIB),
+        hot_rows=int(hot_rows),
+    )
+    with KVManager(load_layout(model), settings, "cpu") as cache:
+        for request in range(int(requests)):
+            cache.admit(request, 1 << 16)
+    settings = msgspec.structs.replace(settings, max_requests=int(requests) + 1)
+    with KVManager(load_layout(model), settings, "cpu") as cache:
+        for request in range(int(requests)):
+            cache.admit(request, 1 << 16)
+        assert cache.refusal(1 << 16) and f"the {'host' if host else 'GPU'} pool allows" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--context", "2K"], "does not pay"),
+        ([*BUDGET, "--max-requests", 40], "Within --max-requests, no more"),
+        ([*BUDGET, "--host-gib", 0.1], "Within the host pool, no more"),
+        (["--context", "128K", "--gpu-gib", 0.3], "pays from the first request"),
+        (["--context", "128K"], "Assumed: The GPU has 24.0 GiB"),
+        ([*BUDGET, "--hot-rows", 1111], "1,111  "),
+        ([*BUDGET, "--kv-format", "bfloat16"], "1,024-byte rows was not timed"),
+    ],
+)
+def test_the_verdict_names_its_reason(plan, flags, words):
+    assert words in plan(*flags)[1]
+
+
+def test_a_plot_needs_no_request_to_fit_without_offload_and_keeps_a_name_as_text(plan, tmp_path):
+    (model := tmp_path / "$\\a{$.json").write_text(json.dumps(SMALL_V4))
+    assert plan("--context", "64K", "--gpu-gib", 0.002, "--plot", tmp_path / "p.svg", model=model)[0] == 0
+    assert "$\\a{$" in (drawn := (tmp_path / "p.svg").read_text()) and "from the first request" in drawn
+
+
+def test_another_model_fetches_by_its_own_groups_and_is_told_whose_steps_are_assumed(plan):
+    forecast = forecast_of(plan(*BUDGET, "--link-gb-per-second", 1, "--json", model="glm-5.2"))
+    load = forecast["best"]["load"]
+    assert load["fetch_ms"] == pytest.approx(load["requests"] * 78 * 256 * 656 / 1e6, rel=0.02)
+    assert "another model" in " ".join(forecast["assumed"])
+
+
+def test_bad_planner_flags_get_one_line(plan, run):
+    assert_one_line(plan("--costs", "missing.json"), "No such file")
+    assert_one_line(plan("--step-ms", "nan"), "--step-ms")
+    assert_one_line(plan("--overlap", 30), "from 0 to 1")
+    assert_one_line(plan("--warmup", 70), "70 steps")
+    assert_one_line(plan("--plot", "plan.doc"), "--plot")
+    assert_one_line(plan("--context", "128K", "--gpu-gib", 0.1), "no request fits", "gpu pool")
+    assert_one_line(plan("--context", "128K", "--gpu-gib", 0.3, "--host-gib", 0.1), "388.5 MiB of the host")
+    assert_one_line(run("plan", FLASH, "--context", "1K", "--overlap", 0), "need --trace")
