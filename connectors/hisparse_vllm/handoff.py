@@ -145,7 +145,7 @@ def _cargo(
         blocks.append(own[first + skipped[-1] : ceil_div(tokens, manager.block_size)])
     adapter = request.lora_request and request.lora_request.lora_name
     label = hashlib.sha256(
-        msgspec.json.encode([request.prompt_token_ids, request.cache_salt, adapter])
+        msgspec.json.encode([list(request.prompt_token_ids), request.cache_salt, adapter])
     ).digest()
     numbers = [[block.block_id for block in group] for group in blocks]
     return blocks, Cargo(label, numbers, managers[0].host_pages(blocks[0]), skipped)

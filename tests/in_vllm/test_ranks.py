@@ -1,0 +1,18 @@
+"""Tensor parallelism. Two ranks round differently from one, so the oracle has two as well."""
+
+from tests.in_vllm.engines import counters, generate, offload, running
+
+TWO_RANKS = {"tensor_parallel_size": 2}
+
+
+def test_two_ranks_share_one_host_pool_and_agree(model):
+    with running(model, **TWO_RANKS) as llm:
+        stock = generate(llm, "long", "edge")
+        # Installed but not asked for, the plugin leaves vLLM's own class in place and loads nothing.
+        assert llm.collective_rpc("describe") == [("DeepseekV4ForCausalLM", False, [])] * 2
+    with running(model, kv_transfer_config=offload(), **TWO_RANKS) as llm:
+        assert generate(llm, "long", "edge") == stock
+        first, second = llm.collective_rpc("describe")
+        assert first == second and len(first[2]) == 1
+        first, second = counters(llm)
+        assert sum(first) == sum(second) == 2 * 2 * 9 * 512 and first[1] > 2000 + 2 * 2 * 513

@@ -1,0 +1,139 @@
+"""`vllm serve`: a prefill server and a decode server on loopback, with real NIXL between them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.in_vllm.engines import ENGINE, NEW_TOKENS, PROMPTS, offload
+from tests.vllm_driver import eventually
+
+
+class Server:
+    def __init__(self, model, log, connector, **options):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        command = [Path(sys.executable).parent / "vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
+        options |= {"kv_transfer_config": connector, "served_model_name": "v4"}
+        for name, value in (ENGINE | options).items():
+            flag = f"--{name.replace('_', '-')}"
+            command += [flag] if value is True else [flag, value if isinstance(value, str) else json.dumps(value)]
+        with log.open("w") as file:
+            environment = os.environ | {"UCX_NET_DEVICES": "lo"}
+            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, process_group=0)
+
+    def is_up(self):
+        assert self.process.poll() is None, self.log.read_text()[-5000:]
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{self.url}/health", timeout=60).ok
+
+    def complete(self, prompt, params=None, **options):
+        body = {"model": "v4", "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0}
+        body |= {"ignore_eos": True, "return_tokens_as_token_ids": True, "kv_transfer_params": params} | options
+        response = requests.post(f"{self.url}/v1/completions", json=body, timeout=300)
+        assert response.ok, response.text
+        return response.json()
+
+    def prefill(self, prompt):
+        return self.complete(prompt, {"do_remote_decode": True}, max_tokens=1)["kv_transfer_params"]
+
+    def reply(self, name, params=None):
+        found = self.complete(PROMPTS[name], params)["choices"][0]["logprobs"]
+        tokens = [int(token.removeprefix("token_id:")) for token in found["tokens"]]
+        return [list(pair) for pair in zip(tokens, found["token_logprobs"], strict=True)]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(requests.get(f"{self.url}/metrics", timeout=60).text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def is_empty(self):
+        return self.metric("hisparse_pool_used_bytes") == 0 < self.metric("hisparse_pool_capacity_bytes")
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def servers(model, tmp_path_factory):
+    logs, transfer = tmp_path_factory.mktemp("servers"), {"chunk_bytes": 1 << 18}
+    decoder = offload("kv_consumer", transfer=transfer) | {"kv_load_failure_policy": "recompute"}
+    with (
+        contextlib.closing(Server(model, logs / "prefill", offload("kv_producer", transfer=transfer))) as prefill,
+        contextlib.closing(Server(model, logs / "decode", decoder)) as decode,
+    ):
+        eventually(lambda: prefill.is_up() and decode.is_up(), 600)
+        yield prefill, decode
+
+
+def test_one_server_gives_the_stock_reply_and_counts_its_reads(servers, stock):
+    server = servers[0]
+    assert server.reply("long") == stock["long"]
+
+    def reads():
+        return sum(server.metric(f"hisparse_cache_{kind}_total", layer="3") for kind in ("hits", "misses"))
+
+    eventually(lambda: reads() >= (NEW_TOKENS - 1) * 512)
+    misses = server.metric("hisparse_cache_misses_total")
+    assert reads() == (NEW_TOKENS - 1) * 512 and misses > 2 * 513 + 1000
+    assert server.metric("hisparse_host_to_device_bytes_total", path="decode") == misses * 584
+    assert server.metric("hisparse_pool_capacity_bytes", pool="host") == 64 * 2 * 64 * 592
+
+
+def test_the_decoder_imports_all_that_it_lacks_and_gives_the_stock_reply(servers, stock):
+    prefill, decode = servers
+    moved = []
+    for name in ("long", "edge", "tiny"):
+        before = decode.metric("hisparse_transfer_bytes_total")
+        assert decode.reply(name, prefill.prefill(PROMPTS[name])) == stock[name]
+        moved.append(decode.metric("hisparse_transfer_bytes_total") - before)
+    # The second prompt shares 11 pages with the first, of 37,440 bytes on the GPU and 75,776 in the host.
+    assert moved[0] - moved[1] >= 11 * 75_776 and all(moved)
+    assert decode.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0
+    assert decode.metric("hisparse_cache_misses_total") > 2 * 2 * 513 + 2000
+    eventually(lambda: prefill.is_empty() and decode.is_empty())
+
+
+def test_a_prompt_whose_oldest_window_block_is_freed_as_it_ends(servers):
+    """After 191 tokens vLLM drops a block that the 191st, which the decoder repeats, still reads."""
+    prefill, decode = servers
+    prompt = PROMPTS["other"][:191]
+    params, alone = prefill.prefill(prompt), prefill.complete(prompt, max_tokens=2)
+    assert decode.complete(prompt, params, max_tokens=2)["choices"] == alone["choices"]
+
+
+def test_a_bad_ticket_ends_in_a_local_prefill(servers, stock):
+    prefill, decode = servers
+    for_another = prefill.prefill(PROMPTS["short"][::-1])
+    failures = decode.metric("hisparse_transfer_failures_total")
+    assert decode.reply("short", for_another) == stock["short"]
+    assert decode.metric("hisparse_transfer_failures_total") == failures + 1
+    for params, cause in (
+        (for_another, "lease"),
+        (for_another | {"hisparse_version": 2}, "hisparse_version"),
+        (for_another | {"hisparse_tickets": for_another["hisparse_tickets"] * 2}, "has 2 ranks"),
+    ):
+        logged = len(decode.log.read_text())
+        found = decode.complete(PROMPTS["tiny"], params, max_tokens=1)["choices"][0]["logprobs"]
+        assert found["token_logprobs"] == [stock["tiny"][0][1]] and cause in decode.log.read_text()[logged:]
+    eventually(lambda: prefill.is_empty() and decode.is_empty())
+
+
+def test_a_decoder_outlives_its_prefill_server(servers, stock):
+    prefill, decode = servers
+    params = prefill.prefill(PROMPTS["short"])
+    prefill.close()
+    assert decode.reply("short", params) == stock["short"]
+    assert decode.metric("hisparse_transfer_failures_total", fault="connection") == 1
+    eventually(decode.is_empty)
