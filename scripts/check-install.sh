@@ -15,6 +15,8 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
   env/bin/pip install --quiet --no-deps "$source"
   echo "$dependencies" >"$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
   env/bin/python -c 'import sys, hisparse; assert hisparse.__file__.startswith(sys.prefix), hisparse.__file__'
+  env/bin/python -c 'import hisparse_transformers, hisparse_vllm.hook as hook, sys; assert hook.__file__.startswith(sys.prefix)'
+  grep -q 'hisparse_vllm:register' env/lib/*/site-packages/hisparse-*.dist-info/entry_points.txt
   env/bin/hisparse plan deepseek-v4-flash --context 128K --json
   env/bin/hisparse replay sample --json
   env/bin/hisparse demo --context 8K --steps 2 --json

@@ -172,6 +172,12 @@ def test_a_captured_decode_returns_exact_rows(queries):
     assert hits > 100_000 and misses > 100_000
 
 
+def test_the_secret_can_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("HISPARSE_PEER_SECRET", "from the environment")
+    assert Settings.parse({"host_pool_gib": 1}).transfer.secret == "from the environment"
+    assert Settings.parse({"host_pool_gib": 1, "transfer": {"secret": "given"}}).transfer.secret == "given"
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [

@@ -1,5 +1,6 @@
 """Regroups vLLM's caches. A block is as wide as the widest group, so without this little would be freed."""
 
+from vllm.config import VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
@@ -27,6 +28,13 @@ def regroup(plan: Plan, layers: Layers) -> list[KVCacheGroup]:
         raise LayoutError("vLLM's caches do not have the FP8 rows and 256-token blocks that hisparse needs")
     made[0].manager_config = HistoryManager.config(plan=plan, block_bytes=block_bytes)
     return made
+
+
+def added_table_bytes(config: VllmConfig, groups: list[KVCacheGroup]) -> int:
+    """vLLM keeps two int32 block tables for each group, and would have had a group for each block size."""
+    widths = [(g.block_size, g.block_table_width(config, config.model_config.max_model_len)) for g in groups]
+    added = sum(width for _, width in widths) - sum(dict(widths).values())
+    return added * config.scheduler_config.max_num_seqs * 2 * 4
 
 
 def _split(layers: Layers, block_bytes: int) -> list[Layers]:

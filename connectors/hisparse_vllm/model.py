@@ -11,6 +11,7 @@ from vllm.distributed.parallel_state import in_the_same_node_as
 from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheGroup
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from hisparse.cache.memory import HostMemory, require_memory
 from hisparse.errors import CapacityError, ConfigError
@@ -19,8 +20,9 @@ from hisparse.units import format_bytes
 from hisparse_vllm import TESTED_VERSION
 from hisparse_vllm.attention import attach, mixin_for
 from hisparse_vllm.checks import plan_of, settings_of
-from hisparse_vllm.groups import Layers, regroup
+from hisparse_vllm.groups import Layers, added_table_bytes, regroup
 from hisparse_vllm.hook import Hook
+from hisparse_vllm.plan import Plan
 from hisparse_vllm.startup import is_asked_for
 from hisparse_vllm.transfers import Transfers
 
@@ -40,22 +42,27 @@ class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
         transfers = _transfers(vllm_config, hook)
         for place, layer in enumerate(layers):
             attach(layer, place, hook, transfers)
-        cache = vllm_config.cache_config
-        if budget := cache.kv_cache_memory_bytes:
-            # The identity table has a word for each page.
-            ours = (
-                hook.fixed_bytes + budget // plan.page_bytes * 4 + (transfers.ring_bytes if transfers else 0)
-            )
-            if ours >= budget:
-                message = f"--kv-cache-memory-bytes must exceed our fixed buffers, {format_bytes(ours)}"
-                raise CapacityError(message, "gpu", permanent=True)
-            cache.kv_cache_memory_bytes -= ours
+        if vllm_config.cache_config.kv_cache_memory_bytes:
+            _charge(vllm_config, plan, hook.fixed_bytes + (transfers.ring_bytes if transfers else 0))
 
     @classmethod
     def get_kv_cache_groups(cls, vllm_config: VllmConfig, layer_configs: Layers) -> list[KVCacheGroup]:
         if not is_asked_for(vllm_config):
             return get_kv_cache_groups(vllm_config, layer_configs)
         return regroup(plan_of(vllm_config), layer_configs)
+
+
+def _charge(config: VllmConfig, plan: Plan, buffer_bytes: int) -> None:
+    """Takes all that offload keeps outside vLLM's pool out of a budget that the user has set."""
+    cache = config.cache_config
+    cache.block_size = plan.geometry.layout.page_tokens  # V4's only size, which vLLM itself sets later.
+    groups = regroup(plan, get_kv_cache_layer_configs(config))
+    identity_bytes = cache.kv_cache_memory_bytes // plan.page_bytes * 4
+    ours = buffer_bytes + identity_bytes + added_table_bytes(config, groups)
+    if ours >= cache.kv_cache_memory_bytes:
+        message = f"--kv-cache-memory-bytes must exceed hisparse's fixed buffers, {format_bytes(ours)}"
+        raise CapacityError(f"{message}: raise it, or lower --max-num-seqs", "gpu", permanent=True)
+    cache.kv_cache_memory_bytes -= ours
 
 
 def _host_memory(size: int, device: torch.device) -> HostMemory:

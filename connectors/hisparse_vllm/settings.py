@@ -1,5 +1,6 @@
 """What a user puts in `kv_connector_extra_config`."""
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -25,6 +26,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Settings":
+        transfer = values.get("transfer", {})
+        # vLLM logs its whole config, so the secret can come from the environment.
+        if isinstance(transfer, Mapping) and (secret := os.environ.get("HISPARSE_PEER_SECRET")):
+            values = {**values, "transfer": {"secret": secret, **transfer}}
         try:
             return msgspec.convert(values, cls)
         except msgspec.ValidationError as error:

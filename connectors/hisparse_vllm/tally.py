@@ -1,5 +1,7 @@
 """Turns a worker's running totals into the increases that vLLM's statistics carry."""
 
+import time
+
 import torch
 
 from hisparse.kernels.resolve import COUNTERS
@@ -7,6 +9,7 @@ from hisparse_vllm.hook import Hook
 from hisparse_vllm.transfers import Transfers
 
 Values = dict[str, dict[str, int]]
+_READ_SECONDS = 0.25  # Between readings of the counters while steps run.
 
 
 class Tally:
@@ -18,6 +21,7 @@ class Tally:
         self._counts = torch.zeros((len(hook.counters), len(COUNTERS)), dtype=torch.int64, pin_memory=on_gpu)
         self._copied = torch.cuda.Event() if on_gpu else None
         self._reported: Values = {}
+        self._next_read = 0.0
 
     def increases(self, wait: bool) -> Values:
         """Unless told to wait, as when the engine is idle, it reports the counts that have arrived."""
@@ -34,7 +38,10 @@ class Tally:
         return found
 
     def _read_totals(self, wait: bool) -> Values:
-        hook = self._hook
+        hook, now = self._hook, time.monotonic()
+        if not wait and now < self._next_read:
+            return {}
+        self._next_read = now + _READ_SECONDS
         if wait or self._copied is None:
             counts = self._counts.copy_(hook.counters.sum(1)).tolist()
         elif self._copied.query():

@@ -39,6 +39,7 @@ ENGINE = {
     "worker_extension_cls": "tests.in_vllm.engines.Probe",
     "kernel_config": {"enable_jit_warmup": False},
 }
+ASYNC = {"additional_config": {"async_scheduling": True}}
 HOST_PAGE_GIB = 2 * 64 * 592 / 2**30
 NEW_TOKENS = 10
 

@@ -2,8 +2,13 @@
 
 import pytest
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 
+from hisparse import ConfigError
+from hisparse_vllm.connector import HisparseOffloadConnector
 from tests.in_vllm.engines import (
+    ASYNC,
     HOST_PAGE_GIB,
     PROMPTS,
     assert_stock,
@@ -66,7 +71,8 @@ class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, model, stock):
-        with running(model, kv_transfer_config=offload(), max_num_batched_tokens=701) as llm:
+        with running(model, kv_transfer_config=offload(), max_num_batched_tokens=701, **ASYNC) as llm:
+            assert llm.llm_engine.vllm_config.max_concurrent_batches == 2
             yield llm
 
     @pytest.fixture
@@ -137,7 +143,9 @@ def test_a_full_host_pool_makes_requests_wait_preempts_them_and_forgets_prefixes
 def test_ngram_speculation(model, stock):
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     config = offload(hot_rows=None)
-    with running(model, kv_transfer_config=config, speculative_config=drafts, disable_log_stats=False) as llm:
+    with running(
+        model, kv_transfer_config=config, speculative_config=drafts, **ASYNC, disable_log_stats=False
+    ) as llm:
         assert_stock(generate(llm, "long", "echo", "short"), stock)
         values = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
         drafted, accepted = (values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
@@ -147,6 +155,14 @@ def test_ngram_speculation(model, stock):
 def test_an_engine_that_does_not_ask_is_stock(model, stock):
     with running(model) as llm:
         assert_stock(generate(llm, "short"), stock)
+        # So it is when the model is another, or VLLM_PLUGINS leaves ours out. The connector must not go on.
+        scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+        scheduler.vllm_config.kv_transfer_config = KVTransferConfig(**offload())
+        with pytest.raises(ConfigError, match="needs its plugin"):
+            HisparseOffloadConnector(
+                scheduler.vllm_config, KVConnectorRole.SCHEDULER, scheduler.kv_cache_config
+            )
+        scheduler.vllm_config.kv_transfer_config = None
         assert llm.apply_model(lambda model: type(model.model.layers[1].attn).__name__) == [
             "DeepseekV4CPUAttention"
         ]

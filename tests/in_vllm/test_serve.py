@@ -7,13 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.in_vllm.engines import ENGINE, NEW_TOKENS, PROMPTS, offload
+from tests.in_vllm.engines import ASYNC, ENGINE, NEW_TOKENS, PROMPTS, offload
 from tests.vllm_driver import eventually
 
 
@@ -23,23 +24,31 @@ class Server:
             port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
         command = [Path(sys.executable).parent / "vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
-        options |= {"kv_transfer_config": connector, "served_model_name": "v4"}
+        options |= ASYNC | {"kv_transfer_config": connector, "served_model_name": "v4"}
         for name, value in (ENGINE | options).items():
             flag = f"--{name.replace('_', '-')}"
-            command += [flag] if value is True else [flag, value if isinstance(value, str) else json.dumps(value)]
+            command += (
+                [flag] if value is True else [flag, value if isinstance(value, str) else json.dumps(value)]
+            )
         with log.open("w") as file:
             environment = os.environ | {"UCX_NET_DEVICES": "lo"}
-            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, process_group=0)
+            self.process = subprocess.Popen(
+                command, stdout=file, stderr=file, env=environment, process_group=0
+            )
 
     def is_up(self):
         assert self.process.poll() is None, self.log.read_text()[-5000:]
         with contextlib.suppress(requests.ConnectionError):
             return requests.get(f"{self.url}/health", timeout=60).ok
 
-    def complete(self, prompt, params=None, **options):
+    def complete(self, prompt, params=None, timeout=300, **options):
         body = {"model": "v4", "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0}
-        body |= {"ignore_eos": True, "return_tokens_as_token_ids": True, "kv_transfer_params": params} | options
-        response = requests.post(f"{self.url}/v1/completions", json=body, timeout=300)
+        body |= {
+            "ignore_eos": True,
+            "return_tokens_as_token_ids": True,
+            "kv_transfer_params": params,
+        } | options
+        response = requests.post(f"{self.url}/v1/completions", json=body, timeout=timeout)
         assert response.ok, response.text
         return response.json()
 
@@ -67,10 +76,15 @@ class Server:
 
 @pytest.fixture(scope="module")
 def servers(model, tmp_path_factory):
-    logs, transfer = tmp_path_factory.mktemp("servers"), {"chunk_bytes": 1 << 18}
+    logs, transfer = (
+        tmp_path_factory.mktemp("servers"),
+        {"chunk_bytes": 1 << 18, "allowed_peers": ["127.0.0.1"]},
+    )
     decoder = offload("kv_consumer", transfer=transfer) | {"kv_load_failure_policy": "recompute"}
     with (
-        contextlib.closing(Server(model, logs / "prefill", offload("kv_producer", transfer=transfer))) as prefill,
+        contextlib.closing(
+            Server(model, logs / "prefill", offload("kv_producer", transfer=transfer))
+        ) as prefill,
         contextlib.closing(Server(model, logs / "decode", decoder)) as decode,
     ):
         eventually(lambda: prefill.is_up() and decode.is_up(), 600)
@@ -93,13 +107,16 @@ def test_one_server_gives_the_stock_reply_and_counts_its_reads(servers, stock):
 
 def test_the_decoder_imports_all_that_it_lacks_and_gives_the_stock_reply(servers, stock):
     prefill, decode = servers
-    moved = []
+    head = PROMPTS["long"][:2817]  # Its import ends on a page edge, so it leaves a prefix behind.
+    decode.complete(head, prefill.prefill(head), max_tokens=1)
+    whole = decode.metric("hisparse_transfer_bytes_total")
     for name in ("long", "edge", "tiny"):
-        before = decode.metric("hisparse_transfer_bytes_total")
         assert decode.reply(name, prefill.prefill(PROMPTS[name])) == stock[name]
-        moved.append(decode.metric("hisparse_transfer_bytes_total") - before)
-    # The second prompt shares 11 pages with the first, of 37,440 bytes on the GPU and 75,776 in the host.
-    assert moved[0] - moved[1] >= 11 * 75_776 and all(moved)
+    # Eleven pages in host memory, their blocks, and a window: the later prompts needed only the last.
+    page = 75_776 + 37_440
+    assert (
+        whole > 11 * page and whole < decode.metric("hisparse_transfer_bytes_total") < 3 * whole - 11 * page
+    )
     assert decode.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0
     assert decode.metric("hisparse_cache_misses_total") > 2 * 2 * 513 + 2000
     eventually(lambda: prefill.is_empty() and decode.is_empty())
@@ -119,8 +136,10 @@ def test_a_bad_ticket_ends_in_a_local_prefill(servers, stock):
     failures = decode.metric("hisparse_transfer_failures_total")
     assert decode.reply("short", for_another) == stock["short"]
     assert decode.metric("hisparse_transfer_failures_total") == failures + 1
+    by_name = for_another["hisparse_tickets"][0] | {"host": "localhost"}
     for params, cause in (
         (for_another, "lease"),
+        (for_another | {"hisparse_tickets": [by_name]}, "not among the allowed peers"),
         (for_another | {"hisparse_version": 2}, "hisparse_version"),
         (for_another | {"hisparse_tickets": for_another["hisparse_tickets"] * 2}, "has 2 ranks"),
     ):
@@ -128,6 +147,22 @@ def test_a_bad_ticket_ends_in_a_local_prefill(servers, stock):
         found = decode.complete(PROMPTS["tiny"], params, max_tokens=1)["choices"][0]["logprobs"]
         assert found["token_logprobs"] == [stock["tiny"][0][1]] and cause in decode.log.read_text()[logged:]
     eventually(lambda: prefill.is_empty() and decode.is_empty())
+
+
+def test_a_client_that_leaves_during_an_import_frees_its_memory(servers):
+    prefill, decode = servers
+    prompt = PROMPTS["other"][100:400]
+    params = prefill.prefill(prompt)
+    os.killpg(prefill.process.pid, signal.SIGSTOP)
+    try:
+        with ThreadPoolExecutor() as pool:
+            call = pool.submit(decode.complete, prompt, params, timeout=3)
+            eventually(lambda: not decode.is_empty())
+        assert isinstance(call.exception(), requests.Timeout)
+        eventually(decode.is_empty)
+    finally:
+        os.killpg(prefill.process.pid, signal.SIGCONT)
+    assert decode.metric("hisparse_transfer_failures_total", fault="cancelled") == 1
 
 
 def test_a_decoder_outlives_its_prefill_server(servers, stock):

@@ -1,7 +1,6 @@
 """What vLLM reports and refuses as it starts."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -26,22 +25,25 @@ def test_v4_flash_has_two_and_a_half_times_the_capacity(once, model, tmp_path, m
     ratios = [layer.ratio for layer in load_layout("deepseek-v4-flash").layers]
     config = read_config(once("model", None)) | {"num_hidden_layers": 43, "compress_ratios": ratios}
     (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 18}))
-    monkeypatch.setattr(utils, "_allocate_kv_cache_buffer", lambda size, _: torch.empty(size, dtype=torch.int8))
+    monkeypatch.setattr(
+        utils, "_allocate_kv_cache_buffer", lambda size, _: torch.empty(size, dtype=torch.int8)
+    )
     options = {"max_model_len": 1 << 18, "kv_cache_memory_bytes": 8 << 30, "load_format": "dummy"}
-    options |= {"max_num_seqs": 32, "max_num_batched_tokens": int(os.environ.get("STEP", 512))}
+    options |= {"max_num_seqs": 32, "max_num_batched_tokens": 512}
 
     def sizes(worker):
         runner = worker.model_runner
         hook = getattr(runner.model.model.layers[2].attn, "hook", None)
-        return runner.kv_cache_config.kv_cache_tensors[0].size + (hook.fixed_bytes if hook else 0)
+        tables = 2 * sum(table.nbytes for table in runner.block_tables.input_block_tables)
+        return runner.kv_cache_config.kv_cache_tensors[0].size + tables + (hook.fixed_bytes if hook else 0)
 
-    tokens = []
+    tokens, memory = [], []
     for connector in (None, offload(host_pool_gib=1, hot_rows=None)):
         with running(str(tmp_path), kv_transfer_config=connector, **options) as llm:
             tokens.append(llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens)
-            assert 0.99 < llm.collective_rpc(sizes)[0] / (8 << 30) <= 1
-    print(f"stock: {tokens[0]:,} tokens; offloaded: {tokens[1]:,}")
-    assert tokens[1] >= 2.5 * tokens[0]
+            memory += llm.collective_rpc(sizes)
+    print(f"stock: {tokens[0]:,} tokens in {memory[0]:,} bytes; offloaded: {tokens[1]:,} in {memory[1]:,}")
+    assert memory[1] <= memory[0] and tokens[1] >= 2.5 * tokens[0]
 
 
 @pytest.mark.parametrize(
@@ -55,10 +57,7 @@ def test_v4_flash_has_two_and_a_half_times_the_capacity(once, model, tmp_path, m
         ({"data_parallel_size": 2}, "data parallelism"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),
         ({"attention_backend": "FLASHINFER_MLA_SPARSE_DSV4"}, "back end FLASHINFER_MLA_SPARSE_DSV4"),
-        (
-            {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
-            "speculation by mtp",
-        ),
+        ({"speculative_config": {"method": "draft_model", "num_speculative_tokens": 1}}, "by draft_model"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}}, "more than 7 speculative"),
         ({"compilation_config": {"cudagraph_mode": "FULL"}}, "cudagraph_mode FULL"),
         ({"disable_hybrid_kv_cache_manager": True}, "disable-hybrid"),
@@ -66,6 +65,8 @@ def test_v4_flash_has_two_and_a_half_times_the_capacity(once, model, tmp_path, m
 )
 def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause):
     options = ENGINE | {"kv_transfer_config": offload()} | options
+    if "draft_model" in cause:
+        options["speculative_config"]["model"] = model
     options["kv_transfer_config"] = KVTransferConfig(**options["kv_transfer_config"])
     with pytest.raises(Exception, match=cause):
         EngineArgs(model, **options).create_engine_config()

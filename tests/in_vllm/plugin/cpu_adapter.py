@@ -25,7 +25,7 @@ def register():
 
 
 def _allow_chunks_and_prefixes():
-    """vLLM allows them only with AMX, which the kernels that we build do not use."""
+    """vLLM allows them only with AMX, which our kernels do not use. A test may also schedule as on a GPU."""
     from vllm.platforms.cpu import CpuPlatform
 
     stock = CpuPlatform.check_and_update_config
@@ -33,6 +33,7 @@ def _allow_chunks_and_prefixes():
     def as_if_with_amx(config):
         torch.cpu._is_amx_tile_supported = lambda: True
         stock(config)
+        config.scheduler_config.async_scheduling = config.additional_config.get("async_scheduling", False)
         torch.cpu._is_amx_tile_supported = lambda: False
 
     torch.cpu._is_amx_tile_supported = lambda: False
