@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from transformers import DynamicCache, StoppingCriteria
+import transformers
+from transformers import DeepseekV4ForCausalLM, DynamicCache, StoppingCriteria
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from hisparse import ConfigError, RequestError
@@ -71,6 +72,16 @@ def test_offloaded_and_resident_logits_have_the_same_bits(model, device, kv_form
     resident = generate(model, prompts)
     offload = enable(model, kv_format=kv_format, hot_rows=9)
     assert torch.equal(generate(model, prompts)[1], resident[1]) and offload.reads.misses > 200
+
+
+def test_a_model_loaded_in_bfloat16_runs_as_it_is(folder):
+    model = DeepseekV4ForCausalLM.from_pretrained(folder, dtype="bfloat16", device_map="auto")
+    if transformers.__version__.startswith("5.17."):  # Its own experts fail on the types that it loads.
+        model.bfloat16()
+    enable(model)
+    replies, logits = generate(model, PROMPTS[2:3])
+    expected = reference_logits(load_reference(folder), PROMPTS[2] + replies[0][:-1])[2:]
+    assert (logits[0] - expected).abs().median() < 0.05
 
 
 def test_sampling_and_streaming_are_those_of_the_stock_model(model):

@@ -1,5 +1,6 @@
 """The vLLM connector's hook, without vLLM. tests/in_vllm runs it in the real engine."""
 
+import os
 from contextlib import closing
 
 import pytest
@@ -82,6 +83,16 @@ def test_a_warm_up_between_steps_touches_nothing(backend):
     assert (slots == -1).all() and all(map(torch.equal, before, (hook.pool, hook.host)))
     with pytest.raises(RequestError, match="more than 1 tokens"):
         driver.begin({"a": 2}, 1)
+
+
+def test_a_rank_reads_what_another_wrote_to_their_shared_pool(device):
+    with os.fdopen(os.memfd_create("pool"), "wb") as file:
+        file.truncate(1 << 24)
+        first, second = (Driver(LAYOUT, device, kernels_for(device), file=file.fileno()) for _ in range(2))
+    assert is_exact(first, {"a": 300}, 0)
+    second.begin({"a": 300}, 0)  # It is given the same pages, but writes nothing.
+    second.rows = first.rows
+    assert is_exact(second, {"a": 1}, 1)
 
 
 def test_the_tally_reports_each_read_once(device):

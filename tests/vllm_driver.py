@@ -28,11 +28,13 @@ WITHOUT_FETCH = TORCH._replace(copy_rows=_copy_but_never_fetch)
 
 
 class Driver:
-    def __init__(self, layout, device, kernels, tokens=2048, requests=4, queries=1, blocks=64, **settings):
+    def __init__(
+        self, layout, device, kernels, tokens=2048, requests=4, queries=1, blocks=64, file=None, **settings
+    ):
         host_gib = (requests * layout.pages(tokens) + 1) * layout.host_page_bytes / 2**30
         self.plan = Plan.of(layout, Settings(host_gib, **settings), requests, tokens, 2 * tokens, queries)
         self.device, self.layers, self.k = device, range(len(self.plan.layers)), layout.top_k
-        self.hook = Hook(self.plan, HostMemory(self.plan.host_bytes, device), device, kernels)
+        self.hook = Hook(self.plan, HostMemory(self.plan.host_bytes, device, file=file), device, kernels)
         self.hook.host.fill_(255)
         self.hook.bind(torch.randint(256, (blocks, BLOCK_BYTES), dtype=torch.uint8, device=device))
         self._random = random.Random(0)
