@@ -24,6 +24,7 @@ from hisparse.errors import (
 from hisparse.kernels.store import RowStore
 from hisparse.layout.builder import load_layout
 from hisparse.layout.layout import Layout
+from hisparse.metrics.snapshot import Metrics
 from hisparse.transport.settings import TransferSettings
 from hisparse.transport.wire import Ticket
 
@@ -40,6 +41,7 @@ __all__ = [
     "LayerCache",
     "Layout",
     "LayoutError",
+    "Metrics",
     "RequestError",
     "RowStore",
     "Sampling",

@@ -15,6 +15,15 @@ class Lane:
         self._stream = torch.cuda.Stream(device, priority=-urgent) if on_gpu else None
         self._inputs: list[tuple[Tensor, ...]] = []
 
+    @property
+    def in_line(self) -> bool:
+        return self._stream is None
+
+    @property
+    def busy(self) -> bool:
+        """Whether `join` has anything to wait for."""
+        return bool(self._inputs)
+
     @contextmanager
     def fork(self, *inputs: Tensor) -> Iterator[None]:
         """Runs the block after all that has been launched so far. Its results are valid after `join`.

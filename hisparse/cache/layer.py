@@ -145,7 +145,7 @@ class LayerCache:
             scores = score(part)
             with lane.fork(scores, entries):
                 rows = choose(scores, part)
-                slots = self._locate(step, rows, part) if table is None else rows
+                slots = self._locate(step, rows, part, lane.in_line) if table is None else rows
                 if len(slots) == count:
                     entries = slots
                 else:
@@ -198,22 +198,25 @@ class LayerCache:
     def _read_as_it_lands(self, step: Step, pages: RowStore, entries: Tensor) -> Iterator[Part]:
         lanes = iter(step.fetch_lanes)
         for batches in micro_batches(len(entries)):
-            for lane in islice(lanes, len(batches)):
-                lane.join()
+            busy = [lane for lane in islice(lanes, len(batches)) if lane.busy]
+            with self._pools.meter.waiting(self.layout.index, bool(busy and self._host)):
+                for lane in busy:
+                    lane.join()
             tokens = slice(batches[0].start, batches[-1].stop)
             yield Part(tokens, pages, entries[tokens])
 
-    def _locate(self, step: Step, rows: Tensor, part: slice) -> Tensor:
+    def _locate(self, step: Step, rows: Tensor, part: slice, in_line: bool = True) -> Tensor:
         """The entries for `rows`. Only a step of one token for each request can be taken in parts."""
         pools, group = self._pools, self.layout.index
         if step.is_decode and self._host:
             mode = pools.geometry.resolve_mode(step.shape.queries, reading=True)
-            slots, *fetch = self.kernels.resolve(
-                rows.contiguous(), step.segments.cut(part), pools.tables.on_device, self._hot, mode
-            )
-            self.kernels.copy_rows(
-                pools.host.stores[group], pools.stores[group], *fetch, follows_resolve=True
-            )
+            with pools.meter.waiting(group, in_line):
+                slots, *fetch = self.kernels.resolve(
+                    rows.contiguous(), step.segments.cut(part), pools.tables.on_device, self._hot, mode
+                )
+                self.kernels.copy_rows(
+                    pools.host.stores[group], pools.stores[group], *fetch, follows_resolve=True
+                )
             return slots[0]
         line, position, _ = step.tokens.cut(part)
         rows = torch.where(rows < ((position + 1) // self.layout.ratio)[:, None], rows, -1).contiguous()

@@ -14,7 +14,7 @@ from hisparse.cache.request import Request, Snapshot
 from hisparse.cache.residency import Residency
 from hisparse.cache.settings import CacheSettings
 from hisparse.cache.sizing import Sizing
-from hisparse.cache.stats import CacheStats, PoolUsage, ReadCounts
+from hisparse.cache.stats import CacheStats, PoolUsage
 from hisparse.cache.step import Step
 from hisparse.cache.stepper import Stepper
 from hisparse.errors import CapacityError, RequestError, check_range
@@ -112,6 +112,7 @@ class KVManager:
         self._residency.promote()
         self.pools.tables.flush()
         self._step = self._stepper.build(requests, counts, pad_to)
+        self.pools.meter.appended_rows += self._residency.rows_written_through(requests, counts)
         for request, count in zip(requests, counts, strict=True):
             request.tokens += count
             if self._has_rings and request.oldest_rollback < request.tokens - ROLLBACK_TOKENS:
@@ -158,12 +159,18 @@ class KVManager:
         """The request's tokens so far, those of the current step included."""
         return self._request(request_id).tokens
 
-    def stats(self) -> CacheStats:
-        """Pool use and read counts. This is the one call that waits for the device."""
+    def stats(self, wait: bool = True) -> CacheStats:
+        """Pool use and read counts. This is the one public call that waits for the device.
+
+        Without `wait`, any thread may call it, and the device's counts are those last published.
+        """
         pools, residency = self.pools, self._residency
         arena, page = pools.arena, self.layout.host_page_bytes
         host_used = (pools.host.pages - pools.host.free_pages) * page
-        counts = pools.hot.counters.sum(1).tolist()
+        if wait:
+            pools.meter.publish()
+            pools.meter.wait()
+        reads = pools.meter.reads()
         return CacheStats(
             pools={
                 "gpu": PoolUsage(
@@ -172,10 +179,16 @@ class KVManager:
                 "host": PoolUsage(pools.host.pages * page, host_used, host_used),
                 "requests": PoolUsage(self.settings.max_requests, len(self._requests), len(self._requests)),
             },
-            reads={group: ReadCounts(*row) for group, row in zip(self.layout.groups, counts, strict=False)},
+            reads=reads,
+            link=pools.meter.link(reads),
             spilled_pages=residency.spilled_pages,
             promoted_pages=residency.promoted_pages,
         )
+
+    def take_misses(self) -> dict[Hashable, int]:
+        """For the engine: each request's misses from the last call up to the meter's last `publish`."""
+        by_line = self.pools.meter.take_misses()
+        return {request_id: by_line[request.line] for request_id, request in self._requests.items()}
 
     def close(self) -> None:
         """Waits for the device and unpins the host pool. The memory goes with the last reference."""

@@ -7,6 +7,7 @@ from hisparse.cache.arena import Arena
 from hisparse.cache.host import HostPool
 from hisparse.cache.lines import Carver, Lines
 from hisparse.cache.memory import allocate_device, upload
+from hisparse.cache.meter import Meter
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.tables import Tables
 from hisparse.cache.writeback import BUFFER_BYTES, WriteBack
@@ -46,6 +47,7 @@ class Pools:
             self.lines.clock.zero_(),
             self.lines.counters.zero_(),
         )
+        self.meter = Meter(layout, self.hot.counters)
         self.write_back = WriteBack(device) if geometry.settings.spill_transport == "nixl" else None
 
     def close(self) -> None:
@@ -53,8 +55,13 @@ class Pools:
             self.write_back.close()
         self.host.memory.close()
 
+    def pages_to_device(self, host_pages: np.ndarray, resident_pages: np.ndarray) -> None:
+        self.meter.pages_in += len(host_pages)
+        self.copy_pages(self.host.stores, host_pages, self.stores, resident_pages)
+
     def pages_to_host(self, resident_pages: np.ndarray, host_pages: np.ndarray) -> None:
         """Copies resident pages by the spill transport."""
+        self.meter.pages_out += len(host_pages)
         if self.write_back is None:
             return self.copy_pages(self.stores, resident_pages, self.host.stores, host_pages)
         page_bytes = self.geometry.layout.host_page_bytes

@@ -17,6 +17,7 @@ from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request
 from hisparse.cache.tables import TableName
 from hisparse.errors import CapacityError
+from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import ceil_div, format_bytes
 
 
@@ -102,6 +103,15 @@ class Residency:
                     self._make_room((geometry.hot_pages - self._held_pages(request)) * geometry.page_bytes)
                     self._place(request, 0)
 
+    def rows_written_through(self, requests: list[Request], counts: list[int]) -> int:
+        """Of the rows that the requests' next tokens close, those that the append also writes to the host."""
+        ratio, rows = self._geometry.layout.ratio, 0
+        unmirrored = PAGE_ROWS if self._pools.write_back else 0  # Of a resident page.
+        for request, count in zip(requests, counts, strict=True):
+            if request.offloaded and (new := (request.tokens % ratio + count) // ratio):
+                rows += max(min(new, request.tokens // ratio + new - request.resident * unmirrored), 0)
+        return rows
+
     @property
     def _free_pages(self) -> int:
         return self._pools.arena.free_bytes // self._geometry.page_bytes
@@ -179,7 +189,7 @@ class Residency:
         if change > 0:
             pools, end = self._pools, before + change
             target = pools.tables.pages("resident", request.line, before, end)
-            pools.copy_pages(pools.host.stores, request.host_pages[before:end], pools.stores, target)
+            pools.pages_to_device(request.host_pages[before:end], target)
 
     def _cells(self, table: TableName, request: Request, first: int, end: int) -> np.ndarray:
         return self._pools.tables.cells(table, request.line, np.arange(first, end))

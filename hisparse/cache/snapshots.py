@@ -53,6 +53,7 @@ def save(pools: Pools, request: Request) -> Snapshot:
     places = [host.extents(block_pages).cut(0, blocks.nbytes), host.extents(state_pages).cut(0, state.nbytes)]
     move = pools.write_back.write if pools.write_back else copy
     move(Extents.join([blocks, state]), Extents.join(places))
+    pools.meter.state_bytes_out += blocks.nbytes + state.nbytes
     if first_block < pages:
         runs.append(BlockRun(pages - first_block, block_pages))
     snapshot = Snapshot(request.tokens, np.concatenate([host.share(rows), copied]), runs, state_pages, pools)
@@ -72,10 +73,11 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
         own = request.host_pages[whole : len(snapshot.rows)]
         pools.copy_pages(host.stores, snapshot.rows[whole:], host.stores, own)
     resident = tables.pages("resident", line, 0, min(request.resident, len(snapshot.rows)))
-    pools.copy_pages(host.stores, snapshot.rows[: len(resident)], pools.stores, resident)
+    pools.pages_to_device(snapshot.rows[: len(resident)], resident)
     blocks, state = _block_rows(pools, request, 0, layout.pages(snapshot.tokens)), _state(pools, request)
     places = [runs_extents(pools, snapshot.runs), host.extents(snapshot.state).cut(0, state.nbytes)]
     copy(Extents.join(places), Extents.join([blocks, state]))
+    pools.meter.state_bytes_in += blocks.nbytes + state.nbytes
 
 
 def runs_extents(pools: Pools, runs: list[BlockRun]) -> Extents:

@@ -71,4 +71,6 @@ def stage(pools: Pools, step: Step, rows: Tensor, device: RowStore, host: RowSto
             sources = torch.full_like(targets, -1)
             sources[slots] = found
             pools.kernels.copy_rows(store, pools.staging, sources[:size], targets[:size])
+            if store is host:
+                pools.meter.count_staged(sources[:size])
         yield Part(tokens, pools.staging, slots)

@@ -33,6 +33,14 @@ class ReadCounts(Struct, frozen=True):
         return ReadCounts(self.resident - other.resident, self.hits - other.hits, self.misses - other.misses)
 
 
+class LinkStats(Struct, frozen=True):
+    """What has crossed between the host pool and the device, by path, and how long decode waited for it."""
+
+    host_to_device_bytes: dict[str, int]
+    device_to_host_bytes: dict[str, int]
+    fetch_wait_seconds: float
+
+
 class CacheStats(Struct, frozen=True):
     """Counts since the cache was made. The "gpu" and "host" pools are in bytes, "requests" in requests."""
 
@@ -40,6 +48,7 @@ class CacheStats(Struct, frozen=True):
     reads: dict[int, ReadCounts]  # By the layer that selects. Empty when offload is "never".
     spilled_pages: int
     promoted_pages: int
+    link: LinkStats
 
     @property
     def total_reads(self) -> ReadCounts:

@@ -19,6 +19,7 @@ from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.identity import model_identity
 from hisparse.engine.imports import Imports
 from hisparse.engine.prompts import Prompt
+from hisparse.engine.recorder import Recorder
 from hisparse.engine.sampling import sample
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Completion, FinishReason, Sampling, Sequence
@@ -28,10 +29,10 @@ from hisparse.engine.status import EngineStatus
 from hisparse.errors import RequestError, check_range
 from hisparse.kernels.backend import choose_device
 from hisparse.layout.builder import build_layout
+from hisparse.metrics.snapshot import Metrics
 from hisparse.progress import Track, silent
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.importer import Importer
-from hisparse.transport.stats import TransferStats
 from hisparse.transport.wire import Ticket
 from hisparse.units import next_power_of_two, round_up
 
@@ -71,6 +72,7 @@ class Engine:
         self._imports = Imports(
             self.cache, self._scheduler, self.vocabulary.size, lambda: Importer(transfer, identity, device)
         )
+        self._recorder = Recorder(settings, self.cache, self._scheduler, self._exports, self._imports)
         if settings.role != "both":
             (self._exports if settings.role == "prefill" else self._imports).open()
 
@@ -130,6 +132,7 @@ class Engine:
         If it raises, the requests that were in the pass go back to the queue, and recompute. An engine that
         exports must go on stepping while idle, since steps free what has been read or has expired.
         """
+        began = time.perf_counter()
         self._exports.collect()
         imported = []
         for sequence, token in self._imports.advance():
@@ -137,9 +140,11 @@ class Engine:
                 sequence.random.random()  # The exporter made this draw.
             self._extend(sequence, token)
             imported.append(sequence)
+        self._recorder.extended(imported)
         batch = self._scheduler.schedule(self._exports.hold_memory or self._imports.hold_memory)
         if self._sequences and not batch:
             time.sleep(_IDLE_SECONDS)
+        prefill_tokens = sum(count for sequence, count in batch.items() if not sequence.decodes)
         try:
             sampled = self._run(batch) if batch else {}
             for sequence, token in sampled.items():
@@ -150,6 +155,9 @@ class Engine:
                 if sequence.id in self._sequences:
                     self._scheduler.requeue(sequence)
             raise
+        if batch:
+            self._recorder.stepped(began, prefill_tokens)
+        self._recorder.extended(sampled)
         return [sequence.result for sequence in dict.fromkeys([*imported, *sampled])]
 
     def generate(self, prompts: Iterable[Prompt], sampling: Sampling | None = None) -> list[Completion]:
@@ -167,25 +175,13 @@ class Engine:
                 self.abort(result.id)
         return results
 
+    def metrics(self) -> Metrics:
+        """All counts up to the last step. Any thread may call it, and it waits for nothing."""
+        return self._recorder.snapshot()
+
     def status(self) -> EngineStatus:
-        """Queues, pools and transfers. It waits for the device."""
-        exporter, importer, write_back = (
-            self._exports.exporter,
-            self._imports.importer,
-            self.cache.pools.write_back,
-        )
-        return EngineStatus(
-            role=self.settings.role,
-            running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting),
-            importing=len(self._imports),
-            computed_tokens=self.computed_tokens,
-            pools=self.cache.stats().pools,
-            prefix_bytes=self._scheduler.reuse.index.unused_pages * self.cache.layout.host_page_bytes,
-            nixl_spill_bytes=write_back.moved_bytes if write_back else 0,
-            exports=exporter.stats() if exporter else TransferStats(),
-            imports=importer.stats() if importer else TransferStats(),
-        )
+        """Queues, pools and transfers."""
+        return EngineStatus.of(self.metrics(), self.computed_tokens)
 
     def close(self) -> None:
         self._exports.close()
@@ -219,12 +215,14 @@ class Engine:
         token_ids[: len(new)] = new
         logits = self._runner(upload(token_ids, self.cache.device), step)
         self.computed_tokens += len(new)
+        self.cache.pools.meter.publish()
         self._scheduler.advance(batch)
         ready = {place: sequence for place, sequence in enumerate(batch) if not sequence.pending}
-        if not ready:
-            return {}
         logits = logits[: len(batch)] if len(ready) == len(batch) else logits[list(ready)]
-        return dict(zip(ready.values(), sample(logits, list(ready.values())), strict=True))
+        tokens = sample(logits, list(ready.values())) if ready else []
+        if step.is_decode:  # Sampling has waited for the device, so the counts are here.
+            self._recorder.fetched(batch)
+        return dict(zip(ready.values(), tokens, strict=True))
 
     def _padding(self, requests: int) -> int | None:
         """Decode batches come in a few sizes, so that few graphs serve them."""

@@ -42,6 +42,7 @@ class Imports:
         self._queued: list[tuple[Sequence, Ticket]] = []  # For host memory, in the scheduler's order.
         self._arriving: dict[Sequence, _Arriving] = {}
         self._abandoned: list[_Arriving] = []  # Their pages may still be written.
+        self.lack_memory = False  # The first queued import waits for host pages.
 
     def __len__(self) -> int:
         return len(self._queued) + len(self._arriving)
@@ -93,6 +94,7 @@ class Imports:
                 self.open().decline(ticket)
                 self._recompute(sequence, "the host pool has no room for the import")
             del self._queued[0]
+        self.lack_memory = bool(self._queued) and len(self._arriving) < MAX_PULLS
 
     def close(self) -> None:
         if self.importer:

@@ -2,6 +2,7 @@
 
 import bisect
 from operator import attrgetter
+from typing import NamedTuple
 
 from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
@@ -12,6 +13,14 @@ from hisparse.engine.sequence import Sequence
 _ORDER = attrgetter("order")
 
 
+class _Outcome(NamedTuple):
+    advanced: bool
+    full_pool: str | None = None
+
+
+_ADVANCED = _Outcome(True)
+
+
 class Scheduler:
     """Both lists are in order of priority, then of arrival, and no waiting sequence overtakes another."""
 
@@ -20,6 +29,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._cache, self._max_batch_tokens = cache, max_batch_tokens
         self.reuse = PrefixReuse(cache, prefix_interval)
+        self.blocked_by: str | None = None  # The pool that kept the first waiting sequence out of the step.
+        self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=_ORDER)
@@ -45,8 +56,10 @@ class Scheduler:
 
     def schedule(self, transfers_hold_memory: bool = False) -> dict[Sequence, int]:
         """The next step: a token of each decoding sequence, and chunks of prompts up to the budget."""
-        while self.waiting and self._advance_queue(self.waiting[0], transfers_hold_memory):
-            pass
+        outcome = _ADVANCED
+        while self.waiting and outcome.advanced:
+            outcome = self._advance_queue(self.waiting[0], transfers_hold_memory)
+        self.blocked_by = outcome.full_pool
         batch, budget = {}, self._max_batch_tokens
         for sequence in self.running:
             if sequence.pending == 1:
@@ -62,31 +75,32 @@ class Scheduler:
             sequence.computed += tokens
             self.reuse.record(sequence)
 
-    def _advance_queue(self, sequence: Sequence, transfers_hold_memory: bool) -> bool:
-        """Admits the sequence, or frees something for it. False if it must wait."""
+    def _advance_queue(self, sequence: Sequence, transfers_hold_memory: bool) -> _Outcome:
+        """Admits the sequence or frees something for it, unless it must wait."""
         cache, tokens = self._cache, sequence.cache_tokens
         lower = [other.id for other in self.running if other.priority < sequence.priority]
         if len(self.running) == cache.settings.max_requests and not lower:
-            return False
+            return _Outcome(False, "requests")
         start = sequence.suspended or self.reuse.index.find(self.reuse.reusable(sequence))
         if not sequence.suspended and self.reuse.should_wait(sequence, start, self.running):
-            return False
+            return _Outcome(False)
         if (
             sequence.export
             and not self._room_to_export(sequence, start)
             and (transfers_hold_memory or self.running)
         ):
-            return False
+            return _Outcome(False, "host")
         self.reuse.index.make_room_for(tokens, start)
-        if cache.refusal(tokens, start) is None:
+        if (refusal := cache.refusal(tokens, start)) is None:
             self._admit(sequence, start)
-            return True
+            return _ADVANCED
         if not self.running:
             # Only snapshots can be in the way. Recomputing is better than hanging, but transfers end.
-            return self.reuse.index.evict() or (not transfers_hold_memory and self._give_up_a_suspension())
+            freed = self.reuse.index.evict() or (not transfers_hold_memory and self._give_up_a_suspension())
+            return _ADVANCED if freed else _Outcome(False, refusal.pool)
         if lower and cache.refusal(tokens, start, without=lower) is None:
-            return self._suspend(self.running[-1])
-        return False
+            return _ADVANCED if self._suspend(self.running[-1]) else _Outcome(False, "host")
+        return _Outcome(False, refusal.pool)
 
     def _room_to_export(self, sequence: Sequence, start: Snapshot | None) -> bool:
         """Whether the host pool can take its snapshot, after those of the exports that already run."""
@@ -105,6 +119,8 @@ class Scheduler:
         first_time, sequence.computed = not sequence.computed, self._cache.length(sequence.id)
         if first_time:
             sequence.result.cached_tokens = sequence.computed
+            self.prefix_query_tokens += sequence.result.prompt_tokens
+            self.prefix_hit_tokens += sequence.computed
         self._forget_suspension(sequence)
         self.reuse.mark(sequence)
         self.waiting.remove(sequence)
@@ -116,6 +132,7 @@ class Scheduler:
         if sequence.computed and not snapshot:
             return False
         sequence.result.preemptions += bool(snapshot)
+        self.preemptions += bool(snapshot)
         self.requeue(sequence, snapshot)
         return True
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Literal
@@ -35,7 +36,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
             raise RequestError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
 
 
-class Completion(Struct, kw_only=True):
+class Completion(Struct, kw_only=True, dict=True):
     """A request's result. The engine extends it in place until `finish_reason` is set."""
 
     id: int
@@ -47,6 +48,8 @@ class Completion(Struct, kw_only=True):
     preemptions: int = 0
     ticket: Ticket | None = None  # With which another engine can import an exported request.
     transfer_error: str | None = None  # Why it was not exported, or was computed here and not imported.
+    # Its misses in decode, over all layers. Not a field, so that results are equal wherever their rows lived.
+    fetched_rows = 0
 
 
 @dataclass(eq=False)
@@ -61,6 +64,7 @@ class Sequence:
     marks: set[int] = field(default_factory=set)  # Lengths at which to keep a snapshot.
     suspended: Snapshot | None = None
     export: bool = False
+    waiting_since: float = field(default_factory=time.perf_counter)  # Its submission, then its last token.
 
     @property
     def id(self) -> int:
@@ -73,6 +77,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def decodes(self) -> bool:
+        """Whether all that it has to compute is the last token of its reply."""
+        return self.computed + 1 == len(self.tokens) > self.result.prompt_tokens
 
     @property
     def cache_tokens(self) -> int:

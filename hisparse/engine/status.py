@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from hisparse.cache.stats import PoolUsage
+from hisparse.metrics.snapshot import Metrics
 from hisparse.transport.stats import TransferStats
 
 
@@ -18,3 +19,18 @@ class EngineStatus(Struct, frozen=True, kw_only=True):
     nixl_spill_bytes: int
     exports: TransferStats
     imports: TransferStats
+
+    @classmethod
+    def of(cls, metrics: Metrics, computed_tokens: int) -> "EngineStatus":
+        return cls(
+            role=metrics.role,
+            running=metrics.running,
+            waiting=metrics.waiting,
+            importing=metrics.importing,
+            computed_tokens=computed_tokens,
+            pools=metrics.pools,
+            prefix_bytes=metrics.reclaimable_bytes["host"],
+            nixl_spill_bytes=metrics.nixl_spill_bytes,
+            exports=metrics.exports,
+            imports=metrics.imports,
+        )

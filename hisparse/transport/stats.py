@@ -3,7 +3,9 @@
 import threading
 from collections import Counter
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from hisparse.histogram import Histogram
 
 
 class TransferStats(Struct, frozen=True):
@@ -15,6 +17,7 @@ class TransferStats(Struct, frozen=True):
     failures: dict[str, int] = {}  # By `TransferError.fault`, and "expired" for leases that nobody claimed.
     pending: int = 0  # Leases, or pulls, that still hold their owner's memory.
     slots_in_use: int = 0
+    latency: Histogram = field(default_factory=Histogram)
 
 
 class Tally:
@@ -22,14 +25,13 @@ class Tally:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._transfers, self._bytes, self._seconds = 0, 0, 0.0
+        self._bytes, self._latency = 0, Histogram()
         self._failures: Counter[str] = Counter()
 
     def succeeded(self, size: int, seconds: float) -> None:
         with self._lock:
-            self._transfers += 1
             self._bytes += size
-            self._seconds += seconds
+            self._latency.add(seconds)
 
     def failed(self, fault: str) -> None:
         with self._lock:
@@ -37,5 +39,5 @@ class Tally:
 
     def stats(self, pending: int, slots_in_use: int) -> TransferStats:
         with self._lock:
-            totals = self._transfers, self._bytes, self._seconds, dict(self._failures)
-        return TransferStats(*totals, pending, slots_in_use)
+            size, latency, failures = self._bytes, self._latency.copy(), dict(self._failures)
+        return TransferStats(latency.count, size, latency.seconds, failures, pending, slots_in_use, latency)

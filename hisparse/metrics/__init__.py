@@ -1,0 +1,1 @@
+"""What an engine counts, its form for Prometheus, and the dashboard."""
