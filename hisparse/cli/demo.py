@@ -1,14 +1,18 @@
 """`hisparse demo`."""
 
+import itertools
 from typing import Annotated
 
 import typer
 
 from hisparse.analysis.demo import DemoResult, DemoRun, DemoSettings, run_demo
+from hisparse.analysis.live import LiveLoad
 from hisparse.cache.settings import MAX_REQUESTS
 from hisparse.cli import options
-from hisparse.cli.output import print_json, print_report, track
-from hisparse.errors import HisparseError
+from hisparse.cli.dashboard import DEFAULT_PORT
+from hisparse.cli.output import print_json, print_report, start_logging, track
+from hisparse.errors import ConfigError, HisparseError
+from hisparse.transport.exporter import listen
 from hisparse.units import format_bytes
 
 _BY_DEVICE = "by device"
@@ -28,15 +32,31 @@ def demo(
             parser=options.parse_tokens, metavar="TOKENS", help="Tokens of history.", show_default=_BY_DEVICE
         ),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Decode steps to time.")] = 32,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, help="Decode steps to time.", show_default="32; endless for --dashboard"),
+    ] = None,
     kv_format: options.Format = "fp8",
     device: options.Device = None,
     json: options.Json = False,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Instead, load two small engines and serve their dashboard.")
+    ] = False,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Of the dashboard; 0 is any.")] = DEFAULT_PORT,
 ) -> None:
     """Decode the same requests resident and offloaded through V4-Flash's attention layers."""
     settings = DemoSettings(
-        layers=layers, requests=requests, context=context, steps=steps, kv_format=kv_format, device=device
+        layers=layers,
+        requests=requests,
+        context=context,
+        steps=steps or 32,
+        kv_format=kv_format,
+        device=device,
     )
+    if dashboard:
+        if json:
+            raise ConfigError("--dashboard has no result to print, so it cannot be used with --json")
+        return _show_live(settings, steps, port)
     result = run_demo(settings, track)
     if json:
         print_json(result)
@@ -44,6 +64,23 @@ def demo(
         _print_table(result)
     if not result.identical:
         raise HisparseError("the offloaded output differs from the resident output")
+
+
+def _show_live(settings: DemoSettings, steps: int | None, port: int) -> None:
+    # The comparison needs no HTTP library.
+    from hisparse.metrics.collector import EngineCollector
+    from hisparse.metrics.dashboard.watch import Watch
+    from hisparse.server.dashboard import serving
+
+    with listen("127.0.0.1", port, "the dashboard") as listener, LiveLoad(settings, track) as load:
+        engines = {"demo-decode": load.decode, "demo-prefill": load.prefill}
+        watches = [Watch(name, EngineCollector(engine.metrics).collect) for name, engine in engines.items()]
+        start_logging()
+        with serving(watches, listener) as stopped:
+            for _ in range(steps) if steps else itertools.count():
+                if stopped.is_set():
+                    break
+                load.step()
 
 
 def _print_table(result: DemoResult) -> None:

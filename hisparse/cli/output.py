@@ -1,5 +1,6 @@
 """Results go to standard output; progress and errors to standard error."""
 
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -36,6 +37,11 @@ def print_report(
     console.print(table)
     for note in notes:
         console.print(note, soft_wrap=True)
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("hisparse").setLevel(logging.INFO)
 
 
 def track(steps: range, label: str) -> Iterable[int]:

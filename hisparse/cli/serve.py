@@ -1,13 +1,12 @@
 """`hisparse serve`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from hisparse.cli import options
-from hisparse.cli.output import printable, track
+from hisparse.cli.output import printable, start_logging, track
 from hisparse.engine.engine import Engine
 from hisparse.engine.sequence import Sampling
 from hisparse.engine.settings import EngineSettings, Role
@@ -120,7 +119,6 @@ def serve(
         device=device,
     )
     check_ports(server, transfer)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("hisparse").setLevel(logging.INFO)
+    start_logging()
     with Engine(model, settings, track) as engine:
         run_server(engine, server)

@@ -3,6 +3,8 @@
 import hmac
 import time
 
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -13,16 +15,20 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hisparse.errors import CapacityError, HisparseError, RequestError
+from hisparse.metrics.collector import EngineCollector
+from hisparse.metrics.dashboard.routes import PAGE_PATHS, dashboard_routes
+from hisparse.metrics.dashboard.watch import Watch
 from hisparse.server.completions import Completions
 from hisparse.server.protocol import ApiError
 from hisparse.server.responses import error_response, json_response
 from hisparse.server.settings import ServerSettings
 from hisparse.server.worker import Worker
 
-OPEN_PATHS = ("/health",)  # Every other path needs the API key, if there is one.
+OPEN_PATHS = ("/health", "/", *PAGE_PATHS)  # Every other path needs the API key, if there is one.
 
 
-def make_app(worker: Worker, settings: ServerSettings) -> Starlette:
+def make_app(worker: Worker, settings: ServerSettings, watch: Watch | None = None) -> Starlette:
+    """The dashboard shows `watch`, which the caller polls."""
     model = {
         "id": settings.model_names[0],
         "object": "model",
@@ -42,14 +48,28 @@ def make_app(worker: Worker, settings: ServerSettings) -> Starlette:
     async def status(request: Request) -> Response:
         return json_response(await worker.call(worker.engine.status))
 
+    registry = CollectorRegistry()
+    registry.register(EngineCollector(worker.engine.metrics))
+
+    async def metrics(request: Request) -> Response:
+        encode, kind = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"Content-Type": kind})
+
+    routes = [
+        Route("/health", health),
+        Route("/status", status),
+        Route("/metrics", metrics),
+        Route("/v1/models", models),
+        Route("/v1/completions", Completions(worker, settings), methods=["POST"]),
+        *(dashboard_routes([watch], bool(settings.api_key)) if watch else ()),
+    ]
+    return guarded_app(routes, settings.api_key)
+
+
+def guarded_app(routes: list[Route], api_key: str | None) -> Starlette:
     return Starlette(
-        routes=[
-            Route("/health", health),
-            Route("/status", status),
-            Route("/v1/models", models),
-            Route("/v1/completions", Completions(worker, settings), methods=["POST"]),
-        ],
-        middleware=[Middleware(_KeyGuard, settings.api_key)] if settings.api_key else [],
+        routes=routes,
+        middleware=[Middleware(_KeyGuard, api_key)] if api_key else [],
         # Starlette logs and raises again only what reaches the handler of `Exception`.
         exception_handlers=dict.fromkeys(
             (ApiError, HisparseError, HTTPException, ClientDisconnect, Exception), _fail

@@ -12,6 +12,7 @@ class Choice:
     ) -> None:
         self.index = index
         self.token_ids: list[int] = []
+        self.fetched_rows = 0
         self.finish_reason: str | None = None
         self._decode, self._stops, self._with_ids = decode, stops, with_ids
         self._decoded = 0  # Characters so far.
@@ -19,6 +20,7 @@ class Choice:
         self._ready, self._taken = [echoed], 0
 
     def extend(self, update: Update) -> None:
+        self.fetched_rows = update.fetched_rows
         for token in update.token_ids:
             if not self.finish_reason:
                 self.token_ids.append(token)

@@ -70,6 +70,7 @@ class Reply:
             "completion_tokens": written,
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
+            "fetched_rows": sum(choice.fetched_rows for choice in self._choices),
         }
 
     def _transfer(self) -> dict[str, Any]:

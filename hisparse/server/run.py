@@ -10,6 +10,8 @@ import uvicorn
 
 from hisparse.engine.engine import Engine
 from hisparse.errors import HisparseError
+from hisparse.metrics.collector import EngineCollector
+from hisparse.metrics.dashboard.watch import Watch, polling
 from hisparse.server.app import make_app
 from hisparse.server.protocol import ApiError
 from hisparse.server.settings import ServerSettings
@@ -48,12 +50,14 @@ def run_server(engine: Engine, settings: ServerSettings) -> None:
     def stop(*_: object) -> None:
         server.should_exit = True
 
+    watch = Watch("This server", EngineCollector(engine.metrics).collect)
     with (
         listen(settings.host, settings.port, "the server") as listener,
         closing(Worker(engine, stop)) as worker,
+        polling([watch]),
     ):
         config = uvicorn.Config(
-            make_app(worker, settings),
+            make_app(worker, settings, watch),
             lifespan="off",
             ws="none",
             log_config=None,

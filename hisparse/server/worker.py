@@ -39,6 +39,7 @@ class Update(NamedTuple):
     token_ids: list[int]
     finish_reason: FinishReason | None
     result: Completion
+    fetched_rows: int = 0  # So far.
 
 
 class Job:
@@ -149,7 +150,7 @@ class Worker:
     def _update(self, result: Completion) -> tuple[Job, Update]:
         job, choice = self._owners.pop(result.id) if result.finish_reason else self._owners[result.id]
         new, job.sent[choice] = result.token_ids[job.sent[choice] :], len(result.token_ids)
-        return job, Update(choice, new, result.finish_reason, result)
+        return job, Update(choice, new, result.finish_reason, result, result.fetched_rows)
 
     def _deliver(self, updates: list[tuple[Job, Any]]) -> None:
         """With one wake-up of the event loop for the whole step."""

@@ -1,0 +1,110 @@
+"""One scrape of a worker, ours or vLLM's, and the difference between two."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from prometheus_client.core import Metric
+
+from hisparse.errors import HisparseError
+
+MAX_LABEL_CHARACTERS = 80
+MAX_LABEL_VALUES = 256  # Of one metric.
+_LARGEST = 1e30
+_PREFIX = "hisparse_"
+# What vLLM counts itself. Our connector adds its own metrics under our names.
+_FROM_VLLM = {
+    "vllm:num_requests_running": "requests_running",
+    "vllm:num_requests_waiting": "requests_waiting",
+    "vllm:num_preemptions_total": "preemptions_total",
+    "vllm:generation_tokens_total": "generated_tokens_total",
+    "vllm:prompt_tokens_by_source_total": "prefill_tokens_total",
+    "vllm:time_to_first_token_seconds_bucket": "time_to_first_token_seconds_bucket",
+    "vllm:inter_token_latency_seconds_bucket": "time_per_token_seconds_bucket",
+}
+_COMPUTED = "local_compute"  # Of the sources of vLLM's prompt tokens, the one that is prefill.
+# A metric is kept by the first of these labels that it has, and summed over all others, such as `engine`.
+_KEYS = ("le", "layer", "pool", "kind", "fault", "path", "direction")
+
+
+class Unreadable(HisparseError):
+    """A worker gave no usable metrics."""
+
+
+class Reading(NamedTuple):
+    """`values` is by metric, without our prefix, and then by label; "" if it has none."""
+
+    clock: float
+    about: str
+    values: dict[str, dict[str, float]]
+
+    @classmethod
+    def of(cls, families: Iterable[Metric], clock: float) -> "Reading":
+        values: dict[str, dict[str, float]] = defaultdict(dict)
+        about = ""
+        for sample in (sample for family in families for sample in family.samples):
+            name, labels = sample.name, sample.labels
+            if name == "hisparse_worker_info":
+                about = " · ".join(_short(labels.get(key, "?")) for key in ("role", "device"))
+            elif name in _FROM_VLLM:
+                about = f"vLLM · {_short(labels.get('model_name', '?'))}"
+                if labels.get("source", _COMPUTED) != _COMPUTED:
+                    continue
+            if (name.startswith(_PREFIX) or name in _FROM_VLLM) and 0 <= sample.value < _LARGEST:
+                own = values[_FROM_VLLM.get(name) or name.removeprefix(_PREFIX)]
+                key = _short(next((labels[key] for key in _KEYS if key in labels), ""))
+                own[key] = own.get(key, 0) + sample.value
+                if len(own) > MAX_LABEL_VALUES:
+                    raise Unreadable(f"{_short(name)} has more than {MAX_LABEL_VALUES} label values")
+        if not values:
+            raise Unreadable("it has no metrics of hisparse or vLLM")
+        return cls(clock, about, dict(values))
+
+    def by_label(self, name: str) -> dict[str, float]:
+        return self.values.get(name, {})
+
+    def total(self, name: str) -> float | None:
+        return sum(self.values[name].values()) if name in self.values else None
+
+    def follows(self, earlier: "Reading") -> bool:
+        """False if the worker has restarted in between."""
+        return all(
+            self.by_label(name).get(key, 0) >= value
+            for name, own in earlier.values.items()
+            if name.endswith(("_total", "_bucket"))
+            for key, value in own.items()
+        )
+
+    def since(self, earlier: "Reading") -> "Reading":
+        """Each counter's increase per second, and each gauge as it is now."""
+        seconds, values = self.clock - earlier.clock, dict(self.values)
+        for name, own in self.values.items():
+            if name.endswith(("_total", "_bucket")):
+                before = earlier.by_label(name)
+                values[name] = {key: (value - before.get(key, 0)) / seconds for key, value in own.items()}
+        return Reading(seconds, self.about, values)
+
+    def quantile(self, name: str, share: float) -> float | None:
+        """Interpolated within a bucket, as Prometheus does. None if the histogram is empty."""
+        buckets = sorted((_bound(key), count) for key, count in self.by_label(f"{name}_bucket").items())
+        if not buckets or buckets[-1][1] <= 0:
+            return None
+        rank, low, below = share * buckets[-1][1], 0.0, 0.0
+        for bound, count in buckets:
+            if count >= rank and bound < math.inf:
+                return low + (bound - low) * (rank - below) / (count - below)
+            if bound < math.inf:
+                low, below = bound, count
+        return low
+
+
+def _short(label: str) -> str:
+    return label if len(label) <= MAX_LABEL_CHARACTERS else label[: MAX_LABEL_CHARACTERS - 1] + "…"
+
+
+def _bound(label: str) -> float:
+    try:
+        return float(label)
+    except ValueError:
+        raise Unreadable(f"a histogram has the bound {label!r}") from None

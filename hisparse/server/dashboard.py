@@ -1,0 +1,50 @@
+"""Serves the dashboard alone, for workers that run elsewhere."""
+
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.responses import RedirectResponse
+from starlette.routing import Route
+
+from hisparse.metrics.dashboard.routes import dashboard_routes
+from hisparse.metrics.dashboard.watch import Watch, polling
+from hisparse.server.app import guarded_app
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def serving(
+    watches: Sequence[Watch], listener: socket.socket, api_key: str | None = None
+) -> Iterator[threading.Event]:
+    """Serves from other threads. Use it on the main one; SIGINT and SIGTERM set the event that it yields."""
+    routes = [Route("/", RedirectResponse("dashboard")), *dashboard_routes(watches, bool(api_key))]
+    config = uvicorn.Config(
+        guarded_app(routes, api_key),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        timeout_graceful_shutdown=1,
+    )
+    server, stopped = uvicorn.Server(config), threading.Event()
+    thread = threading.Thread(target=server.run, args=([listener],), name="hisparse-dashboard", daemon=True)
+    handlers = {n: signal.signal(n, lambda *_: stopped.set()) for n in (signal.SIGINT, signal.SIGTERM)}
+    host, port = listener.getsockname()[:2]
+    thread.start()
+    try:
+        with polling(watches):
+            _log.info(
+                "The dashboard is at http://%s:%d/dashboard", f"[{host}]" if ":" in host else host, port
+            )
+            yield stopped
+    finally:
+        server.should_exit = True
+        thread.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
