@@ -86,4 +86,8 @@ def test_bad_decode_flags_get_one_line(run, files):
     assert_one_line(run("bench", "decode", "--context", "4K"), "do not fit")
     assert_one_line(run("bench", "decode", "--gpu-gib", 0.01), "of the gpu pool")
     assert_one_line(run("bench", "decode", "glm-5.2"), "only DeepSeek-V4")
+    (dense := model.with_name("dense.json")).write_text(
+        model.read_text().replace("[0, 4, 128, 4]", "[0, 0, 0, 0]")
+    )
+    assert_one_line(run("bench", "decode", dense), "nothing to offload")
     assert_one_line(run("bench", "decode", model, "--experts", 1), "takes 2 experts")

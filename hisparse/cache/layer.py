@@ -10,7 +10,7 @@ from torch import Tensor
 from hisparse.cache.overlap import micro_batches
 from hisparse.cache.pools import Pools
 from hisparse.cache.staging import Part, stage
-from hisparse.cache.step import Step
+from hisparse.cache.step import FIELD_WORDS, Step
 from hisparse.cache.stepper import NO_RING
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels import codec
@@ -123,7 +123,8 @@ class LayerCache:
         self._check(weights, "weights", count, heads)
         # With nothing to resolve, top-k translates its result on the way out.
         table = None if pools.geometry.offloads else pools.tables.on_device.resident
-        k, piece = pools.geometry.layout.top_k, max(_MAX_SCORES // step.history_rows, 1)
+        # Pieces that start on whole vectors share their compiled kernels.
+        k, piece = pools.geometry.layout.top_k, max(_MAX_SCORES // step.history_rows & -FIELD_WORDS, 1)
 
         def score(part: slice) -> Tensor:
             return self.kernels.scores(

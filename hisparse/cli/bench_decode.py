@@ -64,9 +64,10 @@ def _print_throughput(result: DecodeResult) -> None:
     rows = [
         (
             format_tokens(point.context),
-            "resident" if point.offload == "never" else "offloaded" if point.fetching else "no fetch",
+            "GPU" if point.offload == "never" else "host" if point.fetching else "no fetch",
             point.selections,
             f"{point.batch}",
+            f"{point.hot_rows or '-'}",
             f"{point.miss_rate:.1%}",
             f"{point.step.median / 1000:.2f}±{(point.step.high - point.step.low) / 2000:.2f}",
             f"{point.tokens_per_second:,.0f}",
@@ -84,12 +85,16 @@ def _print_throughput(result: DecodeResult) -> None:
     if seconds := result.first_token_seconds:
         notes.append(f"First token: {seconds['never']:.2f} s resident, {seconds['always']:.2f} s offloaded.")
     notes += [
-        f"Scheduling {result.scheduler_requests} requests: {result.scheduler_step.median:.0f} us a step.",
+        f"Scheduling {result.scheduler_requests} short spilled requests takes "
+        f"{result.scheduler_step.median:.0f} us of CPU a step.",
         f"Pinning {format_bytes(result.pinned_bytes)} took {result.pinning_seconds:.1f} s.",
     ]
     title = f"Decode on {result.device} within {format_bytes(result.settings.gpu_bytes)}, random weights"
     print_report(
-        title, ("Context", "Cache", "Selections", "Batch", "Misses", "ms/token", "Tokens/s"), rows, notes
+        title,
+        ("Tokens", "Rows on", "Selections", "Batch", "Hot", "Misses", "ms/token", "Tokens/s"),
+        rows,
+        notes,
     )
 
 

@@ -216,8 +216,9 @@ def _tiling(queries: Tensor, format: RowFormat) -> _Tiling:
     elif count <= 2 or heads <= 16:
         head_block, row_block, warps = 16, 32, 4
     else:
-        # Plain rows are loaded at their full size, and many at once would spill registers.
-        head_block, row_block, warps = 64, 128 if format.fp8_elements else 32, 8
+        # 128 rows just fit registers and shared memory, if they are eight strips of which one is plain.
+        compact = format.fp8_elements % 64 == 0 and elements - format.fp8_elements <= 64
+        head_block, row_block, warps = 64, 128 if compact else 32, 8
     spare = _multiprocessors(queries) // (count * ceil_div(heads, head_block))
     splits = min(next_power_of_two(spare + 1) // 2, 16, 1024 // row_block)
     return _Tiling(head_block, row_block, max(splits, 1), warps)

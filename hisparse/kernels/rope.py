@@ -53,7 +53,6 @@ def _rope_kernel(
     HEADS: tl.constexpr,
     ELEMENTS: tl.constexpr,
     PAIRS: tl.constexpr,
-    SIGN: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -65,13 +64,11 @@ def _rope_kernel(
     if eps is not None:
         values = normalise(values, eps, weight, ELEMENTS)
     angles = table + tl.maximum(tl.load(positions + token), 0).to(tl.int64) * (2 * PAIRS)
-    values = rotate(values, angles, ELEMENTS, PAIRS, SIGN)
+    values = rotate(values, angles, ELEMENTS, PAIRS, 1)
     tl.store(out + (token * HEADS + head) * ELEMENTS + element, values, inside)
 
 
-def rope_triton(
-    vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | None = None, inverse: bool = False
-) -> Tensor:
+def rope_triton(vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | None = None) -> Tensor:
     """Normalises and rotates [tokens, heads, elements]. `table` is float32 [positions, pairs, (cos, sin)]."""
     tokens, heads, elements = vectors.shape
     if not vectors[0].is_contiguous():
@@ -88,7 +85,6 @@ def rope_triton(
         HEADS=heads,
         ELEMENTS=elements,
         PAIRS=table.shape[1],
-        SIGN=-1 if inverse else 1,
         HEAD_BLOCK=head_block,
         BLOCK=next_power_of_two(elements),
     )
@@ -151,19 +147,18 @@ def unrotate_triton(vectors: Tensor, positions: Tensor, table: Tensor) -> None:
 
 def unrotate_torch(vectors: Tensor, positions: Tensor, table: Tensor) -> None:
     rotated = vectors[..., -2 * table.shape[1] :]
-    rotated.copy_(rope_torch(rotated, positions, table, inverse=True))
+    angles = table[positions.clamp_min(0)]
+    angles[..., 1].neg_()
+    rotated.copy_(rope_torch(rotated, torch.arange(len(angles), device=angles.device), angles))
 
 
-def rope_torch(
-    vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | None = None, inverse: bool = False
-) -> Tensor:
+def rope_torch(vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | None = None) -> Tensor:
     values = vectors.float()
     if norm:
         values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + norm.eps)
         if norm.weight is not None:
             values = values * norm.weight
     cos, sin = table[positions.clamp_min(0), None].unbind(-1)
-    sin = -sin if inverse else sin
     start = values.shape[-1] - 2 * table.shape[1]
     even, odd = values[..., start::2], values[..., start + 1 :: 2]
     rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)

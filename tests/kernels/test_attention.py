@@ -86,11 +86,11 @@ def test_rope_equals_its_twin_and_a_complex_product(triton_device, heads, elemen
         turns.conj() if mode == "inverse" else turns
     )
     for kernels in (TRITON, TORCH):
-        found = kernels.rope(vectors, ints([49, 7, -1], device), table, norm, inverse=mode == "inverse")
-        torch.testing.assert_close(found, expected)
         if mode == "inverse":
             kernels.unrotate(found := vectors.contiguous(), ints([49, 7, -1], device), table)
-            torch.testing.assert_close(found, expected)
+        else:
+            found = kernels.rope(vectors, ints([49, 7, -1], device), table, norm)
+        torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(("ratio", "groups", "elements"), [(4, 2, 512), (4, 2, 24), (128, 1, 40)])

@@ -44,6 +44,8 @@ class DecodeBench:
             AttentionConfig.of(config),
             build_layout(config),
         )
+        if not self.layout.groups:
+            raise config.error("it has no ratio-4 layer, so nothing to offload")
         self._host_bytes = settings.host_bytes or available_host_bytes() * 4 // 5
         self._steps = _WARM_UP_STEPS + _UNTIMED_STEPS + settings.samples
         self._traces = [load_trace(name) for name in settings.traces]
@@ -56,7 +58,8 @@ class DecodeBench:
         experts = (
             body.num_hidden_layers * settings.experts * 3 * body.hidden_size * body.moe_intermediate_size // 2
         )
-        require_memory(settings.gpu_bytes + experts, self.device, "the cache with the experts", "gpu")
+        caches = max(settings.gpu_bytes, 2 * self._light_sizes(settings.main_context)[1])
+        require_memory(caches + experts, self.device, "the cache with the experts", "gpu")
         self._weights = RankWeights(
             torch.bfloat16 if self.device.type == "cuda" else torch.float32, self.device
         )
@@ -70,13 +73,15 @@ class DecodeBench:
         pinned_bytes = min(_PINNED_BYTES, self._host_bytes)
         pinning = overheads.pinning_seconds(pinned_bytes, self.device)
         comparisons = [self.compare(context) for context in settings.contexts]
-        modes: tuple[Offload, ...] = ("never", "always") if settings.first_token else ()
+        modes: tuple[Offload, ...] = ("always", "never") if settings.first_token else ()
+        light_load = self.light_load(context)
+        gc.collect()
         return DecodeResult(
             device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
             settings=settings,
             comparisons=comparisons,
             points=self.points,
-            auto_over_never=self.light_load(context),
+            auto_over_never=light_load,
             ceilings=self._ceilings,
             resident_step=self._resident_step,
             first_token_seconds={
@@ -120,9 +125,7 @@ class DecodeBench:
 
     def light_load(self, context: int) -> dict[int, float]:
         """The two modes take turns, so that a drift in the clock rate meets both."""
-        most = min(max(_LIGHT_BATCHES), self.largest_batch(context, "never")[0])
-        whole = self._sizing(context, "never", most).least_gpu_bytes * 9 // 8  # With the tables of "auto".
-        whole += self._sizing(context, "auto", most).shared_bytes
+        most, whole = self._light_sizes(context)
         ratios = {}
         with self.rig(context, "auto", most, whole) as auto, self.rig(context, "never", most) as never:
             for batch in sorted({min(batch, most) for batch in _LIGHT_BATCHES}):
@@ -136,6 +139,12 @@ class DecodeBench:
             if (reads := auto.cache.stats().total_reads).hits + reads.misses:
                 raise CapacityError("the light load did not stay resident", "gpu", permanent=True)
         return ratios
+
+    def _light_sizes(self, context: int) -> tuple[int, int]:
+        """The largest light batch, and a budget in which "auto" keeps it resident beside its own tables."""
+        most = min(max(_LIGHT_BATCHES), self.largest_batch(context, "never")[0])
+        resident = self._sizing(context, "never", most).least_gpu_bytes
+        return most, resident * 9 // 8 + self._sizing(context, "auto", most).shared_bytes
 
     def largest_batch(self, context: int, offload: Offload) -> tuple[int, str]:
         """And the pool that sets it."""

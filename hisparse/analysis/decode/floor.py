@@ -21,7 +21,7 @@ _Call = partial[Any]
 
 
 class Ceilings(Struct, frozen=True):
-    bytes_per_second: float  # Read and written by a large copy on the device.
+    bytes_per_second: float  # The better of a large copy, with both directions counted, and a read.
     operations_per_second: float  # Of a large product in the model's type.
 
     @classmethod
@@ -33,7 +33,10 @@ class Ceilings(Struct, frozen=True):
         )
         # A kernel, since a graph would hand a plain copy to the slower copy engine.
         copy = _microseconds(partial(torch.neg, source, out=torch.empty_like(source)), device)
-        return cls(2e6 * size / copy, 2e6 * side**3 / _microseconds(lambda: matrix @ matrix, device))
+        return cls(
+            1e6 * size * max(2 / copy, 1 / _microseconds(source.sum, device)),
+            2e6 * side**3 / _microseconds(lambda: matrix @ matrix, device),
+        )
 
 
 class Part(Struct, frozen=True):
@@ -56,7 +59,8 @@ def against_floor(
 ) -> list[Part]:
     """The four named parts, each timed alone; then the rest, which is what they leave; then the whole step.
 
-    Only weights and cached rows count as bytes, and only the experts that got a token.
+    The step's bytes are its cached rows and weights, with only the experts that got a token. Top-k's own are
+    the scores, which an ideal step would never write.
     """
     calls, layout, batch = _record(rig, rows), rig.cache.layout, rows.shape[1]
     lengths = [rig.cache.length(request) for request in range(batch)]
@@ -89,7 +93,8 @@ def against_floor(
     }
     times = {name: _microseconds(partial(_run_all, calls[name]), rows.device) for name in calls}
     times |= {"the rest": step_microseconds - sum(times.values()), "whole step": step_microseconds}
-    work["whole step"] = (sum(size for size, _ in work.values()), sum(count for _, count in work.values()))
+    needed = [work[name] for name in work if name != "top-k"]
+    work["whole step"] = (sum(size for size, _ in needed), sum(count for _, count in needed))
     return [
         Part(
             name,

@@ -56,6 +56,9 @@ class Rig:
         self._batch, self._fetching = dict.fromkeys(range(batch), 1), fetching
         self._chosen = torch.empty(self.shape(batch)[:3], dtype=torch.int32, device=cache.device)
         self._runner = GraphRunner(self._forward)
+        hot = cache.pools.hot  # An earlier run may have seen the very steps that this one times.
+        hot.position_of.fill_(-1)
+        hot.slot_of[-cache.pools.arena.blocks.count :].zero_()
         step = cache.begin_step(self._batch)
         self._lines = step.tokens.line.clone()
         for rows in warm_up if cache.pools.geometry.offloads else ():
@@ -78,7 +81,7 @@ class Rig:
         self._forward(upload(self._prepare(rows), self.cache.device), self.cache.begin_step(self._batch))
 
     def check(self, rows: Tensor) -> None:
-        """Raises unless the last step, given `rows`, read the host's bytes in a sample of its requests."""
+        """Raises unless the last step, given `rows`, left the host's bytes in the slots of some requests."""
         pools, sample = self.cache.pools, slice(None, None, ceil_div(len(self._batch), _CHECKED_REQUESTS))
         for (group, slots), chosen in zip(self._slots.items(), rows, strict=True):
             on_host = translate(pools.tables.on_device.host, self._lines[sample], chosen[sample])
