@@ -241,6 +241,13 @@ def test_a_pull_that_is_cancelled_at_once_ends_its_lease(ends, monkeypatch):
     assert_released(exporter, importer, ticket)
 
 
+def test_an_address_that_cannot_be_encoded_is_a_failed_connection(ends):
+    _, importer = ends()
+    ticket = wire.Ticket("::1%" + "a" * 100, 1, "worker", "lease")  # Loopback, in a zone that is too long.
+    with pytest.raises(TransferError, match="the connection to the peer failed"):
+        importer.pull(ticket, []).wait()
+
+
 def test_a_peer_without_the_secret_neither_reads_nor_ends_a_lease(ends):
     exporter, stranger = ends(secret="ours", receiver={"secret": "theirs"})
     _, friend = ends(secret="ours")

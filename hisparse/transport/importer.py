@@ -163,7 +163,7 @@ class Importer:
         """Sends nothing until the peer has shown itself to be an exporter. Returns both ends' nonces too."""
         try:
             connection = socket.create_connection((ticket.host, ticket.port), deadline.left("the peer"))
-        except OSError as error:
+        except (OSError, UnicodeError) as error:  # The second, if the host cannot be encoded.
             raise wire.lost(error) from error
         channel, settings = wire.Channel(stack.enter_context(connection), deadline), self._settings
         nonces = channel.receive(wire.Greeting).nonce, secrets.token_bytes(16)

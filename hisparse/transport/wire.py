@@ -143,8 +143,8 @@ class Channel:
         return data
 
 
-def lost(error: OSError) -> TransferError:
-    message = f"the connection to the peer failed: {error.strerror or error}"
+def lost(error: OSError | UnicodeError) -> TransferError:
+    message = f"the connection to the peer failed: {getattr(error, 'strerror', None) or error}"
     return TransferError(message, "timeout" if isinstance(error, TimeoutError) else "connection")
 
 
