@@ -20,6 +20,7 @@ from hisparse.transport.reader import PathChooser, Reader
 from hisparse.transport.ring import Ring, fence
 from hisparse.transport.settings import Path, TransferSettings
 from hisparse.transport.stats import Tally, TransferStats
+from hisparse.transport.turns import Turns
 
 _MAX_DECLINES = 64  # At once. Further leases are left to expire.
 _log = logging.getLogger(__name__)
@@ -62,6 +63,7 @@ class Importer:
         self._agent = Agent(settings.on_loopback)
         self._agent.register(self._ring.memory)
         self._paths = PathChooser(settings, device)
+        self._turns = Turns()
         self._tally = Tally()
         self._running: dict[threading.Thread, Pull] = {}
         self._declines = threading.Semaphore(_MAX_DECLINES)
@@ -120,7 +122,7 @@ class Importer:
         wanted: list[tuple[int, int]],
         ready: Callable[[], None],
     ) -> None:
-        started, reader = time.perf_counter(), Reader(self._agent, self._ring, pull._deadline)
+        started, reader = time.perf_counter(), Reader(self._agent, self._ring, self._turns, pull._deadline)
         try:
             with ExitStack() as stack:
                 channel, *nonces = self._claim(stack, ticket, pull._deadline, label, wanted)

@@ -13,6 +13,7 @@ from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, pair
 from hisparse.transport.ring import Checksums, Ring, Slot
 from hisparse.transport.settings import Path, TransferSettings
+from hisparse.transport.turns import Turns
 from hisparse.transport.wire import Ticket
 from hisparse.units import MIB
 
@@ -22,10 +23,11 @@ _log = logging.getLogger(__name__)
 
 
 class Reader:
-    """Reads the chunks of one pull. One READ is in flight at a time, so a stalled peer traps one slot."""
+    """Reads the chunks of one pull. One READ is in flight at a time."""
 
-    def __init__(self, agent: Agent, ring: Ring, deadline: Deadline) -> None:
-        self._agent, self._ring, self._deadline = agent, ring, deadline
+    def __init__(self, agent: Agent, ring: Ring, turns: Turns, deadline: Deadline) -> None:
+        self._agent, self._ring, self._turns, self._deadline = agent, ring, turns, deadline
+        self._turn: str | None = None  # The peer whose turn this reader holds.
         self._read: Read | None = None
         self._slot: Slot | None = None  # That this reader holds.
         self._draining: set[Slot] = set()
@@ -46,6 +48,8 @@ class Reader:
         """Calls `acknowledge` as soon as the source is free. A staged chunk goes on draining afterwards."""
         size, slot = sum(piece.nbytes for piece in chunk), None
         if path == "staged":
+            self._turns.take(source.agent, self._deadline)
+            self._turn = source.agent
             slot = self._slot = self._ring.take(self._deadline)
         first = 0
         for piece in [slot.extents.cut(0, size)] if slot else chunk:
@@ -54,6 +58,7 @@ class Reader:
             self._read = self._agent.read(source, self._agent.register(piece.memory), copies)
             self._read.wait(self._deadline)
             first += piece.nbytes
+        self._end_turn()
         acknowledge()
         if slot:
             self._draining.add(slot)
@@ -81,7 +86,13 @@ class Reader:
         self._give_back()
         return True
 
+    def _end_turn(self) -> None:
+        if self._turn:
+            self._turns.give(self._turn)
+            self._turn = None
+
     def _give_back(self) -> None:
+        self._end_turn()
         if self._slot:
             self._ring.give(self._slot)
             self._slot = None
