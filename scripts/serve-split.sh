@@ -22,10 +22,12 @@ free = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
 print(*(each.getsockname()[1] for each in free), secrets.token_hex())')
 export HISPARSE_PEER_SECRET=${HISPARSE_PEER_SECRET:-$secret}
 
-started=()
-stop() {
-  trap - EXIT
-  kill "${started[@]}" 2>/dev/null || true
+started=() # The prefill worker, the decoder and the router.
+stop() { # The decoder goes last, since the requests that are still in prefill will need it.
+  trap '' EXIT INT TERM
+  kill "${started[@]:0:1}" "${started[@]:2}" 2>/dev/null || true
+  wait "${started[@]:0:1}" 2>/dev/null || true
+  kill "${started[@]:1:1}" 2>/dev/null || true
   wait
 }
 trap stop EXIT

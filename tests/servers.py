@@ -28,11 +28,48 @@ def free_port():
             return s.getsockname()[1]
 
 
-class Process:
+class Endpoint:
+    """A client of whatever answers HTTP on `port`."""
+
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+
+    def status(self):
+        return self.request("/status")[1]
+
+    def request(self, path, body=None, key=KEY):
+        """The status and the JSON of a GET, or with a body of a POST."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        try:
+            reply = _DIRECT.open(urllib.request.Request(self.url + path, data, headers), timeout=120)
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            text = reply.read()
+        return reply.status, json.loads(text) if text.startswith(b"{") else text
+
+    def complete(self, prompt, **fields):
+        usual = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+        status, reply = self.request("/v1/completions", usual | fields)
+        assert status == 200, reply
+        return reply
+
+    def client(self, key=KEY):
+        import openai
+
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120, http_client=direct
+        )
+
+
+class Process(Endpoint):
     """A program that answers HTTP on `port`, in a process group of its own."""
 
     def __init__(self, command, port, log, **environment):
-        self.port, self.url, self.log = port, f"http://127.0.0.1:{port}", log
+        super().__init__(port)
+        self.log = log
         inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
         quiet = {"OMP_NUM_THREADS": "1", "DO_NOT_TRACK": "1", "PATH": f"{TOOLS}:{os.environ['PATH']}"}
         with log.open("a") as file:
@@ -62,32 +99,6 @@ class Process:
         wait_until(answers, 300)
         return self
 
-    def request(self, path, body=None, key=KEY):
-        """The status and the JSON of a GET, or with a body of a POST."""
-        data = json.dumps(body).encode() if isinstance(body, dict) else body
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        try:
-            reply = _DIRECT.open(urllib.request.Request(self.url + path, data, headers), timeout=120)
-        except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
-            text = reply.read()
-        return reply.status, json.loads(text) if text.startswith(b"{") else text
-
-    def complete(self, prompt, **fields):
-        usual = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
-        status, reply = self.request("/v1/completions", usual | fields)
-        assert status == 200, reply
-        return reply
-
-    def client(self, key=KEY):
-        import openai
-
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120, http_client=direct
-        )
-
 
 class Server(Process):
     def __init__(self, model, folder, *flags, port=None):
@@ -97,9 +108,6 @@ class Server(Process):
         super().__init__(
             [*command, "--api-key", KEY, "--max-context", "4K", *flags], port, folder / f"{port}.log"
         )
-
-    def status(self):
-        return self.request("/status")[1]
 
     def fail_in_next_transfer(self, fault):
         self._order.write_text(fault)

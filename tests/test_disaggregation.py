@@ -2,14 +2,15 @@
 
 import itertools
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
-from tests.servers import Process, Server, cached_tokens, free_port, router, token_ids
-from tests.support import ROOT, TINY_MODEL, random_tokens, write_model
+from tests.servers import Endpoint, Process, Server, cached_tokens, free_port, router, token_ids
+from tests.support import ROOT, TINY_MODEL, random_tokens, wait_until, write_model
 
 # The openai client marks the completions API so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -199,14 +200,21 @@ def test_a_request_that_the_decoder_refuses_ends_its_lease(cluster):
     assert "expired" not in prefill.status()["exports"]["failures"]
 
 
-def test_the_launch_script_serves_and_stops_everything(cluster):
-    port, prompt = free_port(), cluster.new_prompt(300)
+def test_the_launch_script_serves_drains_and_stops_everything(cluster):
+    port, prompt, late = free_port(), cluster.new_prompt(300), cluster.new_prompt(1000)
     command = [ROOT / "scripts/serve-split.sh", cluster.model, *COMMON, "--max-context", "1K"]
+    command += ["--drain-seconds", 120]
     with Process(command, port, cluster.folder / "script.log", PORT=str(port)) as script:
         assert token_ids(script.ready().complete(prompt)) == token_ids(cluster.single.complete(prompt))
         assert "a trial ran at" in script.log.read_text()
-        script.process.terminate()
-        assert script.process.wait(60) == 0
+        prefill = Endpoint(int(re.search(r":(\d+), role prefill", script.log.read_text())[1]))
+        before = prefill.status()["computed_tokens"]
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(script.complete, late)
+            wait_until(lambda: prefill.status()["computed_tokens"] > before)
+            script.process.terminate()
+            assert token_ids(reply.result()) == token_ids(cluster.single.complete(late))
+        assert script.process.wait(60) == 0 and "import failed" not in script.log.read_text()
         with pytest.raises(ProcessLookupError):
             os.killpg(script.process.pid, 0)
 
