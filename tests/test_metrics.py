@@ -15,7 +15,7 @@ from hisparse.histogram import Histogram
 from hisparse.kernels import backend
 from hisparse.metrics.collector import EngineCollector
 from tests.driver import Driver
-from tests.support import SMALL_GLM, TINY_MODEL, random_tokens, run_python, small_layout, write_model
+from tests.support import SMALL_GLM, TINY_MODEL, random_tokens, small_layout, write_model
 from tests.test_engine import finish, tokens
 
 LAYOUT = small_layout()
@@ -221,20 +221,6 @@ def test_a_duration_counts_in_the_first_bucket_that_holds_it():
         histogram.add(seconds, times)
     assert (histogram.counts, histogram.count) == ({0.001: 1, 0.002: 2, 0.003: 3}, 7)
     assert histogram.seconds == pytest.approx(10000.0103, abs=1e-6) and Histogram().counts == {}
-
-
-def test_the_stopwatch_compiles_for_hopper():
-    program = """
-import torch
-from hisparse.kernels.stopwatch import press_triton
-from tests.kernels.compile_for_hopper import compile_instead_of_launching
-compile_instead_of_launching(compiled := {})
-for stop in (False, True):
-    press_triton(torch.zeros(3, dtype=torch.int64), stop)
-print(*compiled)
-"""
-    done = run_python("-c", program)
-    assert done.stdout.split() == ["_press_kernel"], done.stderr
 
 
 @pytest.mark.gpu

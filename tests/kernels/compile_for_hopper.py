@@ -20,6 +20,7 @@ from hisparse.kernels.matmul import grouped_triton
 from hisparse.kernels.matrices import Matrices
 from hisparse.kernels.rope import Norm
 from hisparse.kernels.route import Router
+from hisparse.kernels.stopwatch import press_triton
 from hisparse.kernels.streams import Mixer
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
@@ -119,4 +120,6 @@ if __name__ == "__main__":
     data, words = torch.zeros(64, dtype=torch.uint8), torch.zeros(2, 3, dtype=torch.int64)
     copy_extents_triton(data, data, words)
     hash_tiles_triton(words[0], words[1, :1])
+    for stop in (False, True):
+        press_triton(torch.zeros(2, dtype=torch.int64), stop)
     print(json.dumps(results))
