@@ -184,8 +184,12 @@ def test_a_host_pool_too_small_for_a_snapshot_ends_in_a_recompute(engine):
     result = small.submit(prompt, export=True)
     finish(small)
     assert result.ticket is None and "no room" in result.transfer_error
-    result = hand_over(roomy, small, prompt, tokens(4))
-    assert "no room" in result.transfer_error
+    other = small.submit([5, 6], tokens(60))
+    result = small.submit(prompt, tokens(4), ticket=prefill(roomy, prompt, tokens(4)))
+    while not result.finish_reason:
+        small.step()
+    assert "no room" in result.transfer_error and not other.finish_reason  # It waited for nobody.
+    small.abort(other.id)
     assert result.token_ids == small.generate([prompt], tokens(4))[0].token_ids
     assert_settled(roomy, small)
 

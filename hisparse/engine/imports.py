@@ -89,7 +89,8 @@ class Imports:
         while self._queued and len(self._arriving) < MAX_PULLS:
             sequence, ticket = self._queued[0]
             if not self._start(sequence, ticket):
-                if self._arriving or self._scheduler.running or self._scheduler.waiting:
+                busy = self._arriving or self._scheduler.running or self._scheduler.waiting
+                if busy and self._fits_an_empty_pool(sequence):
                     break
                 self.open().decline(ticket)
                 self._recompute(sequence, "the host pool has no room for the import")
@@ -113,6 +114,10 @@ class Imports:
         pull = self.open().pull(ticket, targets, request_label(sequence.tokens, sequence.sampling), skip)
         self._arriving[sequence] = _Arriving(pull, snapshot)
         return True
+
+    def _fits_an_empty_pool(self, sequence: Sequence) -> bool:
+        pools, tokens = self._cache.pools, len(sequence.tokens)
+        return shipping.blank_pages(pools, tokens) + self._growth(sequence, tokens) <= pools.host.pages
 
     def _growth(self, sequence: Sequence, saved_tokens: int) -> int:
         """The host pages that its admission will take, beyond those of its snapshot."""
