@@ -191,6 +191,14 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server):
     assert len(server.complete("a", n=4)["choices"]) == 4
 
 
+def test_a_client_that_leaves_before_it_has_its_ticket_ends_the_lease(server):
+    # Only the first choice is exported, and the reply waits for the second.
+    with post(server, ENDLESS | {"n": 2, "kv_transfer_params": {"do_remote_decode": True}}):
+        wait_until(lambda: server.status()["exports"]["pending"])
+    server.assert_idle()
+    assert server.status()["exports"]["failures"] == {}
+
+
 def test_sigterm_lets_requests_finish_and_a_model_needs_no_tokenizer(tmp_path, engine):
     (write_model(tmp_path / "toy", True, **TINY_MODEL) / "tokenizer.json").unlink()
     with Server(tmp_path / "toy", tmp_path, "--device", "cpu", "--max-tokens", 100, "--ignore-eos") as server:

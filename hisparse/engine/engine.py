@@ -121,6 +121,11 @@ class Engine:
         if importer := self._imports.importer:
             importer.decline(ticket)
 
+    def revoke(self, ticket: Ticket) -> None:
+        """Ends the lease of an export of this engine that nobody will import. A later step frees it."""
+        if exporter := self._exports.exporter:
+            exporter.revoke(ticket)
+
     def abort(self, request_id: int) -> None:
         """Frees a request, wherever it is. Aborting one that has finished does nothing."""
         if sequence := self._sequences.get(request_id):

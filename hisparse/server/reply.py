@@ -78,6 +78,7 @@ class Reply:
         result, fields = self._job.results[0], dict[str, Any]()
         if result.ticket:
             fields["kv_transfer_params"] = TransferParams.of(result.ticket)
+            self._job.ticket_sent = True
         if result.transfer_error:
             fields["kv_transfer_error"] = result.transfer_error
         return fields

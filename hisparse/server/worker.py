@@ -49,6 +49,7 @@ class Job:
         self.submissions = submissions
         self.updates: asyncio.Queue[Update | ApiError] = asyncio.Queue()
         self.loop = asyncio.get_running_loop()
+        self.ticket_sent = False  # To the client, who may then pass it on.
         self.results: list[Completion] = []  # The engine's thread owns these two.
         self.sent = [0] * len(submissions)
 
@@ -84,7 +85,7 @@ class Worker:
         await self.call(lambda: self._submit(job))
 
     def abort(self, job: Job, choice: int | None = None) -> None:
-        """Frees one completion, or all. Those that have finished are left alone."""
+        """Frees one completion, or all. With all, also an export whose ticket was never sent."""
         self._inbox.put(lambda: self._abort(job, choice))
 
     def end_all(self, error: ApiError) -> None:
@@ -146,6 +147,8 @@ class Worker:
         for result in job.results if choice is None else [job.results[choice]]:
             if self._owners.pop(result.id, None) and not self.failure:
                 self.engine.abort(result.id)
+            if choice is None and result.ticket and not job.ticket_sent:
+                self.engine.revoke(result.ticket)
 
     def _update(self, result: Completion) -> tuple[Job, Update]:
         job, choice = self._owners.pop(result.id) if result.finish_reason else self._owners[result.id]
