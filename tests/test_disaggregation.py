@@ -145,7 +145,7 @@ def test_an_unread_lease_frees_its_pages_and_ends_in_a_recompute(cluster, pair):
 
 def test_a_frozen_prefill_worker_ends_in_a_recompute_and_holds_up_no_other(cluster, pair):
     (prefill, decode), prompt, other = pair, cluster.new_prompt(), cluster.new_prompt(300)
-    params, other_params = exported(prefill, prompt), exported(cluster.workers[1], other)
+    other_params, params = exported(cluster.workers[1], other), exported(prefill, prompt)
     prefill.fail_in_next_transfer("SIGSTOP")
     try:
         with ThreadPoolExecutor(1) as pool:
@@ -160,7 +160,7 @@ def test_a_frozen_prefill_worker_ends_in_a_recompute_and_holds_up_no_other(clust
 
 def test_a_killed_and_then_restarted_prefill_worker_ends_in_a_recompute(cluster, pair):
     (prefill, decode), prompt, stale = pair, cluster.new_prompt(), cluster.new_prompt(300)
-    params, stale_params = exported(prefill, prompt), exported(prefill, stale)
+    stale_params, params = exported(prefill, stale), exported(prefill, prompt)
     prefill.fail_in_next_transfer("SIGKILL")
     cluster.assert_right(decode.complete(prompt, **params), prompt, " ")
     assert prefill.process.wait(60) == -signal.SIGKILL
