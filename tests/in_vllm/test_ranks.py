@@ -2,7 +2,7 @@
 
 from tests.in_vllm.engines import counters, generate, offload, running
 
-TWO_RANKS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+TWO_RANKS = {"tensor_parallel_size": 2}
 
 
 def test_two_ranks_share_one_host_pool_and_agree(model):
