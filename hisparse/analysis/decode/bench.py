@@ -110,7 +110,7 @@ class DecodeBench:
         del rig
         batch, limited_by = self.largest_batch(context, "always")
         with self.rig(context, "always", batch) as rig:
-            offloaded = self._sweep(rig, {1, min(most, batch), (most + batch) // 2, batch})
+            offloaded = self._sweep(rig, {1, most // 3, most, (most + batch) // 2, batch})
             self.measure(rig, batch, "15% misses")
             self.measure(rig, batch, "no reuse")
             no_fetch = self.measure(rig, batch, fetching=False)  # Last, since it spoils the hot buffers.

@@ -34,5 +34,5 @@ def plot_swap(result: SwapResult, path: Path) -> None:
         )
         axes.set_xticks(batches, map(str, batches))
         axes.yaxis.set_major_formatter(ScalarFormatter())
-        axes.legend(fontsize="x-small")
+        axes.legend(fontsize="x-small", handlelength=4)
     figure.savefig(path, dpi=110)
