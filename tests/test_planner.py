@@ -8,10 +8,59 @@ import numpy as np
 import pytest
 
 from hisparse import CacheSettings, KVManager, load_layout
+from hisparse.analysis.decode.result import DecodeResult
+from hisparse.analysis.planner import defaults
+from hisparse.analysis.planner.fetch import fetch_ms, fit_fetch, nearest
+from hisparse.analysis.planner.step import fit_step
+from hisparse.analysis.swap.bench import SwapResult
 from hisparse.units import GIB
-from tests.support import SMALL_V4, assert_one_line
+from tests.support import ROOT, SMALL_V4, assert_one_line
 
+SWAP, DECODE = ROOT / "docs/results/swap.json", ROOT / "docs/results/decode.json"
 FLASH = "deepseek-v4-flash"
+
+
+def swap_error(costs, point):
+    row_bytes = point.group_layers * (584 if point.model == FLASH else 656)
+    selected = point.batch * point.top_k
+    cost = nearest(costs, point.top_k, row_bytes)
+    return cost.microseconds(selected, selected * point.miss_rate * row_bytes) / point.ours.median - 1
+
+
+def usual_steps():
+    """Without the ones in which every row misses, which the model makes too slow."""
+    points = msgspec.json.decode(DECODE.read_bytes(), type=DecodeResult).points
+    return [point for point in points if point.selections != "no reuse"]
+
+
+def step_error(cost, layout, point):
+    fetches = point.offload == "always" and point.fetching
+    fetch = fetches * fetch_ms(defaults.FETCH, layout, point.batch * 512, point.miss_rate)
+    return 1000 * cost.milliseconds(layout, point.context, point.batch, fetch) / point.step.median - 1
+
+
+def test_fetch_times_are_within_a_quarter_on_points_that_were_left_out_of_the_fit():
+    points = msgspec.json.decode(SWAP.read_bytes(), type=SwapResult).points
+    for model, batch in {(point.model, point.batch) for point in points}:
+        own = [point for point in points if point.model == model]
+        held = [point for point in own if point.batch == batch]
+        # Batch 1 alone shows the latency, so there the other miss rate stays in.
+        for left_out in [held] if batch > 1 else [[point] for point in held]:
+            costs = fit_fetch([point for point in own if point not in left_out])
+            assert max(abs(swap_error(costs, point)) for point in left_out) < 0.25, left_out
+
+
+def test_step_times_are_within_15_percent_at_a_context_that_was_left_out_of_the_fit():
+    points, layout = usual_steps(), load_layout(FLASH)
+    for context in {point.context for point in points}:
+        cost = fit_step([point for point in points if point.context != context], layout, defaults.FETCH)
+        assert max(abs(step_error(cost, layout, p)) for p in points if p.context == context) < 0.15
+
+
+def test_the_default_costs_still_describe_the_published_results():
+    points, layout = msgspec.json.decode(SWAP.read_bytes(), type=SwapResult).points, load_layout(FLASH)
+    assert max(abs(swap_error(defaults.FETCH, point)) for point in points) < 0.25
+    assert max(abs(step_error(defaults.STEP, layout, point)) for point in usual_steps()) < 0.15
 
 
 @pytest.fixture
@@ -56,6 +105,26 @@ def test_the_forecast_follows_from_given_costs_by_hand(plan, run):
     forecast = forecast_of(plan(*BUDGET, *costs[:4], "--overlap", 1, "--json"))
     assert forecast["pays"] and forecast["best"]["pays_from_requests"] == 53
     assert not any("Step costs" in sentence for sentence in forecast["assumed"])
+
+
+def test_the_sample_trace_gets_the_speedup_that_the_benchmark_measured(run, tmp_path):
+    measured = msgspec.json.decode(DECODE.read_bytes(), type=DecodeResult)
+    (comparison,) = [item for item in measured.comparisons if item.context == 1 << 17]
+    flags = [
+        "--context",
+        "128K",
+        "--gpu-gib",
+        measured.settings.gpu_bytes / GIB,
+        "--plot",
+        tmp_path / "p.svg",
+    ]
+    flags += ["--max-requests", comparison.offloaded.batch, "--costs", DECODE, "--costs", SWAP]
+    status, out, _ = run("plan", FLASH, "--trace", "sample", *flags)
+    assert status == 0 and float(re.search(r"reaches (\S+)x", out)[1]) == pytest.approx(
+        comparison.speedup, 0.1
+    )
+    assert f"fitted to {SWAP}" in out and "Assumed: Step" not in out and "Assumed: Requests miss" in out
+    assert all(words in (tmp_path / "p.svg").read_text() for words in ("Belady", "pays from", "GB/s"))
 
 
 @pytest.mark.parametrize("host", [[], ["--host-gib", 0.02]])
@@ -111,7 +180,39 @@ def test_another_model_fetches_by_its_own_groups_and_is_told_whose_steps_are_ass
     assert "another model" in " ".join(forecast["assumed"])
 
 
+def test_a_slower_saved_benchmark_gives_a_slower_fetch(plan, tmp_path):
+    result = json.loads(SWAP.read_text())
+    for point in result["points"]:
+        point["ours"]["median"] *= 3
+        point["gb_per_second"] /= 3
+    (tmp_path / "slow.json").write_text(json.dumps(result, indent=1), "utf-16", newline="\r\n")
+    slow, usual = (
+        forecast_of(plan(*BUDGET, "--costs", path, "--json"))["curve"][0]["load"]["fetch_ms"]
+        for path in (tmp_path / "slow.json", SWAP)
+    )
+    assert slow == pytest.approx(3 * usual)
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "cause"),
+    [
+        (SWAP, lambda result: result.update(version=2), "version 2"),
+        (SWAP, lambda result: result.pop("points"), "bench swap --json"),
+        (SWAP, lambda result: result.update(points=result["points"][:2]), "two batch sizes"),
+        (SWAP, lambda result: result["points"][3]["ours"].update(median=0), "above 0"),
+        (SWAP, lambda result: result["points"][3]["ours"].update(median=float("nan")), "holds nan"),
+        (DECODE, lambda result: result["points"][0].pop("batch"), "batch"),
+        (DECODE, lambda result: result.update(points=[]), "offloaded steps"),
+    ],
+)
+def test_a_bad_benchmark_result_gets_one_line(plan, tmp_path, source, change, cause):
+    change(result := json.loads(source.read_text()))
+    (tmp_path / "bad.json").write_text(json.dumps(result))
+    assert_one_line(plan("--costs", tmp_path / "bad.json"), "bad.json", cause)
+
+
 def test_bad_planner_flags_get_one_line(plan, run):
+    assert_one_line(plan("--costs", SWAP, "--costs", SWAP), "a second")
     assert_one_line(plan("--costs", "missing.json"), "No such file")
     assert_one_line(plan("--step-ms", "nan"), "--step-ms")
     assert_one_line(plan("--overlap", 30), "from 0 to 1")
