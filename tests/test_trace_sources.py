@@ -42,16 +42,19 @@ def test_a_recording_holds_what_transformers_selects_and_changes_no_token(
 ):
     flags = ["--max-tokens", 10, "--offload", offload, "--max-requests", requests, "--device", device]
     status, out, error = generate(*flags, "--record-trace", tmp_path / "t.npz")
-    assert (status, out) == generate(*flags)[:2] and "Recorded 10 of" in error
+    assert status == 0 and "Recorded 10 of" in error, error
+    assert out == generate(*flags)[1]
     reference, selections = oracle.load_reference(folder), []
     for name, module in reference.named_modules():
         if name.endswith(".indexer"):
             module.register_forward_hook(lambda _, inputs, rows: selections.append(rows[0, 149:].numpy()))
     oracle.reference_logits(reference, PROMPTS[0] + json.loads(out.split("\n")[0])["token_ids"][:-1])
     recorded = load_trace(tmp_path / "t.npz")
-    assert recorded.topk.tolist() == np.stack(selections, 1).tolist()  # Both are best first.
+    assert np.sort(recorded.topk).tolist() == np.sort(np.stack(selections, 1)).tolist()
+    if device.type == "cpu":  # Both are best first, but a GPU's rounding may swap close scores.
+        assert recorded.topk.tolist() == np.stack(selections, 1).tolist()
     assert recorded.rows.tolist() == [37, 37, 38, 38, 38, 38, 39, 39, 39, 39]
-    assert "0 wrong" in run("replay", tmp_path / "t.npz", "--model", folder)[1]
+    assert "0 wrong" in run("replay", tmp_path / "t.npz", "--model", folder, "--device", "cpu")[1]
     planned = run("plan", folder, "--trace", tmp_path / "t.npz")[1]
     assert "156 tokens" in planned and "only 10 steps" in planned
 
@@ -61,6 +64,14 @@ def test_a_recording_stops_at_the_size_limit_and_the_reply_goes_on(generate, tmp
     _, out, error = generate("--max-tokens", 5, "--record-trace", tmp_path / "t.npz")
     assert len(json.loads(out.split("\n")[0])["token_ids"]) == 5 and "3 of the first prompt's 5" in error
     assert load_trace(tmp_path / "t.npz").topk.shape == (3, 2, 8)
+
+
+def test_a_recording_of_a_short_prompt_has_no_row_that_does_not_exist_yet(run, folder, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": [5, 6, 7]}')
+    flags = ["--max-tokens", 7, "--ignore-eos", "--record-trace", tmp_path / "t.npz"]
+    assert run("generate", folder, "--prompts", tmp_path / "p.jsonl", *flags)[0] == 0
+    recorded = load_trace(tmp_path / "t.npz")
+    assert (recorded.topk[:, 1] >= 0).sum(1).tolist() == recorded.rows.tolist() == [0, 1, 1, 1, 1, 2, 2]
 
 
 def test_a_recording_that_fails_loses_nothing(generate, run, folder, tmp_path, monkeypatch):

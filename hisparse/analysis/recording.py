@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hisparse.analysis.trace import Trace, most_steps
@@ -17,29 +16,26 @@ from hisparse.kernels.batch import Tokens
 class Recorder:
     """Follows the first request of an engine that has yet to step. Call `collect` after every step.
 
-    It wraps each layer's top-k and passes the result on untouched. It works in fixed buffers on the device,
-    so the engine runs the same batches and CUDA graphs as without it.
+    It wraps each layer's top-k, and passes the result on untouched. The wanted token's scores are copied to
+    the CPU and ranked there, which waits for the device: the engine's CUDA graphs must be off.
     """
 
     def __init__(self, cache: KVManager, request: Completion) -> None:
-        layout, device = cache.layout, cache.device
+        layout = cache.layout
         if not layout.groups:
             raise TraceError(f"no layer of {layout.name} selects rows, so there is nothing to record")
         self._request, self._ratio = request, layout.ratio
         self._most_steps = most_steps(len(layout.groups), layout.top_k)
         self._steps: list[np.ndarray] = []
-        self._line: Tensor | None = None
-        self._position = torch.tensor(request.prompt_tokens - 1, device=device)
-        # A call that holds the wanted token writes a group's second line, and any other call its first.
-        self._rows = torch.empty((len(layout.groups), 2, layout.top_k), dtype=torch.int32, device=device)
+        self._line: int | None = None
+        self._rows = np.empty((len(layout.groups), layout.top_k), np.int32)
         for group, rows in zip(layout.groups, self._rows, strict=True):
             layer = cache.layer(group)
             layer.kernels = layer.kernels._replace(top_k=partial(self._top_k, layer.kernels.top_k, rows))
 
     def collect(self) -> None:
         if len(self._steps) < min(len(self._request.token_ids), self._most_steps):
-            self._steps.append(self._rows[:, 1].cpu().numpy().copy())
-            self._position += 1
+            self._steps.append(self._rows.copy())
 
     def trace(self) -> Trace:
         """A step for each new token, up to the limit on a trace's size."""
@@ -51,19 +47,23 @@ class Recorder:
     def _top_k(
         self,
         top_k: Callable[..., Tensor],
-        out: Tensor,
+        out: np.ndarray,
         scores: Tensor,
         tokens: Tokens,
         ratio: int,
         k: int,
         table: Tensor | None = None,
     ) -> Tensor:
+        # These copies run on the stream that made the scores, so they come after them.
+        lines, positions = tokens.line.tolist(), tokens.position.tolist()
         if self._line is None:  # The first request leads the first batch.
-            self._line = tokens.line[0].clone()
-        wanted = (tokens.line == self._line) & (tokens.position == self._position)
-        found, token = wanted.long().max(0, keepdim=True)
-        own_scores = scores.index_select(0, token)
-        rows = top_k(own_scores, Tokens(*(field.index_select(0, token) for field in tokens)), ratio, k)
-        rank = own_scores.gather(1, rows.clamp_min(0).long()).masked_fill(rows < 0, -torch.inf)
-        out.index_copy_(0, found, rows.gather(1, rank.argsort(descending=True, stable=True)))
+            self._line = lines[0]
+        position, held = (
+            self._request.prompt_tokens - 1 + len(self._steps),
+            list(zip(lines, positions, strict=True)),
+        )
+        if (self._line, position) in held:
+            visible = scores[held.index((self._line, position)), : (position + 1) // ratio].cpu().numpy()
+            best = np.argsort(-visible, kind="stable")[:k]  # As in top-k, ties go to the lowest row.
+            out[: len(best)], out[len(best) :] = best, -1
         return top_k(scores, tokens, ratio, k, table)

@@ -79,6 +79,7 @@ def generate(
         dtype=dtype,
         kv_format=kv_format,
         moe_backend=moe_backend,
+        cuda_graphs=record_trace is None,
         device=device,
     )
     with Engine(source, settings, track) as engine:
