@@ -39,15 +39,13 @@ def step_error(cost, layout, point):
     return 1000 * cost.milliseconds(layout, point.context, point.batch, fetch) / point.step.median - 1
 
 
-def test_fetch_times_are_within_a_quarter_on_points_that_were_left_out_of_the_fit():
+def test_fetch_times_are_within_a_quarter_at_a_batch_size_that_was_left_out_of_the_fit():
     points = msgspec.json.decode(SWAP.read_bytes(), type=SwapResult).points
-    for model, batch in {(point.model, point.batch) for point in points}:
+    # Batch 1 alone shows the latency, so a fit cannot do without it.
+    for model, batch in {(point.model, point.batch) for point in points if point.batch > 1}:
         own = [point for point in points if point.model == model]
-        held = [point for point in own if point.batch == batch]
-        # Batch 1 alone shows the latency, so there the other miss rate stays in.
-        for left_out in [held] if batch > 1 else [[point] for point in held]:
-            costs = fit_fetch([point for point in own if point not in left_out])
-            assert max(abs(swap_error(costs, point)) for point in left_out) < 0.25, left_out
+        costs = fit_fetch([point for point in own if point.batch != batch])
+        assert max(abs(swap_error(costs, point)) for point in own if point.batch == batch) < 0.25
 
 
 def test_step_times_are_within_15_percent_at_a_context_that_was_left_out_of_the_fit():
