@@ -116,6 +116,16 @@ class TestOneEngine:
         assert_stock(found := run.finish(), stock)
         assert found.keys() == {"long", "branch"} and run.evictions() > 2000
 
+    def test_the_dummy_batches_of_a_warm_up_disturb_nothing(self, run, stock):
+        def warm_up(worker):
+            worker.model_runner._dummy_run(64)
+            worker.model_runner._dummy_run(4, uniform_decode=True)
+
+        run.add("short")
+        run.until_decoding("short")
+        run.llm.collective_rpc(warm_up)
+        assert run.finish() == {"short": stock["short"]}
+
     def test_without_the_fetch_the_replies_differ(self, run, stock, monkeypatch):
         monkeypatch.setattr(run.hook, "_kernels", WITHOUT_FETCH)
         found = generate(run.llm, "tiny")["tiny"]
