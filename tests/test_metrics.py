@@ -215,6 +215,16 @@ def test_another_thread_reads_metrics_in_the_middle_of_a_step(make_engine, monke
     assert seen == [0] * 4 + [1] * 4 + [2] * 4
 
 
+def test_counts_reach_the_host_whatever_torchs_default_device():
+    with torch.device("meta"):
+        cache = KVManager(LAYOUT, CacheSettings(max_requests=1, max_tokens=256, offload="always"), "cpu")
+    driver = Driver(cache)
+    driver.admit("a", 256)
+    driver.step({"a": 100})
+    driver.step({"a": 1})
+    assert cache.stats().total_reads.selected == 2 * TOP_K
+
+
 def test_a_duration_counts_in_the_first_bucket_that_holds_it():
     histogram = Histogram()
     for seconds, times in ((0, 1), (0.002, 2), (0.0021, 3), (1e4, 1)):

@@ -34,7 +34,7 @@ class Meter:
         self._timed_groups = list(self._groups)[:: ceil_div(len(self._groups), _TIMED_GROUPS) or 1]
         self._counters, self._totals = counters, counters.new_zeros(3)
         self._mirrors = [
-            torch.zeros(tensor.shape, dtype=torch.int64, pin_memory=on_gpu)
+            torch.zeros(tensor.shape, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
             for tensor in (counters, self._totals)
         ]
         self._seen_counters, self._seen_totals = (mirror.numpy() for mirror in self._mirrors)
