@@ -33,3 +33,20 @@ tests:
           - {labels: '{alertname="HisparseAdmissionBlocked", instance="bad"}', value: 1}
           - {labels: '{alertname="HisparseFetchBound", instance="bad"}', value: 1}
           - {labels: '{alertname="HisparseHotBuffersThrashing", instance="bad"}', value: 1}
+
+  # vLLM's series begins with its first failure. One that is only new to Prometheus is no new failure.
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="hisparse", instance="bad"}', values: 1x20}
+      - {series: 'up{job="hisparse", instance="good"}', values: _x10 1x10}
+      - {series: 'hisparse_transfer_failures_total{instance="bad", fault="timeout"}', values: _x10 1x10}
+      - {series: 'hisparse_transfer_failures_total{instance="bad", fault="cancelled"}', values: _x10 1x10}
+      - {series: 'hisparse_transfer_failures_total{instance="good", fault="timeout"}', values: _x10 7x10}
+    promql_expr_test:
+      - expr: count by (alertname, instance, fault) (ALERTS{alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="HisparseTransfersFailing", instance="bad", fault="timeout"}', value: 1}
+      - expr: ALERTS
+        eval_time: 20m
+        exp_samples: []
