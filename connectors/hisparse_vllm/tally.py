@@ -18,7 +18,9 @@ class Tally:
     def __init__(self, hook: Hook, transfers: Transfers | None, rank: int) -> None:
         self._hook, self._transfers, self._reports_reads = hook, transfers, rank == 0
         on_gpu = hook.device.type == "cuda"
-        self._counts = torch.zeros((len(hook.counters), len(COUNTERS)), dtype=torch.int64, pin_memory=on_gpu)
+        self._counts = torch.zeros(
+            (len(hook.counters), len(COUNTERS)), dtype=torch.int64, device="cpu", pin_memory=on_gpu
+        )
         self._copied = torch.cuda.Event() if on_gpu else None
         self._reported: Values = {}
         self._next_read = 0.0

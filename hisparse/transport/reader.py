@@ -107,7 +107,9 @@ class PathChooser:
         self._lock = threading.Lock()
         size = min(_TRIAL_BYTES, settings.chunk_bytes) if settings.path == "auto" else 0
         # Nothing reads this, so trials may share it, and a late READ does no harm.
-        self._scratch = Extents.of(torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda"))
+        self._scratch = Extents.of(
+            torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        )
 
     def choose(self, reader: Reader, ticket: Ticket, ring: Region, chunk_bytes: int) -> Path:
         if self._path != "auto":

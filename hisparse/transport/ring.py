@@ -37,7 +37,9 @@ class Slot:
     def checksum(self, size: int) -> Tensor:
         """Starts to hash the first `size` bytes. The result is in host memory, and valid after `wait`."""
         end, on_gpu = round_up(size, 8), self._memory.is_cuda
-        hashes = torch.empty(ceil_div(end // 8, TILE_WORDS), dtype=torch.int64, pin_memory=on_gpu)
+        hashes = torch.empty(
+            ceil_div(end // 8, TILE_WORDS), dtype=torch.int64, device="cpu", pin_memory=on_gpu
+        )
         with self._mover.on_stream(), torch.inference_mode():
             if size < end:
                 self._memory[size:end] = 0
