@@ -10,6 +10,7 @@ from hisparse.cli.bench import swap
 from hisparse.cli.bench_decode import decode
 from hisparse.cli.dashboard import dashboard
 from hisparse.cli.demo import demo
+from hisparse.cli.doctor import doctor
 from hisparse.cli.generate import generate
 from hisparse.cli.output import print_error
 from hisparse.cli.plan import plan
@@ -22,7 +23,7 @@ from hisparse.errors import HisparseError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     app = typer.Typer(help="Hierarchical sparse KV offload.", add_completion=False)
-    for command in (dashboard, demo, generate, plan, random_checkpoint, replay, serve):
+    for command in (dashboard, demo, doctor, generate, plan, random_checkpoint, replay, serve):
         app.command()(command)
     benchmarks = typer.Typer(help="Measure speed.")
     for benchmark in (swap, decode, transfer):
