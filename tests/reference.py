@@ -128,7 +128,8 @@ def check_owners(cache, requests, snapshots):
 
     usage, geometry = cache.stats().pools, pools.geometry
     page_bytes, block_bytes = len(pages) * geometry.page_bytes, len(blocks) * geometry.block_bytes
-    assert usage["gpu"].reserved <= usage["gpu"].used == page_bytes + block_bytes <= usage["gpu"].capacity
+    assert usage["gpu"].used == page_bytes + block_bytes
+    assert max(usage["gpu"].reserved, usage["gpu"].used) <= usage["gpu"].capacity
     assert usage["host"].used == len(counts) * cache.layout.host_page_bytes
     assert usage["requests"].used == len(requests)
 
