@@ -83,6 +83,8 @@ def test_a_warm_up_between_steps_touches_nothing(backend):
     assert (slots == -1).all() and all(map(torch.equal, before, (hook.pool, hook.host)))
     with pytest.raises(RequestError, match="more than 1 tokens"):
         driver.begin({"a": 2}, 1)
+    with pytest.raises(RequestError, match="without a token"):
+        driver.begin({"a": 0}, 1)
 
 
 def test_a_rank_reads_what_another_wrote_to_their_shared_pool(device):

@@ -75,11 +75,6 @@ def check(config: VllmConfig) -> None:
             "a hot buffer serves no more queries at once",
         ),
         (
-            config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL,
-            "cudagraph_mode FULL",
-            "a prefill cannot be captured; use FULL_AND_PIECEWISE",
-        ),
-        (
             config.scheduler_config.disable_hybrid_kv_cache_manager,
             "--disable-hybrid-kv-cache-manager",
             untested,
@@ -89,4 +84,11 @@ def check(config: VllmConfig) -> None:
     ):
         if refused:
             raise ConfigError(f"hisparse does not support {what}: {why}")
+    check_graph_mode(config)
     plan_of(config)
+
+
+def check_graph_mode(config: VllmConfig) -> None:
+    if config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
+        why = "a prefill cannot be captured; use FULL_AND_PIECEWISE"
+        raise ConfigError(f"hisparse does not support cudagraph_mode FULL: {why}")

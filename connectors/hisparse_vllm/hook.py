@@ -102,6 +102,8 @@ class Hook:
         ratio, queries = geometry.layout.ratio, geometry.settings.max_queries
         if not is_decode_batch(batch.counts[: batch.decodes], queries):
             raise RequestError(f"vLLM decodes more than {queries} tokens of a request at once")
+        if 0 in batch.counts:  # Resolve finds a request's only token by the request's place.
+            raise RequestError("vLLM sent a request without a token")
         line, first, size, start = (column[:count] for column in self._segments)
         upload(np.array([self._tables.lines[r].number for r in batch.requests], np.int32), self.device, line)
         first.copy_(batch.query_start_loc[:count])

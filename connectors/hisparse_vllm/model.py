@@ -19,7 +19,7 @@ from hisparse.kernels.backend import choose_device, kernels_for
 from hisparse.units import format_bytes
 from hisparse_vllm import TESTED_VERSION
 from hisparse_vllm.attention import attach, mixin_for
-from hisparse_vllm.checks import plan_of, settings_of
+from hisparse_vllm.checks import check_graph_mode, plan_of, settings_of
 from hisparse_vllm.groups import Layers, added_table_bytes, regroup
 from hisparse_vllm.hook import Hook
 from hisparse_vllm.plan import Plan
@@ -34,6 +34,7 @@ class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         if not is_asked_for(vllm_config):
             return
+        check_graph_mode(vllm_config)  # Again, since vLLM may change the mode after our first check.
         plan, device = plan_of(vllm_config), choose_device(vllm_config.device_config.device_type)
         layers = [self.model.layers[index].attn for index in plan.layers]
         mixin_for(layers[0])

@@ -39,6 +39,7 @@ ENGINE = {
     "worker_extension_cls": "tests.in_vllm.engines.Probe",
     "kernel_config": {"enable_jit_warmup": False},
 }
+FAR = {"max_model_len": 8192}
 ASYNC = {"additional_config": {"async_scheduling": True}}
 HOST_PAGE_GIB = 2 * 64 * 592 / 2**30
 NEW_TOKENS = 10
@@ -50,6 +51,7 @@ PROMPTS = {
     "branch": _SHARED + random_tokens(252, 2),
     "edge": _SHARED + random_tokens(255, 3),
     "echo": _SHARED + [5, 5, 6, 5, 6, 6] * 42,
+    "far": _SHARED + random_tokens(5300, 7),  # Outgrows a buffer for 3 queries.
     "other": random_tokens(1021, 4),
     "short": random_tokens(250, 5),
     "tiny": random_tokens(2, 6),
@@ -123,5 +125,5 @@ class Probe:
 
 
 if __name__ == "__main__":
-    with running(sys.argv[1]) as llm:
+    with running(sys.argv[1], **FAR) as llm:
         Path(sys.argv[2]).write_text(json.dumps(generate(llm, *PROMPTS)))

@@ -9,6 +9,7 @@ from hisparse import ConfigError
 from hisparse_vllm.connector import HisparseOffloadConnector
 from tests.in_vllm.engines import (
     ASYNC,
+    FAR,
     HOST_PAGE_GIB,
     PROMPTS,
     assert_stock,
@@ -56,8 +57,8 @@ class Stepped:
         return {name: reply(output) for name, output in self.outputs.items() if output.finished}
 
     def evictions(self):
-        """At least: a request's first 513 misses in each of two layers may take free slots."""
-        return counters(self.llm)[0][1] - self._misses - 2 * 513 * len(self.outputs)
+        """At least: each time a request starts, 513 misses in each of two layers may take free slots."""
+        return counters(self.llm)[0][1] - self._misses - 2 * 513 * (len(self.outputs) + len(self.preempted))
 
     def __enter__(self):
         self._misses = counters(self.llm)[0][1]
@@ -152,14 +153,16 @@ def test_a_full_host_pool_makes_requests_wait_preempts_them_and_forgets_prefixes
 
 def test_ngram_speculation(model, stock):
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-    config = offload(hot_rows=None)
+    config = offload(hot_rows=3 * 513)
     with running(
-        model, kv_transfer_config=config, speculative_config=drafts, **ASYNC, disable_log_stats=False
+        model, kv_transfer_config=config, speculative_config=drafts, **ASYNC, **FAR, disable_log_stats=False
     ) as llm:
+        assert_stock(generate(llm, "far"), stock)
+        assert counters(llm)[0][1] - 2 * 3 * 513 > 2000  # Misses beyond the free slots of two layers.
         assert_stock(generate(llm, "long", "echo", "short"), stock)
         values = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
         drafted, accepted = (values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
-        assert 0 < accepted < drafted - 20 and counters(llm)[0][1] > 2 * 513 * 3
+        assert 0 < accepted < drafted - 20
 
 
 def test_an_engine_that_does_not_ask_is_stock(model, stock):
