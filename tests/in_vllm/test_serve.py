@@ -100,7 +100,7 @@ def test_one_server_gives_the_stock_reply_and_counts_its_reads(servers, stock):
 
     eventually(lambda: reads() >= (NEW_TOKENS - 1) * 512)
     misses = server.metric("hisparse_cache_misses_total")
-    assert reads() == (NEW_TOKENS - 1) * 512 and misses > 2 * 513 + 1000
+    assert reads() == (NEW_TOKENS - 1) * 512 and misses > 2 * 513 + 2000
     assert server.metric("hisparse_host_to_device_bytes_total", path="decode") == misses * 584
     assert server.metric("hisparse_pool_capacity_bytes", pool="host") == 64 * 2 * 64 * 592
 
