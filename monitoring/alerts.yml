@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped."
 
+      - alert: HisparseWrongRows
+        expr: hisparse_wrong_rows_total > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has read rows that differ from their host copies."
+          description: Restart the worker, check its memory for errors, and report the fault.
+
       - alert: HisparseEngineStuck
         expr: >-
           sum by (instance) (hisparse_requests_running) > 0

@@ -5,6 +5,8 @@ tests:
     input_series:
       - {series: 'up{job="hisparse", instance="bad"}', values: 0x30}
       - {series: 'up{job="hisparse", instance="good"}', values: 1x30}
+      - {series: 'hisparse_wrong_rows_total{instance="bad"}', values: 0x5 1x25}
+      - {series: 'hisparse_wrong_rows_total{instance="good"}', values: 0x30}
       - {series: 'hisparse_requests_running{instance="bad"}', values: 2x30}
       - {series: 'hisparse_requests_running{instance="good"}', values: 2x30}
       - {series: 'hisparse_steps_total{instance="bad", kind="decode"}', values: 9x30}
@@ -28,6 +30,7 @@ tests:
         eval_time: 30m
         exp_samples:
           - {labels: '{alertname="HisparseWorkerDown", instance="bad"}', value: 1}
+          - {labels: '{alertname="HisparseWrongRows", instance="bad"}', value: 1}
           - {labels: '{alertname="HisparseEngineStuck", instance="bad"}', value: 1}
           - {labels: '{alertname="HisparseTransfersFailing", instance="bad"}', value: 1}
           - {labels: '{alertname="HisparseAdmissionBlocked", instance="bad"}', value: 1}

@@ -105,6 +105,7 @@ def test_rates_shares_and_percentiles():
     ("changes", "state", "words"),
     [
         ({}, "ok", "Compute is the limit: waiting for rows takes 5%"),
+        ({"wrong_rows_total": 1}, "failing", "self-check finds wrong rows"),
         ({"fetch_wait_seconds_total": 0.4}, "limited", "40% of the step time, with 20.0% of rows missing"),
         ({'step_seconds_total{kind="prefill"}': 3}, "limited", "Prefill is the limit: it takes 75%"),
         ({'admission_blocked{pool="gpu"}': 1, "requests_waiting": 3}, "limited", "GPU pool is full, with 3"),

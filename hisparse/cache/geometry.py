@@ -1,5 +1,7 @@
 """The dimensions that follow from a layout and the settings together."""
 
+import math
+
 from msgspec import Struct
 
 from hisparse.cache.settings import MAX_HOT_ROWS, MAX_QUERIES, CacheSettings
@@ -61,6 +63,11 @@ class Geometry(Struct, frozen=True):
     @property
     def window_ring(self) -> int:
         return self.layout.window_tokens + ROLLBACK_TOKENS
+
+    @property
+    def verified_rows(self) -> int:
+        """Of each token's selection in a decode step."""
+        return math.ceil(self.settings.verify_rows * self.layout.top_k) if self.offloads else 0
 
     def resolve_mode(self, queries: int, reading: bool) -> ResolveMode:
         return ResolveMode(self.layout.ratio, queries, self.settings.policy == "decayed", reading)

@@ -14,7 +14,8 @@ from hisparse.cache.step import FIELD_WORDS, Step
 from hisparse.cache.stepper import NO_RING
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels import codec
-from hisparse.kernels.attention import Window
+from hisparse.kernels.attention import ListedRows, Window
+from hisparse.kernels.batch import Tokens
 from hisparse.kernels.paging import PagedRows, translate
 from hisparse.kernels.store import RowStore
 from hisparse.layout.layout import LayerLayout
@@ -135,7 +136,6 @@ class LayerCache:
             return self.kernels.top_k(scores, step.tokens.cut(part), ratio, k, table)
 
         step.await_fetches()
-        step.in_background.discard(self.layout.index)
         if not (background and step.fetch_lanes and step.shape.queries == 1 and count <= piece):
             parts = (slice(first, first + piece) for first in range(0, count, piece))
             found = [choose(score(part), part) for part in parts]
@@ -151,8 +151,7 @@ class LayerCache:
                     entries = slots
                 else:
                     entries[part] = slots
-        step.in_background.add(self.layout.index)
-        return self._selection(step, entries, True)
+        return self._selection(step, entries, True, background=True)
 
     def select(self, step: Step, rows: Tensor) -> Selection:
         """Selects `rows`, int32 [tokens, top-k], for the whole group; a decode step fetches its misses here.
@@ -165,7 +164,6 @@ class LayerCache:
         if rows.dtype != torch.int32:
             raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
         step.await_fetches()
-        step.in_background.discard(self.layout.index)
         return self._selection(step, self._locate(step, rows, slice(None)), step.is_decode)
 
     def read(self, selection: Selection) -> Iterator[Part]:
@@ -180,7 +178,7 @@ class LayerCache:
             raise RequestError(f"layer {self.layout.index} does not share the selection of layer {group}")
         if step.selections[group] is not entries:
             raise RequestError(f"layer {group} has selected again, which may have evicted these rows")
-        if group in step.in_background:
+        if step.in_background[group]:
             return self._read_as_it_lands(step, self._pages, entries)
         if not resolved:
             return stage(self._pools, step, entries, self._pages, self._host)
@@ -218,13 +216,24 @@ class LayerCache:
                 self.kernels.copy_rows(
                     pools.host.stores[group], pools.stores[group], *fetch, follows_resolve=True
                 )
+            if pools.geometry.verified_rows:
+                self._verify(rows.contiguous(), slots[0], step.tokens.cut(part))
             return slots[0]
         line, position, _ = step.tokens.cut(part)
         rows = torch.where(rows < ((position + 1) // self.layout.ratio)[:, None], rows, -1).contiguous()
         return translate(pools.tables.on_device.resident, line, rows) if step.is_decode else rows
 
-    def _selection(self, step: Step, entries: Tensor, resolved: bool) -> Selection:
-        step.selections[self.layout.index] = entries
+    def _verify(self, rows: Tensor, slots: Tensor, tokens: Tokens) -> None:
+        pools, group = self._pools, self.layout.index
+        for place in range(pools.stores[group].layers):
+            found = ListedRows(pools.stores[group].layer(place), slots)
+            host = PagedRows(
+                pools.host.stores[group].layer(place), pools.tables.on_device.host, self.layout.ratio
+            )
+            self.kernels.verify(rows, tokens, found, host, pools.geometry.verified_rows, pools.meter.verdicts)
+
+    def _selection(self, step: Step, entries: Tensor, resolved: bool, background: bool = False) -> Selection:
+        step.selections[self.layout.index], step.in_background[self.layout.index] = entries, background
         return Selection(step, self.layout.index, entries, resolved)
 
     def _has(self, cache: T | None, name: str) -> T:

@@ -76,6 +76,7 @@ class KVManager:
         offloaded = self._residency.choose_offload(int(max_tokens), len(shared))
         self._end_step()
         request = self._requests[request_id] = self._residency.admit(int(max_tokens), offloaded, shared)
+        self.pools.meter.begin_request(request.line)
         if start:
             snapshots.restore(self.pools, request, start)
 
@@ -160,7 +161,7 @@ class KVManager:
         return self._request(request_id).tokens
 
     def stats(self, wait: bool = True) -> CacheStats:
-        """Pool use and read counts. This is the one public call that waits for the device.
+        """Pool use and read counts. It waits for the device.
 
         Without `wait`, any thread may call it, and the device's counts are those last published.
         """
@@ -181,9 +182,15 @@ class KVManager:
             },
             reads=reads,
             link=pools.meter.link(reads),
+            checks=pools.meter.checks(),
             spilled_pages=residency.spilled_pages,
             promoted_pages=residency.promoted_pages,
         )
+
+    def corrupted(self) -> list[Hashable]:
+        """The requests in which `verify_rows` has found a wrong row. If that is on, it waits for the device."""
+        lines = self.pools.meter.lines_with_wrong_rows()
+        return [id for id, request in self._requests.items() if request.line in lines] if lines else []
 
     def take_misses(self) -> dict[Hashable, int]:
         """For the engine: each request's misses from the last call up to the meter's last `publish`."""

@@ -7,24 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hisparse.cache.stats import LinkStats, ReadCounts
+from hisparse.cache.stats import CheckCounts, LinkStats, ReadCounts
 from hisparse.kernels.resolve import COUNTERS
 from hisparse.kernels.stopwatch import press_torch, press_triton
+from hisparse.kernels.verify import VERDICTS
 from hisparse.layout.layout import PAGE_ROWS, Layout
 from hisparse.units import ceil_div
 
 _WAITED, _STAGED = 1, 2  # Places in the totals, which begin with the stopwatch.
 _TIMED_GROUPS = 7  # Timing a wait takes two launches, so this many evenly spaced groups stand for all.
-_MISSES = COUNTERS.index("misses")
+_MISSES, _OWN_WRONG = COUNTERS.index("misses"), VERDICTS.index("wrong since admission")
 
 
 class Meter:
-    """`reads` and `link` touch no device. They tell of the last `publish` that the device has reached.
+    """`reads`, `checks` and `link` touch no device. They tell of the last `publish` that the device has reached.
 
     Bytes are those of the rows themselves, without padding.
     """
 
-    def __init__(self, layout: Layout, counters: Tensor) -> None:
+    def __init__(self, layout: Layout, counters: Tensor, verifies: bool = False) -> None:
         on_gpu = counters.is_cuda
         self.times_fetches = False  # Set it before any capture.
         self.appended_rows = 0  # Of every offloadable layer, written through to the host.
@@ -32,12 +33,15 @@ class Meter:
         self.state_bytes_in = self.state_bytes_out = 0
         self._layout, self._groups = layout, layout.groups
         self._timed_groups = list(self._groups)[:: ceil_div(len(self._groups), _TIMED_GROUPS) or 1]
-        self._counters, self._totals = counters, counters.new_zeros(3)
+        self._totals = counters.new_zeros(3)
+        self.verdicts = counters.new_zeros((counters.shape[1] * verifies, len(VERDICTS)))
         self._mirrors = [
-            torch.zeros(tensor.shape, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
-            for tensor in (counters, self._totals)
+            (torch.zeros(tensor.shape, dtype=torch.int64, device="cpu", pin_memory=on_gpu), tensor)
+            for tensor in (counters, self._totals, self.verdicts)
         ]
-        self._seen_counters, self._seen_totals = (mirror.numpy() for mirror in self._mirrors)
+        self._seen_counters, self._seen_totals, self._seen_verdicts = (
+            mirror.numpy() for mirror, _ in self._mirrors
+        )
         self._published = torch.cuda.Event() if on_gpu else None
         self._press = press_triton if on_gpu else press_torch
         self._taken_misses = np.zeros(counters.shape[1], dtype=np.int64)
@@ -57,7 +61,7 @@ class Meter:
 
     def publish(self) -> None:
         """Queues a copy of the device's counters behind the work launched so far. It does not wait."""
-        for mirror, tensor in zip(self._mirrors, (self._counters, self._totals), strict=True):
+        for mirror, tensor in self._mirrors:
             mirror.copy_(tensor, non_blocking=True)
         if self._published:
             self._published.record()
@@ -73,6 +77,19 @@ class Meter:
         before, self._taken_misses = self._taken_misses, self._seen_counters[..., _MISSES].sum(0)
         return (self._taken_misses - before).tolist()
 
+    def begin_request(self, line: int) -> None:
+        self.verdicts[line : line + 1, _OWN_WRONG].zero_()
+
+    def lines_with_wrong_rows(self) -> set[int]:
+        """Those whose present request has failed a check. It waits for all work launched so far."""
+        if len(self.verdicts):
+            self.publish()
+            self.wait()
+        return set(self._seen_verdicts[:, _OWN_WRONG].nonzero()[0].tolist())
+
+    def checks(self) -> CheckCounts:
+        return CheckCounts(*self._seen_verdicts[:, :_OWN_WRONG].sum(0).tolist())
+
     def reads(self) -> dict[int, ReadCounts]:
         counts = self._seen_counters.sum(1).tolist()
         return {group: ReadCounts(*own) for group, own in zip(self._groups, counts, strict=False)}
@@ -86,6 +103,7 @@ class Meter:
                 "prefill": row * totals[_STAGED],
                 "pages": every_layer * PAGE_ROWS * self.pages_in,
                 "state": self.state_bytes_in,
+                "verify": row * self.checks().checked,
             },
             device_to_host_bytes={
                 "append": every_layer * self.appended_rows,

@@ -47,7 +47,7 @@ class Pools:
             self.lines.clock.zero_(),
             self.lines.counters.zero_(),
         )
-        self.meter = Meter(layout, self.hot.counters)
+        self.meter = Meter(layout, self.hot.counters, verifies=geometry.verified_rows > 0)
         self.write_back = WriteBack(device) if geometry.settings.spill_transport == "nixl" else None
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """What a user chooses about a cache."""
 
+from numbers import Real
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -31,6 +32,7 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
     promote_pages: about how many spilled pages a step may bring back under "auto".
     spill_transport: under "local" every row is written through to the host as it is appended. Under
         "nixl" resident pages are not, and NIXL moves them when they are spilled or saved.
+    verify_rows: the fraction of a decode step's selected rows that are compared with their host copies.
     """
 
     max_requests: int
@@ -44,6 +46,7 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
     staging_rows: int | None = None
     promote_pages: int = 32
     spill_transport: SpillTransport = "local"
+    verify_rows: float = 0
 
     def __post_init__(self) -> None:
         for name, kind in (("offload", Offload), ("policy", Policy), ("spill_transport", SpillTransport)):
@@ -51,6 +54,8 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
                 raise ConfigError(
                     f"{name} must be one of {', '.join(get_args(kind))}, not {getattr(self, name)!r}"
                 )
+        if not (isinstance(self.verify_rows, Real) and 0 <= self.verify_rows <= 1):
+            raise ConfigError(f"verify_rows must be a fraction from 0 to 1, not {self.verify_rows!r}")
         for name, low, high, optional in (
             ("max_requests", 1, MAX_REQUESTS, False),
             ("max_tokens", 1, MAX_TOKENS, False),

@@ -33,6 +33,13 @@ class ReadCounts(Struct, frozen=True):
         return ReadCounts(self.resident - other.resident, self.hits - other.hits, self.misses - other.misses)
 
 
+class CheckCounts(Struct, frozen=True):
+    """Rows that `verify_rows` has compared with their host copies, and those of them that differed."""
+
+    checked: int = 0
+    wrong: int = 0
+
+
 class LinkStats(Struct, frozen=True):
     """What has crossed between the host pool and the device, by path, and how long decode waited for it."""
 
@@ -49,6 +56,7 @@ class CacheStats(Struct, frozen=True):
     spilled_pages: int
     promoted_pages: int
     link: LinkStats
+    checks: CheckCounts = CheckCounts()
 
     @property
     def total_reads(self) -> ReadCounts:

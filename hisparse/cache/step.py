@@ -72,7 +72,7 @@ class Step:
     staging: StagingPlan | None
     owner: object | None
     selections: dict[int, Tensor] = field(default_factory=dict)  # The latest entries of each group.
-    in_background: set[int] = field(default_factory=set)  # The groups that selected so.
+    in_background: dict[int, bool] = field(default_factory=dict)  # Whether they are made in the fetch lanes.
     side_lane: Lane = field(default_factory=Lane)  # For a model's independent branches.
     fetch_lanes: tuple[Lane, ...] = ()  # One for each micro-batch of a selection made in the background.
 

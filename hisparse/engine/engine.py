@@ -1,12 +1,13 @@
 """Generates text with a DeepSeek-V4 checkpoint, on the offloading cache."""
 
 import itertools
+import logging
 import os
 import random
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from hisparse.engine.identity import model_identity
 from hisparse.engine.imports import Imports
 from hisparse.engine.prompts import Prompt
 from hisparse.engine.recorder import Recorder
-from hisparse.engine.sampling import sample
+from hisparse.engine.sampling import NO_TOKEN, sample
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Completion, FinishReason, Sampling, Sequence
 from hisparse.engine.settings import EngineSettings, fit_to_machine
@@ -37,6 +38,8 @@ from hisparse.transport.wire import Ticket
 from hisparse.units import next_power_of_two, round_up
 
 _IDLE_SECONDS = 0.001  # That a step sleeps when all its requests wait for transfers.
+_WRONG_ROW = "a cached row differs from its host copy, so the reply could be wrong; send the request again"
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -227,7 +230,17 @@ class Engine:
         tokens = sample(logits, list(ready.values())) if ready else []
         if step.is_decode:  # Sampling has waited for the device, so the counts are here.
             self._recorder.fetched(batch)
-        return dict(zip(ready.values(), tokens, strict=True))
+        return dict(zip(ready.values(), tokens, strict=True)) | dict.fromkeys(self._corrupted(), NO_TOKEN)
+
+    def _corrupted(self) -> list[Sequence]:
+        sequences = [self._sequences[cast(int, request_id)] for request_id in self.cache.corrupted()]
+        for sequence in sequences:
+            _log.error("Request %d failed: %s", sequence.id, _WRONG_ROW)
+            sequence.result.error = _WRONG_ROW
+        # Either copy may be the bad one, and any prefix may share it or have been computed from it.
+        while sequences and self._scheduler.reuse.index.evict():
+            pass
+        return sequences
 
     def _padding(self, requests: int) -> int | None:
         """Decode batches come in a few sizes, so that few graphs serve them."""
@@ -236,7 +249,8 @@ class Engine:
 
     def _extend(self, sequence: Sequence, token: int) -> None:
         result, sampling = sequence.result, sequence.sampling
-        if token < 0:
+        if token == NO_TOKEN:
+            result.error = result.error or "the model's logits are not finite; check its weights"
             return self._finish(sequence, "error")
         if sequence.export:
             self._exports.offer(sequence, token)

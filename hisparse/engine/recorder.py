@@ -95,6 +95,7 @@ class Recorder:
             promoted_pages=stats.promoted_pages,
             reads=stats.reads,
             link=stats.link,
+            checks=stats.checks,
             exports=exporter.stats() if exporter else TransferStats(),
             imports=importer.stats() if importer else TransferStats(),
             nixl_spill_bytes=write_back.moved_bytes if write_back else 0,

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from hisparse.engine.sequence import Sequence
 
+NO_TOKEN = -1
+
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    """One token for each line of `logits`, or -1 where the best logit is NaN or infinite.
+    """One token for each line of `logits`, or NO_TOKEN where the best logit is NaN or infinite.
 
     Each draw is one number from the sequence's own generator, so it does not depend on the batch.
     """
@@ -22,4 +24,4 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
         last = (cumulative < top_p).sum(1, keepdim=True).clamp_max(logits.shape[1] - 1)
         place = (cumulative <= uniform * cumulative.gather(1, last)).sum(1, keepdim=True).minimum(last)
         tokens[list(drawn)] = order.gather(1, place)[:, 0]
-    return torch.where(best.isfinite(), tokens, -1).tolist()
+    return torch.where(best.isfinite(), tokens, NO_TOKEN).tolist()

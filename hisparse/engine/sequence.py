@@ -48,6 +48,7 @@ class Completion(Struct, kw_only=True, dict=True):
     preemptions: int = 0
     ticket: Ticket | None = None  # With which another engine can import an exported request.
     transfer_error: str | None = None  # Why it was not exported, or was computed here and not imported.
+    error: str | None = None  # The cause, if the finish reason is "error".
     # Its misses in decode, over all layers. Not a field, so that results are equal wherever their rows lived.
     fetched_rows = 0
 

@@ -50,6 +50,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     cuda_graphs: bool = True
     device: str | None = None
     spill_transport: SpillTransport = "local"
+    verify_rows: float = 0
     role: Role = "both"
     transfer: TransferSettings = TransferSettings()
 
@@ -76,6 +77,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             hot_rows=self.hot_rows,
             policy=self.policy,
             spill_transport=self.spill_transport,
+            verify_rows=self.verify_rows,
         )
         Geometry.of(layout, settings)
         return settings

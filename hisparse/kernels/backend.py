@@ -21,6 +21,7 @@ from hisparse.kernels import (
     slots,
     streams,
     topk,
+    verify,
 )
 
 MIN_CAPABILITY = (8, 9)  # Triton has e4m3 from Ada on.
@@ -46,6 +47,7 @@ class Kernels(NamedTuple):
     dispatch: Callable[..., experts.Dispatch]
     swiglu: Callable[..., Tensor]
     combine: Callable[..., Tensor]
+    verify: Callable[..., None]
 
 
 TRITON = Kernels(
@@ -68,6 +70,7 @@ TRITON = Kernels(
     experts.dispatch_triton,
     experts.swiglu_triton,
     experts.combine_triton,
+    verify.verify_triton,
 )
 TORCH = Kernels(
     "torch",
@@ -89,6 +92,7 @@ TORCH = Kernels(
     experts.dispatch_torch,
     experts.swiglu_torch,
     experts.combine_torch,
+    verify.verify_torch,
 )
 
 

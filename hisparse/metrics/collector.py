@@ -70,6 +70,8 @@ def _reads(now: Metrics) -> Iterator[Metric]:
     ):
         counts = {layer: getattr(own, field) for layer, own in now.reads.items()}
         yield _family(name, f"Rows selected in decode and {where}.", counts, "layer")
+    yield _family("verified_rows_total", "Rows compared with their host copies.", now.checks.checked)
+    yield _family("wrong_rows_total", "Rows that differed from their host copies.", now.checks.wrong)
     link = now.link
     yield _family("host_to_device_bytes_total", "Read from the host pool.", link.host_to_device_bytes, "path")
     yield _family(

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from hisparse.cache.stats import LinkStats, PoolUsage, ReadCounts
+from hisparse.cache.stats import CheckCounts, LinkStats, PoolUsage, ReadCounts
 from hisparse.histogram import Histogram
 from hisparse.transport.stats import TransferStats
 
@@ -36,6 +36,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     promoted_pages: int
     reads: dict[int, ReadCounts]  # By the layer that selects. Empty if nothing can be offloaded.
     link: LinkStats
+    checks: CheckCounts = CheckCounts()
 
     exports: TransferStats
     imports: TransferStats

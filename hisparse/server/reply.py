@@ -54,7 +54,7 @@ class Reply:
             if isinstance(update := await self._job.updates.get(), ApiError):
                 raise update
             if update.finish_reason == "error":
-                raise ApiError(500, "the model's logits are not finite; check its weights")
+                raise ApiError(500, str(update.result.error))
             if not (choice := self._choices[update.choice]).finish_reason:
                 choice.extend(update)
                 if choice.finish_reason:

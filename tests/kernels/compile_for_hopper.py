@@ -60,9 +60,8 @@ def run_v4(kv_format, dtype, offload, batches):
     model = AttentionStack(
         attention, layout, RandomWeights(dtype, CPU), RopeTables.build(attention, 1024, CPU)
     )
-    cache = KVManager(
-        layout, CacheSettings(max_requests=1, max_tokens=1024, offload=offload, max_queries=8), CPU, TRITON
-    )
+    settings = CacheSettings(max_requests=1, max_tokens=1024, offload=offload, max_queries=8, verify_rows=0.1)
+    cache = KVManager(layout, settings, CPU, TRITON)
     cache.admit(0, 1024)
     for tokens in batches:
         step = cache.begin_step({0: tokens})

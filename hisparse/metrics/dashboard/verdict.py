@@ -25,6 +25,8 @@ class Verdict(NamedTuple):
 
 def judge(rates: Reading, point: Point) -> Verdict:
     now = {name: value or 0 for name, value in point.values.items()}
+    if rates.total("wrong_rows_total"):
+        return Verdict("failing", "The self-check finds wrong rows, and fails their requests.")
     failures = rates.by_label("transfer_failures_total")
     if faults := [fault for fault, rate in failures.items() if rate and fault != "cancelled"]:
         cause = max(faults, key=failures.__getitem__)

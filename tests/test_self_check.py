@@ -1,0 +1,112 @@
+"""`verify_rows`: the tests damage rows themselves, and know how many checks must see it."""
+
+import pytest
+import torch
+
+from hisparse import CacheSettings, ConfigError, Engine, EngineSettings, KVManager
+from hisparse.engine.graphs import GraphRunner
+from tests import oracle
+from tests.driver import Driver
+from tests.support import SMALL_GLM, SMALL_V4, TINY_MODEL, ints, random_tokens, small_layout, write_model
+from tests.test_engine import assert_nothing_leaked, finish, tokens
+from tests.test_metrics import scraper
+
+TOP_K = 8
+
+
+def spilled(backend, layout, fraction, **changes):
+    """Requests "a" and "b", with 32 tokens each."""
+    settings = CacheSettings(
+        max_requests=3, max_tokens=256, offload="always", verify_rows=fraction, **changes
+    )
+    driver = Driver(KVManager(layout, settings, *backend))
+    for request in "ab":
+        driver.admit(request, 256)
+    driver.step({"a": 32, "b": 32})
+    return driver
+
+
+def select_first_rows(cache, group):
+    step = cache.begin_step({"a": 1, "b": 1}, pad_to=3)
+    return cache.layer(group).select(step, ints([range(TOP_K)] * 3, cache.device))
+
+
+def flip_a_bit(store, slot, layer, byte):
+    row = store.read(slot[None])
+    row[0, layer, byte] ^= 1
+    store.write(slot[None], row)
+
+
+@pytest.mark.parametrize(
+    ("base", "kv_format"), [(SMALL_V4, "fp8"), (SMALL_GLM, "fp8"), (SMALL_GLM, "float32")]
+)
+def test_right_rows_pass_whatever_lies_in_their_padding_or_is_still_to_be_written(backend, base, kv_format):
+    layout = small_layout(base, kv_format)
+    driver = spilled(backend, layout, 1, max_queries=2)
+    runner = GraphRunner(driver.forward)
+    for _ in range(4):  # Row 0 is an old one, and the newest may be this step's own.
+        driver.step({"a": 2, "b": 1}, 3, lambda visible: torch.tensor([0, visible - 1]), runner)
+    newest_is_old = sum((position + 1) % layout.ratio > 0 for position in range(32, 36))
+    newest_is_old += sum(
+        (position + 1) // layout.ratio == position // 2 * 2 // layout.ratio for position in range(32, 40)
+    )
+    checks = driver.cache.stats().checks
+    assert (checks.checked, checks.wrong) == ((12 + newest_is_old) * layout.offloadable_layers, 0)
+    assert driver.cache.corrupted() == []
+
+
+@pytest.mark.parametrize(("base", "group", "layer", "byte"), [(SMALL_V4, 3, 0, 0), (SMALL_GLM, 1, 2, -1)])
+def test_one_wrong_bit_marks_its_request_alone_and_not_the_next_on_its_line(
+    backend, base, group, layer, byte
+):
+    cache = spilled(backend, small_layout(base, "fp8"), 1).cache
+    slots = select_first_rows(cache, group).entries
+    assert cache.corrupted() == []
+    flip_a_bit(cache.pools.stores[group], slots[1, 5], layer, byte)
+    select_first_rows(cache, group)
+    assert cache.corrupted() == ["b"] and cache.stats().checks.wrong == 1
+    cache.release("b")
+    cache.admit("c", 256)
+    assert cache.corrupted() == [] and cache.stats().checks.wrong == 1
+
+
+def test_a_fraction_of_the_rows_is_checked_and_each_in_its_turn(backend):
+    cache = spilled(backend, small_layout(), 0.25).cache
+    for slot in select_first_rows(cache, 1).entries[0, 2:5]:
+        flip_a_bit(cache.pools.stores[1], slot, 0, 7)
+    for _ in range(4):
+        select_first_rows(cache, 1)
+    stats = cache.stats()
+    assert (stats.checks.checked, stats.checks.wrong) == (5 * 2 * 2, 3) and cache.corrupted() == ["a"]
+    assert stats.link.host_to_device_bytes["verify"] == 20 * 32 * 4
+
+
+def test_a_request_with_a_wrong_row_fails_before_its_token_and_leaves_no_prefix(tmp_path, device):
+    folder = write_model(tmp_path, True, **TINY_MODEL)
+    exact = {"dtype": "float32", "kv_format": "float32", "max_context": 1024, "device": device.type}
+    engine = Engine(folder, EngineSettings(offload="always", verify_rows=1, **exact))
+    prompts = [random_tokens(300, seed) for seed in range(2)]
+    victim, other = (engine.submit(prompt, tokens(12)) for prompt in prompts)
+    while len(victim.token_ids) < 4:
+        engine.step()
+    pools = engine.cache.pools
+    hot = pools.tables.pages("hot", engine.cache._requests[victim.id].line, 0, 1)
+    pools.arena.pages.units[hot] = 0
+    assert victim in engine.step()
+    assert (victim.finish_reason, len(victim.token_ids)) == ("error", 4) and "host copy" in victim.error
+    finish(engine)
+    read = scraper(engine)
+    assert 0 < read("wrong_rows_total") <= 2 * TOP_K < read("verified_rows_total")
+    (again,) = engine.generate(prompts[:1], tokens(12))
+    assert again.cached_tokens == 0 and again.error is other.error is None
+    reference = oracle.load_reference(folder)
+    for prompt, result in zip(prompts, (again, other), strict=True):
+        assert len(result.token_ids) == 12
+        oracle.assert_greedy(reference, prompt, result.token_ids)
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize("fraction", [-0.1, 1.5, float("nan"), "0.5", None])
+def test_only_a_fraction_is_accepted(fraction):
+    with pytest.raises(ConfigError, match="verify_rows must be a fraction"):
+        CacheSettings(max_requests=1, max_tokens=1, verify_rows=fraction)
