@@ -5,6 +5,7 @@ import torch
 
 from hisparse import CacheSettings, ConfigError, Engine, EngineSettings, KVManager
 from hisparse.engine.graphs import GraphRunner
+from hisparse.kernels.backend import TORCH
 from tests import oracle
 from tests.driver import Driver
 from tests.support import SMALL_GLM, SMALL_V4, TINY_MODEL, ints, random_tokens, small_layout, write_model
@@ -19,7 +20,10 @@ def spilled(backend, layout, fraction, **changes):
     settings = CacheSettings(
         max_requests=3, max_tokens=256, offload="always", verify_rows=fraction, **changes
     )
-    driver = Driver(KVManager(layout, settings, *backend))
+    device, kernels = backend
+    if device.type == "cpu":  # The interpreter is slow, and other tests cover the other kernels in it.
+        kernels = TORCH._replace(verify=kernels.verify)
+    driver = Driver(KVManager(layout, settings, device, kernels))
     for request in "ab":
         driver.admit(request, 256)
     driver.step({"a": 32, "b": 32})

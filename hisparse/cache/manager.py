@@ -188,7 +188,7 @@ class KVManager:
         )
 
     def corrupted(self) -> list[Hashable]:
-        """The requests in which `verify_rows` has found a wrong row. If that is on, it waits for the device."""
+        """The requests in which `verify_rows` has found a wrong row. If that is on, it waits for the GPU."""
         lines = self.pools.meter.lines_with_wrong_rows()
         return [id for id, request in self._requests.items() if request.line in lines] if lines else []
 

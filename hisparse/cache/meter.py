@@ -20,7 +20,7 @@ _MISSES, _OWN_WRONG = COUNTERS.index("misses"), VERDICTS.index("wrong since admi
 
 
 class Meter:
-    """`reads`, `checks` and `link` touch no device. They tell of the last `publish` that the device has reached.
+    """`reads`, `checks` and `link` touch no device. They tell of the last `publish` that it has reached.
 
     Bytes are those of the rows themselves, without padding.
     """

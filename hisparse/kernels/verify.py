@@ -56,7 +56,7 @@ def _verify_kernel(
 def verify_triton(
     rows: Tensor, tokens: Tokens, found: ListedRows, host: PagedRows, samples: int, verdicts: Tensor
 ) -> None:
-    """`found` is where contiguous int32 `rows` [tokens, k] lie. Adds to int64 `verdicts` [lines, VERDICTS]."""
+    """`found` is where int32 `rows` [tokens, k] lie, both contiguous. `verdicts` is [lines, VERDICTS]."""
     _verify_kernel[len(rows), ceil_div(samples, _ROWS)](
         rows,
         tokens,
