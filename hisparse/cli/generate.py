@@ -12,52 +12,39 @@ from msgspec import structs
 from hisparse.analysis.recording import Recorder
 from hisparse.analysis.trace import check_destination, save_trace
 from hisparse.cli import options
+from hisparse.cli.engine_flags import EngineFlags, SamplingFlags
+from hisparse.cli.groups import with_groups
 from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.engine.engine import Engine, check_context
 from hisparse.engine.prompts import read_prompts
-from hisparse.engine.sequence import Completion, Sampling
-from hisparse.engine.settings import EngineSettings
+from hisparse.engine.sequence import Completion
 from hisparse.engine.source import ModelSource
 from hisparse.errors import HisparseError, RequestError
 from hisparse.layout.builder import build_layout
 
 
+@with_groups
 def generate(
     model: options.Checkpoint,
+    *,
     prompts: Annotated[
         Path | None, typer.Option(help='A file of lines {"prompt": text or token ids}.')
     ] = None,
     prompt: Annotated[str | None, typer.Option(help="One prompt, as text.")] = None,
-    max_tokens: options.MaxTokens = 16,
-    temperature: options.Temperature = 0,
-    top_p: options.TopP = 1,
-    seed: Annotated[int | None, typer.Option(help="Makes draws repeatable; prompt i gets seed + i.")] = None,
-    ignore_eos: options.IgnoreEos = False,
-    offload: options.OffloadMode = "auto",
-    spill_transport: options.Spill = "local",
-    hot_rows: options.HotRows = None,
-    policy: options.Eviction = "decayed",
-    gpu_bytes: options.GpuBytes = None,
-    host_bytes: options.HostBytes = None,
-    max_requests: options.MaxRequests = 64,
-    dtype: options.Precision = None,
-    kv_format: options.Format = "fp8",
-    moe_backend: options.MoeBackend = "auto",
+    sampling_flags: SamplingFlags,
+    engine_flags: EngineFlags,
     record_trace: Annotated[
         Path | None,
         typer.Option(help="Save the rows that the first prompt's reply selects, to an .npz file."),
     ] = None,
-    device: options.Device = None,
     json: options.Json = False,
 ) -> None:
-    """Continue prompts with a DeepSeek-V4 checkpoint."""
+    """Continue prompts with a DeepSeek-V4 checkpoint. Prompt i, from 0, draws with seed + i."""
     if (prompts is None) == (prompt is None):
         raise typer.BadParameter("give either --prompts FILE or --prompt TEXT")
     if record_trace:
         check_destination(record_trace)
-    sampling = Sampling(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, ignore_eos=ignore_eos
-    )
+    sampling = sampling_flags.sampling()
     given = list(read_prompts(prompts)) if prompts else [("--prompt", prompt or "")]
     if not given:
         raise RequestError(f"{prompts}: the file has no prompts")
@@ -67,29 +54,19 @@ def generate(
         with _at(place):
             encoded[place] = source.vocabulary.encode(text)
             check_context(len(encoded[place]), sampling, limit)
-    settings = EngineSettings(
-        offload=offload,
-        spill_transport=spill_transport,
-        hot_rows=hot_rows,
-        policy=policy,
-        gpu_bytes=gpu_bytes,
-        host_bytes=host_bytes,
-        max_context=max(map(len, encoded.values())) + max_tokens,
-        max_requests=min(max_requests, len(encoded)),
-        dtype=dtype,
-        kv_format=kv_format,
-        moe_backend=moe_backend,
+    settings = engine_flags.settings(
+        max_context=max(map(len, encoded.values())) + sampling.max_tokens,
+        max_requests=min(engine_flags.max_requests, len(encoded)),
         cuda_graphs=record_trace is None,
-        device=device,
     )
     with Engine(source, settings, track) as engine:
         results = []
         for number, (place, tokens) in enumerate(encoded.items()):
             with _at(place):
-                own_seed = None if seed is None else (seed + number) % (1 << 64)
+                own_seed = None if sampling.seed is None else (sampling.seed + number) % (1 << 64)
                 results.append(engine.submit(tokens, structs.replace(sampling, seed=own_seed)))
         recorder = Recorder(engine.cache, results[0]) if record_trace else None
-        finished = _finish_in_order(engine, results, max_tokens, recorder)
+        finished = _finish_in_order(engine, results, sampling.max_tokens, recorder)
         for place, result in zip(encoded, finished, strict=True):
             if result.finish_reason == "error":
                 raise HisparseError(f"{place}: the model's logits are not finite; check its weights")

@@ -6,10 +6,8 @@ from typing import Annotated
 
 import typer
 
-from hisparse.cache.settings import MAX_TOKENS, Offload, Policy, SpillTransport
-from hisparse.engine.settings import DType
+from hisparse.cache.settings import MAX_TOKENS, Policy
 from hisparse.layout.builder import KVFormat
-from hisparse.models.deepseek_v4.moe_backends import BackendName
 from hisparse.units import GIB
 
 MODEL_HELP = "A preset name, a config.json, a model folder or a hub name."
@@ -38,6 +36,7 @@ def parse_gib(text: str) -> int:
     return int(gib * GIB)
 
 
+Checkpoint = Annotated[str, typer.Argument(help="A DeepSeek-V4 folder or hub name.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda.", show_default="a GPU if there is one")]
 Eviction = Annotated[Policy, typer.Option(help="Which hot row is evicted.")]
@@ -51,17 +50,3 @@ GpuBytes = Annotated[
 HostBytes = Annotated[
     int | None, typer.Option("--host-gib", parser=parse_gib, metavar="GIB", help="Host memory for the cache.")
 ]
-
-# Those of an engine.
-Checkpoint = Annotated[str, typer.Argument(help="A DeepSeek-V4 folder or hub name.")]
-MaxTokens = Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="The most new tokens for a prompt.")]
-Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
-TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that sum to this.")]
-IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")]
-OffloadMode = Annotated[Offload, typer.Option(help="When pages leave the GPU.")]
-Spill = Annotated[SpillTransport, typer.Option(help="How pages reach the host pool.")]
-MaxRequests = Annotated[int, typer.Option(min=1, help="The most prompts that run at once.")]
-Precision = Annotated[
-    DType | None, typer.Option(help="Of weights and activations.", show_default="by device")
-]
-MoeBackend = Annotated[BackendName, typer.Option(help="How routed experts run.")]

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from hisparse.cli import options
+from hisparse.cli.engine_flags import EngineFlags, SamplingFlags
+from hisparse.cli.groups import with_groups
 from hisparse.cli.output import printable, start_logging, track
 from hisparse.engine.engine import Engine
-from hisparse.engine.sequence import Sampling
-from hisparse.engine.settings import EngineSettings, Role
+from hisparse.engine.settings import Role
 from hisparse.server.settings import ServerSettings
 from hisparse.transport.settings import LOOPBACK, ImportPath, TransferSettings
 from hisparse.units import MIB
@@ -23,8 +24,10 @@ def _transfer(text: str, **more: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Prefill and decode", **more)
 
 
+@with_groups
 def serve(
     model: options.Checkpoint,
+    *,
     host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _http("0 is any free port.")] = 8000,
     api_key: Annotated[str | None, _http("That clients must send.", envvar="HISPARSE_API_KEY")] = None,
@@ -57,22 +60,8 @@ def serve(
             show_default="the model's, up to 128K",
         ),
     ] = None,
-    max_tokens: options.MaxTokens = 16,
-    temperature: options.Temperature = 0,
-    top_p: options.TopP = 1,
-    seed: Annotated[int | None, typer.Option(help="Makes draws repeatable.")] = None,
-    ignore_eos: options.IgnoreEos = False,
-    offload: options.OffloadMode = "auto",
-    spill_transport: options.Spill = "local",
-    hot_rows: options.HotRows = None,
-    policy: options.Eviction = "decayed",
-    gpu_bytes: options.GpuBytes = None,
-    host_bytes: options.HostBytes = None,
-    max_requests: options.MaxRequests = 64,
-    dtype: options.Precision = None,
-    kv_format: options.Format = "fp8",
-    moe_backend: options.MoeBackend = "auto",
-    device: options.Device = None,
+    sampling_flags: SamplingFlags,
+    engine_flags: EngineFlags,
 ) -> None:
     """Serve a DeepSeek-V4 checkpoint over OpenAI's completions API. Sampling flags set its defaults."""
     from hisparse.server.run import check_ports, run_server  # Other commands need no HTTP library.
@@ -86,9 +75,7 @@ def serve(
         max_body_bytes=max_body_mib * MIB,
         max_queue=max_queue,
         drain_seconds=drain_seconds,
-        sampling=Sampling(
-            max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, ignore_eos=ignore_eos
-        ),
+        sampling=sampling_flags.sampling(),
     )
     transfer = TransferSettings(
         host=side_channel_host,
@@ -102,22 +89,7 @@ def serve(
         timeout_seconds=transfer_seconds,
         lease_seconds=lease_seconds,
     )
-    settings = EngineSettings(
-        role=role,
-        transfer=transfer,
-        max_context=max_context,
-        offload=offload,
-        spill_transport=spill_transport,
-        hot_rows=hot_rows,
-        policy=policy,
-        gpu_bytes=gpu_bytes,
-        host_bytes=host_bytes,
-        max_requests=max_requests,
-        dtype=dtype,
-        kv_format=kv_format,
-        moe_backend=moe_backend,
-        device=device,
-    )
+    settings = engine_flags.settings(role=role, transfer=transfer, max_context=max_context)
     check_ports(server, transfer)
     start_logging()
     with Engine(model, settings, track) as engine:
