@@ -3,9 +3,7 @@
 `settings`, `plan`, `tables`, `hook` and `transfers` do not import vLLM.
 """
 
-CONNECTOR = "HisparseOffloadConnector"
-ARCHITECTURE = "DeepseekV4ForCausalLM"
-TESTED_VERSION = "0.35.0"
+from hisparse_vllm.names import ARCHITECTURE, CONNECTOR, TESTED_VERSION
 
 
 def register() -> None:

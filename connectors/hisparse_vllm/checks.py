@@ -7,7 +7,7 @@ from hisparse.cache.settings import MAX_QUERIES
 from hisparse.errors import ConfigError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
-from hisparse_vllm import CONNECTOR
+from hisparse_vllm.names import CONNECTOR
 from hisparse_vllm.plan import Plan
 from hisparse_vllm.settings import Settings
 

@@ -7,9 +7,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hisparse.errors import ConfigError
-from hisparse_vllm import ARCHITECTURE
 from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.metrics import Exposition, Stats
+from hisparse_vllm.names import ARCHITECTURE
 from hisparse_vllm.scheduler import SchedulerSide
 from hisparse_vllm.worker import WorkerSide
 

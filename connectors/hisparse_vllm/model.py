@@ -17,11 +17,11 @@ from hisparse.cache.memory import HostMemory, require_memory
 from hisparse.errors import CapacityError, ConfigError
 from hisparse.kernels.backend import choose_device, kernels_for
 from hisparse.units import format_bytes
-from hisparse_vllm import TESTED_VERSION
 from hisparse_vllm.attention import attach, mixin_for
 from hisparse_vllm.checks import check_graph_mode, plan_of, settings_of
 from hisparse_vllm.groups import Layers, added_table_bytes, regroup
 from hisparse_vllm.hook import Hook
+from hisparse_vllm.names import TESTED_VERSION
 from hisparse_vllm.plan import Plan
 from hisparse_vllm.startup import is_asked_for
 from hisparse_vllm.transfers import Transfers

@@ -5,7 +5,7 @@ from dataclasses import replace
 from vllm.config import VllmConfig
 from vllm.model_executor.models.config import DeepseekV4ForCausalLMConfig
 
-from hisparse_vllm import ARCHITECTURE, CONNECTOR
+from hisparse_vllm.names import ARCHITECTURE, CONNECTOR
 
 _MODEL_CLASS = "hisparse_vllm.model:OffloadedDeepseekV4"
 

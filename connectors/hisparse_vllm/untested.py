@@ -3,7 +3,7 @@
 import vllm
 
 from hisparse.errors import ConfigError
-from hisparse_vllm import TESTED_VERSION
+from hisparse_vllm.names import TESTED_VERSION
 
 raise ConfigError(
     f"hisparse supports vLLM {TESTED_VERSION}, not {vllm.__version__}: it attaches to internals that change"

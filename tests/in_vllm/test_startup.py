@@ -80,9 +80,10 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 import hisparse_vllm
 hisparse_vllm.register()
-print([name for name in sys.modules if name.startswith("hisparse")])
+print(sorted(name for name in sys.modules if name.startswith("hisparse")))
 config = KVTransferConfig(kv_connector=hisparse_vllm.CONNECTOR, kv_role="kv_both")
 KVConnectorFactory.get_connector_class(config)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
-    assert "['hisparse_vllm']" in done.stdout and "supports vLLM 0.35.0, not 0.36.0" in done.stderr
+    assert "['hisparse_vllm', 'hisparse_vllm.names']" in done.stdout
+    assert "supports vLLM 0.35.0, not 0.36.0" in done.stderr
