@@ -51,19 +51,15 @@ def _threshold(age: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def list_victims(
-    ages: tl.tensor,
-    positions: tl.tensor,
+    slot: tl.tensor,
+    stored: tl.tensor,
+    position: tl.tensor,
     victims: tl.tensor,
     wanted: tl.tensor,
     first_new_row: tl.tensor,
     TICK: tl.constexpr,
-    HOT_ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Lists `wanted` slots in `victims`, and adds TICK to ages. A hit carries its new age, inverted."""
-    slot = tl.max_contiguous(tl.arange(0, BLOCK), 1)
-    stored = tl.load(ages + slot, slot < HOT_ROWS, -1)
-    position = tl.load(positions + slot, slot < HOT_ROWS, 0)
+) -> tl.tensor:
+    """Lists `wanted` slots in `victims`, and returns the new ages. A hit has `stored` its own, inverted."""
     older = tl.minimum(stored + TICK, _FREE - 1)
     # A row of this step goes last: the later layers of its group have yet to write it.
     age = tl.where(position < 0, _FREE, tl.where(position >= first_new_row, 0, older))
@@ -73,7 +69,7 @@ def list_victims(
     ranks = tl.cumsum((age > threshold).to(tl.int32) * 65536 + (age == threshold).to(tl.int32), 0)
     evicted = (age > threshold) | ((age == threshold) & ((ranks & 0xFFFF) <= ties))
     tl.store(victims + (ranks >> 16) + tl.minimum(ranks & 0xFFFF, ties) - 1, slot, evicted)
-    tl.store(ages + slot, tl.where(stored < 0, ~stored, older), slot < HOT_ROWS)
+    return tl.where(stored < 0, ~stored, older)
 
 
 def choose_victims(

@@ -89,10 +89,16 @@ class _Scratch(NamedTuple):
 
 
 @triton.jit
+def _early(pointers: tl.tensor, mask: tl.tensor = True, other: tl.constexpr = 0) -> tl.tensor:
+    """A load that may come before `await_previous`, when this multiprocessor's own cache could be stale."""
+    return tl.load(pointers, mask, other, cache_modifier=".cg")
+
+
+@triton.jit
 def _first_token(segments: Segments, request: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
     """The segments may be a part of a batch, so tokens count from their first."""
     if QUERIES > 1:
-        request = tl.load(segments.first_token + request) - tl.load(segments.first_token)
+        request = _early(segments.first_token + request) - _early(segments.first_token)
     return request.to(tl.int64)
 
 
@@ -101,7 +107,7 @@ def _cells(
     blocks: tl.tensor, hot: HotState, row: tl.tensor, mask: tl.tensor, group: tl.tensor, slot_of_stride: int
 ) -> tl.tensor:
     """Pointers into `slot_of`."""
-    block = tl.load(blocks + row // _PAGE, mask, 0).to(tl.int64)
+    block = _early(blocks + row // _PAGE, mask).to(tl.int64)
     return hot.slot_of + block * slot_of_stride + group * _PAGE + row % _PAGE
 
 
@@ -196,32 +202,35 @@ def _evict_kernel(
     sizes: _Sizes,
     CHAINED: tl.constexpr,
 ) -> None:
-    await_previous(CHAINED)
     request, group = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    line, start = tl.load(segments.line + request).to(tl.int64), tl.load(segments.start + request)
-    first_token = _first_token(segments, request, mode.queries)
+    line, start = _early(segments.line + request).to(tl.int64), _early(segments.start + request)
+    first_token, state = _first_token(segments, request, mode.queries), group * lines + line
     entry = tl.max_contiguous(tl.arange(0, sizes.entry_block), 1)
+    in_batch = entry < _early(segments.tokens + request) * sizes.k
+    row = _early(selected + first_token * sizes.k + entry, in_batch, -1)
+    valid = (row >= 0) & (row < (start + entry // sizes.k + 1) // mode.ratio)
+    cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride)
+    positions, ages = hot.position_of + state * sizes.hot_rows, hot.age + state * sizes.hot_rows
+    every = tl.max_contiguous(tl.arange(0, sizes.hot_block), 1)
+    clock, held = _early(hot.clock + state), _early(positions + every, every < sizes.hot_rows)
+    # Classifying changes nothing that is read above. Later loads would queue behind those of the fetch.
+    await_previous(CHAINED)
+    stored = tl.load(ages + every, every < sizes.hot_rows, -1)
+    slots = out.slots + (group * tokens + first_token) * sizes.k + entry
+    note = -tl.load(slots, in_batch, 0) - 2
     first_list = (group * tl.num_programs(0) + request) * sizes.lists
     spills, misses, earlier = 0, 0, tl.zeros_like(entry)
     for index in tl.static_range(sizes.lists):
         earlier = tl.where(entry >= index * sizes.width, misses, earlier)
         spills += tl.load(scratch.spilled + first_list + index)
         misses += tl.load(out.counts + first_list + index)
-    in_batch = entry < tl.load(segments.tokens + request) * sizes.k
     if spills > 0:
-        slots, state = out.slots + (group * tokens + first_token) * sizes.k + entry, group * lines + line
-        note = -tl.load(slots, in_batch, 0) - 2
-        row = tl.load(selected + first_token * sizes.k + entry, in_batch, 0)
-        clock = tl.load(hot.clock + state)
-        positions, ages = hot.position_of + state * sizes.hot_rows, hot.age + state * sizes.hot_rows
         victims = scratch.victims + first_list * sizes.width
         tick: tl.constexpr = 2 if mode.reading else 0
-        list_victims(
-            ages, positions, victims, misses, start // mode.ratio, tick, sizes.hot_rows, sizes.hot_block
-        )
+        aged = list_victims(every, stored, held, victims, misses, start // mode.ratio, tick)
+        tl.store(ages + every, aged, every < sizes.hot_rows)
         missed, rank, credit = note >= 0, note >> 9, note & 255
         fetched = missed & (note & 256 > 0)
-        cell = _cells(tables.blocks + line * table_pages, hot, row, missed, group, slot_of_stride)
         tl.debug_barrier()
         hot_slot = tl.load(victims + earlier + rank, fetched, 0)
         tl.store(positions + hot_slot, row, fetched)
@@ -249,7 +258,7 @@ def _allocate(selected: Tensor, segments: Segments, hot: HotState, mode: Resolve
 
 
 def _warps(list_block: int, hot_block: int) -> tuple[int, int]:
-    return min(list_block // 32, 16), min(max(hot_block // 64, 4), 16)
+    return min(list_block // 32, 16), min(max(hot_block // 128, 4), 16)
 
 
 def resolve_triton(
