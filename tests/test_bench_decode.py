@@ -43,6 +43,7 @@ def test_decode_reports_every_figure_and_draws_a_plot(run, files, tmp_path, devi
         "no fetch",
         "First token",
         "Pinning",
+        "Under LRU",
         "indexer",
         "whole step",
     ):
@@ -62,6 +63,7 @@ def test_decode_runs_the_largest_batches_that_the_planner_allows(run, files):
     )
     rates = {point.selections: point.miss_rate for point in result.points if point.offload == "always"}
     assert rates["traces"] == pytest.approx(2 / 16, abs=0.02) and rates["no reuse"] > 0.85
+    assert (result.lru.batch, result.lru.miss_rate) == (comparison.offloaded.batch, 2 / 16)
     indexer, *_, whole = result.resident_step
     keys = 2 * comparison.resident.batch * 4096 // 4  # Two layers, with 16 e4m3 and a float32 a key.
     assert 20 * keys <= indexer.bytes < 21 * keys and indexer.operations == indexer.bytes // 20 * 2 * 32 * 16

@@ -80,6 +80,11 @@ def _print_throughput(result: DecodeResult) -> None:
             f"{format_tokens(item.context)}: {item.speedup:.2f}x the resident tokens per second, and "
             f"{item.share_of_no_fetch:.1%} of those with no fetch. The {item.limited_by} pool sets the batch."
         )
+    if lru := result.lru:
+        notes.append(
+            f"Under LRU, batch {lru.batch} at {format_tokens(lru.context)} misses {lru.miss_rate:.1%} "
+            f"and takes {lru.step.median / 1000:.2f} ms."
+        )
     for batch, ratio in result.auto_over_never.items():
         notes.append(f'All resident at batch {batch}, "auto" takes {ratio:.3f}x the time of "never".')
     if seconds := result.first_token_seconds:

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from hisparse.analysis.decode import overheads
+from hisparse.analysis.decode.budget import LIGHT_BATCHES, Budget
 from hisparse.analysis.decode.floor import Ceilings, Part, against_floor
 from hisparse.analysis.decode.rank import RankWeights
 from hisparse.analysis.decode.result import Comparison, DecodePoint, DecodeResult, DecodeSettings, Selections
@@ -16,10 +18,8 @@ from hisparse.analysis.decode.rig import SPARE_TOKENS, Rig
 from hisparse.analysis.selections import at_rate, check_trace, from_traces
 from hisparse.analysis.timing import Timing
 from hisparse.analysis.trace import load_trace
-from hisparse.cache.geometry import Geometry
 from hisparse.cache.memory import available_host_bytes, require_memory
 from hisparse.cache.settings import CacheSettings, Offload
-from hisparse.cache.sizing import Sizing
 from hisparse.errors import CapacityError
 from hisparse.kernels.backend import choose_device
 from hisparse.layout.builder import build_layout
@@ -27,10 +27,10 @@ from hisparse.layout.config import load_config
 from hisparse.models.deepseek_v4.config import AttentionConfig, BodyConfig
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.progress import Track, silent
-from hisparse.units import GIB, format_bytes
+from hisparse.units import GIB
 
 _WARM_UP_STEPS, _UNTIMED_STEPS = 64, 2
-_LIGHT_BATCHES, _SCHEDULER_REQUESTS, _PINNED_BYTES = (1, 16), 256, 64 * GIB
+_SCHEDULER_REQUESTS, _PINNED_BYTES = 256, 64 * GIB
 
 
 class DecodeBench:
@@ -46,7 +46,8 @@ class DecodeBench:
         )
         if not self.layout.groups:
             raise config.error("it has no ratio-4 layer, so nothing to offload")
-        self._host_bytes = settings.host_bytes or available_host_bytes() * 4 // 5
+        host_bytes = settings.host_bytes or available_host_bytes() * 4 // 5
+        self._budget = Budget(self.layout, settings.gpu_bytes, host_bytes, settings.policy)
         self._steps = _WARM_UP_STEPS + _UNTIMED_STEPS + settings.samples
         self._traces = [load_trace(name) for name in settings.traces]
         for name, trace in zip(settings.traces, self._traces, strict=True):
@@ -54,11 +55,11 @@ class DecodeBench:
                 name, trace, self.layout.top_k, min(settings.contexts) // self.layout.ratio, self._steps
             )
         for context in settings.contexts:
-            self.largest_batch(context, "never"), self.largest_batch(context, "always")
+            self._budget.largest(context, "never"), self._budget.largest(context, "always")
         experts = (
             body.num_hidden_layers * settings.experts * 3 * body.hidden_size * body.moe_intermediate_size // 2
         )
-        caches = max(settings.gpu_bytes, 2 * self._light_sizes(settings.main_context)[1])
+        caches = max(settings.gpu_bytes, 2 * (self._budget.light(settings.main_context)[0].gpu_bytes or 0))
         require_memory(caches + experts, self.device, "the cache with the experts", "gpu")
         self._weights = RankWeights(
             torch.bfloat16 if self.device.type == "cuda" else torch.float32, self.device
@@ -70,10 +71,11 @@ class DecodeBench:
 
     def run(self) -> DecodeResult:
         settings, context = self.settings, self.settings.main_context
-        pinned_bytes = min(_PINNED_BYTES, self._host_bytes)
+        pinned_bytes = min(_PINNED_BYTES, self._budget.host_bytes)
         pinning = overheads.pinning_seconds(pinned_bytes, self.device)
         comparisons = [self.compare(context) for context in settings.contexts]
         modes: tuple[Offload, ...] = ("always", "never") if settings.first_token else ()
+        lru = None if settings.policy == "lru" else self.under_lru(context)
         light_load = self.light_load(context)
         gc.collect()
         return DecodeResult(
@@ -81,6 +83,7 @@ class DecodeBench:
             settings=settings,
             comparisons=comparisons,
             points=self.points,
+            lru=lru,
             auto_over_never=light_load,
             ceilings=self._ceilings,
             resident_step=self._resident_step,
@@ -99,8 +102,9 @@ class DecodeBench:
         )
 
     def compare(self, context: int) -> Comparison:
-        most, _ = self.largest_batch(context, "never")
-        with self.rig(context, "never", most) as rig:
+        settings, _ = self._budget.largest(context, "never")
+        most = settings.max_requests
+        with self.rig(settings) as rig:
             resident = self._sweep(rig, {1, most // 3, most})
             if context == self.settings.main_context:
                 rows = next(self.selections(rig, most, "traces"))
@@ -108,12 +112,13 @@ class DecodeBench:
                     rig, rows, resident.step.median, self._weights, self._attention, self._ceilings
                 )
         del rig
-        batch, limited_by = self.largest_batch(context, "always")
-        with self.rig(context, "always", batch) as rig:
+        settings, limited_by = self._budget.largest(context, "always")
+        batch = settings.max_requests
+        with self.rig(settings) as rig:
             offloaded = self._sweep(rig, {1, most // 3, most, (most + batch) // 2, batch})
-            self.measure(rig, batch, "15% misses")
-            self.measure(rig, batch, "no reuse")
+            self.points += [self.measure(rig, batch, "15% misses"), self.measure(rig, batch, "no reuse")]
             no_fetch = self.measure(rig, batch, fetching=False)  # Last, since it spoils the hot buffers.
+            self.points.append(no_fetch)
         return Comparison(
             context=context,
             resident=resident,
@@ -125,10 +130,9 @@ class DecodeBench:
 
     def light_load(self, context: int) -> dict[int, float]:
         """The two modes take turns, so that a drift in the clock rate meets both."""
-        most, whole = self._light_sizes(context)
-        ratios = {}
-        with self.rig(context, "auto", most, whole) as auto, self.rig(context, "never", most) as never:
-            for batch in sorted({min(batch, most) for batch in _LIGHT_BATCHES}):
+        caches, ratios = self._budget.light(context), {}
+        with self.rig(caches[0]) as auto, self.rig(caches[1]) as never:
+            for batch in sorted({min(batch, caches[0].max_requests) for batch in LIGHT_BATCHES}):
                 for rig in (auto, never):
                     rig.begin(batch, ())
                 steps = itertools.islice(
@@ -140,32 +144,16 @@ class DecodeBench:
                 raise CapacityError("the light load did not stay resident", "gpu", permanent=True)
         return ratios
 
-    def _light_sizes(self, context: int) -> tuple[int, int]:
-        """The largest light batch, and a budget in which "auto" keeps it resident beside its own tables."""
-        most = min(max(_LIGHT_BATCHES), self.largest_batch(context, "never")[0])
-        resident = self._sizing(context, "never", most).least_gpu_bytes
-        return most, resident * 9 // 8 + self._sizing(context, "auto", most).shared_bytes
-
-    def largest_batch(self, context: int, offload: Offload) -> tuple[int, str]:
-        """And the pool that sets it."""
-        sizing = self._sizing(context, offload, 1)
-        limits = {"gpu": sizing.requests_on_gpu(self.settings.gpu_bytes)}
-        if sizing.request_host_bytes:
-            limits["host"] = self._host_bytes // sizing.request_host_bytes
-        if not limits[pool := min(limits, key=limits.__getitem__)]:
-            size = format_bytes(sizing.least_gpu_bytes if pool == "gpu" else sizing.request_host_bytes)
-            raise CapacityError(
-                f"one request of {context:,} tokens needs {size} of the {pool} pool", pool, True
-            )
-        return limits[pool], pool
+    def under_lru(self, context: int) -> DecodePoint:
+        """The largest offloaded batch again, with nothing changed but the policy."""
+        settings = structs.replace(self._budget.largest(context, "always")[0], policy="lru")
+        with self.rig(settings) as rig:
+            return self.measure(rig, settings.max_requests)
 
     @contextmanager
-    def rig(self, context: int, offload: Offload, batch: int, gpu_bytes: int | None = None) -> Iterator[Rig]:
+    def rig(self, settings: CacheSettings) -> Iterator[Rig]:
         gc.collect()  # The last rig's pools must go first, and its kernels refer back to it.
-        settings = self._settings(
-            context, offload, batch, gpu_bytes or (self.settings.gpu_bytes if offload == "always" else None)
-        )
-        rig = Rig(self.model, self.layout, settings, context, self.device)
+        rig = Rig(self.model, self.layout, settings, self.device)
         with rig.cache:
             yield rig
 
@@ -189,38 +177,22 @@ class DecodeBench:
         if fetching and cache.settings.offload == "always":
             rig.check(rows)
         timing = Timing.of(times)
-        self.points.append(
-            DecodePoint(
-                context=cache.settings.max_tokens - SPARE_TOKENS,
-                offload=cache.settings.offload,
-                batch=batch,
-                selections=kind,
-                hot_rows=cache.pools.geometry.hot_rows,
-                fetching=fetching,
-                miss_rate=(cache.stats().total_reads - before).miss_rate,
-                step=timing,
-                tokens_per_second=1e6 * batch / timing.median,
-            )
+        return DecodePoint(
+            context=rig.context,
+            offload=cache.settings.offload,
+            batch=batch,
+            selections=kind,
+            hot_rows=cache.pools.geometry.hot_rows,
+            fetching=fetching,
+            miss_rate=(cache.stats().total_reads - before).miss_rate,
+            step=timing,
+            tokens_per_second=1e6 * batch / timing.median,
         )
-        return self.points[-1]
 
     def _sweep(self, rig: Rig, sizes: set[int]) -> DecodePoint:
         """Measures these batches, as far as the rig holds them, and returns the largest."""
         settings = rig.cache.settings
         batches = sorted({min(max(size, 1), settings.max_requests) for size in sizes})
-        label = f"{settings.max_tokens - SPARE_TOKENS:,} tokens, offload {settings.offload}"
-        return [self.measure(rig, batches[i]) for i in self._track(range(len(batches)), label)][-1]
-
-    def _settings(
-        self, context: int, offload: Offload, batch: int, gpu_bytes: int | None = None
-    ) -> CacheSettings:
-        return CacheSettings(
-            max_requests=batch,
-            max_tokens=context + SPARE_TOKENS,
-            offload=offload,
-            gpu_bytes=gpu_bytes,
-            policy=self.settings.policy,
-        )
-
-    def _sizing(self, context: int, offload: Offload, batch: int) -> Sizing:
-        return Sizing.of(Geometry.of(self.layout, self._settings(context, offload, batch)))
+        label = f"{rig.context:,} tokens, offload {settings.offload}"
+        self.points += [self.measure(rig, batches[i]) for i in self._track(range(len(batches)), label)]
+        return self.points[-1]

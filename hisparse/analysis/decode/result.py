@@ -60,6 +60,7 @@ class DecodeResult(Struct, frozen=True, kw_only=True):
     settings: DecodeSettings
     comparisons: list[Comparison]
     points: list[DecodePoint]
+    lru: DecodePoint | None = None  # The main context's largest offloaded batch under that policy.
     auto_over_never: dict[int, float]  # Of the time per step, by batch, while everything is resident.
     ceilings: Ceilings
     resident_step: list[Part]

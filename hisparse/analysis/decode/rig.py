@@ -23,32 +23,26 @@ from hisparse.models.deepseek_v4.model import Model
 from hisparse.units import ceil_div
 
 SPARE_TOKENS = 512  # Room after the context, for the steps of all runs.
-_STAGGER_TOKENS = (
-    128  # Requests differ in length by up to this, so they close their groups at different steps.
-)
+_STAGGER_TOKENS = 128  # The spread of the requests' lengths, so that they close groups at different steps.
 _CHECKED_REQUESTS = 16
 
 
 class Rig:
     """Every request holds `context` tokens or a few more. The indexer runs, but its choice is replaced."""
 
-    def __init__(
-        self, model: Model, layout: Layout, settings: CacheSettings, context: int, device: torch.device
-    ) -> None:
-        self.model, self._context, self._real = model, context, kernels_for(device)
+    def __init__(self, model: Model, layout: Layout, settings: CacheSettings, device: torch.device) -> None:
+        self.model, self.context, self._real = model, settings.max_tokens - SPARE_TOKENS, kernels_for(device)
         self._fetching, self._cursor = True, 0
         kernels = self._real._replace(top_k=self._top_k, copy_rows=self._copy_rows)
         self.cache = KVManager(layout, settings, device, kernels)
         for request in range(settings.max_requests):
             self.cache.admit(request, settings.max_tokens)
-            self.cache.begin_step({request: context + request * 37 % _STAGGER_TOKENS})
+            self.cache.begin_step({request: self.context + request * 37 % _STAGGER_TOKENS})
         fill_pools(self.cache, torch.Generator(device).manual_seed(0))
 
     def shape(self, batch: int) -> Shape:
         layout = self.cache.layout
-        return Shape(
-            len(layout.groups), batch, layout.top_k, self._context // layout.ratio, self.cache.device
-        )
+        return Shape(len(layout.groups), batch, layout.top_k, self.context // layout.ratio, self.cache.device)
 
     def begin(self, batch: int, warm_up: Iterable[Tensor], fetching: bool = True) -> None:
         """Starts a run of the first `batch` requests. Only the hot buffers see the `warm_up` selections."""
