@@ -49,10 +49,19 @@ class Stack:
         if len(holes):
             movers = np.setdiff1d(np.arange(self.count, self.count + len(cells)), freed)
             self._assign(holes, self._owners[movers])
-            moves = upload(self._flip(np.stack([holes, movers])).astype(np.int32), self.units.device)
-            store = RowStore.raw(self.units)
-            for targets, sources in moves.split(max(_MOVE_BYTES // self.units.shape[1], 1), dim=1):
-                self._kernels.copy_rows(store, store, sources, targets)
+            self._move(self._flip(movers), self._flip(holes))
+
+    def warm(self) -> None:
+        """Moves nothing, so that the kernel is compiled before a request has to wait for it."""
+        if len(self.units):
+            self._move(np.full(1, -1), np.full(1, -1))
+
+    def _move(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        store, most = RowStore.raw(self.units), max(_MOVE_BYTES // self.units.shape[1], 1)
+        for first in range(0, len(sources), most):
+            # Each list is its own allocation: one of another alignment would need another kernel.
+            lists = (side[first : first + most].astype(np.int32) for side in (sources, targets))
+            self._kernels.copy_rows(store, store, *(upload(side, self.units.device) for side in lists))
 
     def _assign(self, depths: np.ndarray, cells: np.ndarray) -> None:
         self._owners[depths] = cells
@@ -73,6 +82,9 @@ class Arena:
             memory[len(memory) % geometry.block_bytes :], geometry.block_bytes, tables, kernels, from_end=True
         )
         self._layout = geometry.layout
+        if memory.is_cuda:
+            self.pages.warm()
+            self.blocks.warm()
 
     @property
     def free_bytes(self) -> int:
