@@ -42,7 +42,6 @@ class Imports:
         self._queued: list[tuple[Sequence, Ticket]] = []  # For host memory, in the scheduler's order.
         self._arriving: dict[Sequence, _Arriving] = {}
         self._abandoned: list[_Arriving] = []  # Their pages may still be written.
-        self.lack_memory = False  # The first queued import waits for host pages.
 
     def __len__(self) -> int:
         return len(self._queued) + len(self._arriving)
@@ -50,6 +49,11 @@ class Imports:
     @property
     def hold_memory(self) -> bool:
         return bool(self._arriving or self._abandoned)
+
+    @property
+    def lack_memory(self) -> bool:
+        """Whether the first queued import waits for host pages."""
+        return self._scheduler.blocked_import is not None
 
     def open(self) -> Importer:
         self.importer = self.importer or self._make_importer()
@@ -86,16 +90,18 @@ class Imports:
         for arriving in [arriving for arriving in self._abandoned if arriving.pull.settled]:
             self._abandoned.remove(arriving)
             self._cache.drop(arriving.snapshot)
+        blocked = None
         while self._queued and len(self._arriving) < MAX_PULLS:
             sequence, ticket = self._queued[0]
             if not self._start(sequence, ticket):
-                busy = self._arriving or self._scheduler.running or self._scheduler.waiting
+                busy = self._arriving or self._scheduler.running or self._scheduler.next_in_line(sequence)
                 if busy and self._fits_an_empty_pool(sequence):
+                    blocked = sequence
                     break
                 self.open().decline(ticket)
                 self._recompute(sequence, "the host pool has no room for the import")
             del self._queued[0]
-        self.lack_memory = bool(self._queued) and len(self._arriving) < MAX_PULLS
+        self._scheduler.blocked_import = blocked
 
     def close(self) -> None:
         if self.importer:

@@ -22,7 +22,7 @@ _ADVANCED = _Outcome(True)
 
 
 class Scheduler:
-    """Both lists are in order of priority, then of arrival, and no waiting sequence overtakes another."""
+    """Both lists are in order of priority, then of arrival. Sequences are admitted in that order too."""
 
     def __init__(self, cache: KVManager, max_batch_tokens: int, prefix_interval: int) -> None:
         self.waiting: list[Sequence] = []
@@ -30,6 +30,7 @@ class Scheduler:
         self._cache, self._max_batch_tokens = cache, max_batch_tokens
         self.reuse = PrefixReuse(cache, prefix_interval)
         self.blocked_by: str | None = None  # The pool that kept the first waiting sequence out of the step.
+        self.blocked_import: Sequence | None = None  # It waits for host memory, and keeps its place.
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -54,11 +55,18 @@ class Scheduler:
         sequence.suspended = snapshot
         self.add(sequence)
 
+    def next_in_line(self, blocked: Sequence | None) -> Sequence | None:
+        """The first waiting sequence that may go before a `blocked` import.
+
+        Of those behind the import, one with a snapshot may: only its end frees that host memory.
+        """
+        return next((s for s in self.waiting if not blocked or s.order < blocked.order or s.suspended), None)
+
     def schedule(self, transfers_hold_memory: bool = False) -> dict[Sequence, int]:
         """The next step: a token of each decoding sequence, and chunks of prompts up to the budget."""
         outcome = _ADVANCED
-        while self.waiting and outcome.advanced:
-            outcome = self._advance_queue(self.waiting[0], transfers_hold_memory)
+        while outcome.advanced and (sequence := self.next_in_line(self.blocked_import)):
+            outcome = self._advance_queue(sequence, transfers_hold_memory)
         self.blocked_by = outcome.full_pool
         batch, budget = {}, self._max_batch_tokens
         for sequence in self.running:
