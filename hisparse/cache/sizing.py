@@ -27,14 +27,20 @@ class Sizing(Struct, frozen=True):
 
     @classmethod
     def of(cls, geometry: Geometry) -> "Sizing":
-        """Under "always" no page is resident, so what the budget leaves over goes to larger hot buffers."""
+        """Fits the geometry to the GPU budget, if there is one.
+
+        Under "auto" nothing is offloaded if staging and hot buffers would cost more requests than they gain.
+        Under "always" no page is resident, so what the budget leaves over goes to larger hot buffers.
+        """
         sizing, settings, layout = cls._exactly(geometry), geometry.settings, geometry.layout
-        if (
-            settings.offload != "always"
-            or settings.hot_rows
-            or not settings.gpu_bytes
-            or not geometry.offloads
-        ):
+        if not (budget := settings.gpu_bytes) or not geometry.offloads:
+            return sizing
+        if settings.offload == "auto":
+            resident = cls._exactly(Geometry.of(layout, structs.replace(settings, offload="never")))
+            return (
+                resident if resident.requests_on_gpu(budget) > sizing._requests_under_auto(budget) else sizing
+            )
+        if settings.hot_rows:
             return sizing
 
         def grown(pages: int) -> "Sizing":
@@ -42,7 +48,7 @@ class Sizing(Struct, frozen=True):
 
         most = min(_MOST_SELECTIONS * layout.top_k, MAX_HOT_ROWS, geometry.table_pages * PAGE_ROWS)
         pages = range(geometry.hot_pages + 1, most // PAGE_ROWS + 1)
-        fitting = bisect.bisect(pages, settings.gpu_bytes, key=lambda count: grown(count).least_gpu_bytes)
+        fitting = bisect.bisect(pages, budget, key=lambda count: grown(count).least_gpu_bytes)
         return grown(pages[fitting - 1]) if fitting else sizing
 
     @classmethod
@@ -98,3 +104,9 @@ class Sizing(Struct, frozen=True):
 
     def requests_on_gpu(self, gpu_bytes: int) -> int:
         return max(gpu_bytes - self.shared_bytes, 0) // self.request_gpu_bytes
+
+    def _requests_under_auto(self, gpu_bytes: int) -> int:
+        """With a host pool too small for any request that is worth offloading, all stay whole."""
+        geometry = self.geometry
+        arena_bytes = geometry.arena_bytes(geometry.table_pages, geometry.worth_offloading(self.host_pages))
+        return max(gpu_bytes - self.shared_bytes, 0) // (self.line_bytes + arena_bytes)
