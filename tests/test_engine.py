@@ -128,55 +128,6 @@ def test_unused_prefixes_make_way(make_engine, offload):
     assert_nothing_leaked(engine)
 
 
-@every_mode
-@pytest.mark.parametrize("steps", [1, 5, 6])
-def test_a_preempted_request_resumes_without_recomputing(make_engine, offload, steps):
-    options = {"offload": offload, "max_requests": 1, "max_batch_tokens": 151}
-    prompts, sampling = [random_tokens(378), random_tokens(300, 1)], tokens(12, temperature=1, seed=3)
-    engine = make_engine(**options)
-    low = engine.submit(prompts[0], sampling)
-    for _ in range(steps):
-        engine.step()
-    equal, high = engine.submit([7], sampling), engine.submit(prompts[1], sampling, priority=1)
-    while not high.finish_reason:
-        assert engine.step() in ([], [high])
-    finish(engine)
-    assert (low.preemptions, equal.preemptions, engine.computed_tokens) == (1, 0, 378 + 300 + 1 + 3 * 11)
-    alone = make_engine(**options).generate(prompts, sampling)
-    assert [low.token_ids, high.token_ids] == [result.token_ids for result in alone]
-    assert_nothing_leaked(engine)
-
-
-@pytest.mark.parametrize(
-    ("offload", "host_pages"), [("always", 9), ("always", 60), ("auto", 9), ("never", 0), ("never", 12)]
-)
-def test_overload_with_priorities_and_aborts_queues_and_ends_right(make_engine, offload, host_pages):
-    roomy, rng = make_engine(offload="never", prefix_interval=0), random.Random(2)
-    gpu_bytes = make_engine(offload="never", max_requests=1).cache.gpu_bytes * 5 // 2
-    engine = make_engine(
-        offload=offload,
-        gpu_bytes=gpu_bytes,
-        host_bytes=host_pages * LAYOUT.host_page_bytes,
-        max_batch_tokens=300,
-    )
-    prompts = [random_tokens(900, rng.randrange(3))[: rng.randint(200, 900)] for _ in range(20)]
-    results = []
-    for number, prompt in enumerate(prompts):
-        results.append(engine.submit(prompt, tokens(6), priority=rng.randrange(2) + number // 4))
-        engine.step()
-        if number % 7 == 6:
-            engine.abort(results[number - 2].id)
-    finish(engine)
-    assert sum(result.finish_reason == "length" for result in results) >= 18
-    assert any(result.preemptions for result in results) or host_pages < 10
-    for result, expected in zip(results, roomy.generate(prompts, tokens(6)), strict=True):
-        assert (
-            result.token_ids
-            == expected.token_ids[: 6 if result.finish_reason != "abort" else len(result.token_ids)]
-        )
-    assert_nothing_leaked(engine)
-
-
 def test_a_step_that_fails_leaves_no_wrong_state(make_engine, reference):
     engine, prompt = make_engine(offload="always"), random_tokens(250)
     result, runner = engine.submit(prompt, tokens(12)), engine._runner

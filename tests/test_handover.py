@@ -1,13 +1,11 @@
 """Prefill in one engine and decode in another, over real NIXL. The oracle is an engine that does both."""
 
-import threading
 from contextlib import ExitStack
 
 import pytest
 from msgspec import structs
 
 from hisparse import Engine, EngineSettings, RequestError, TransferSettings
-from hisparse.transport.reader import Reader
 from hisparse.transport.ring import Slot
 from tests.support import TINY_MODEL, random_tokens, small_layout, wait_until, write_model
 from tests.test_engine import assert_nothing_leaked, finish, tokens
@@ -103,34 +101,6 @@ def test_pages_that_the_decoder_holds_are_not_sent(engine):
         assert result.cached_tokens == 768
     page = sent[3] - sent[2]
     assert page > PAGE_BYTES and sent[3] - sent[1] == 2 * page
-    assert_settled(first, second)
-
-
-@pytest.mark.parametrize("ending", ["arrives", "aborted"])
-def test_others_decode_while_the_last_chunk_is_late(engine, monkeypatch, ending):
-    first, second = engine("prefill", dtype="float32"), engine("decode", dtype="float32")
-    prompt, read, late, released = random_tokens(600), Reader.read, threading.Event(), threading.Event()
-
-    def hold_the_last(reader, path, source, chunk, *rest):
-        if sum(piece.nbytes for piece in chunk) % 4096:
-            late.set()
-            released.wait(60)
-        read(reader, path, source, chunk, *rest)
-
-    monkeypatch.setattr(Reader, "read", hold_the_last)
-    result = second.submit(prompt, tokens(5), ticket=prefill(first, prompt, tokens(5)))
-    second.step()
-    assert late.wait(60) and len(second.generate([[5, 6]], tokens(9))[0].token_ids) == 9
-    assert result.token_ids == [] and second.status().importing == 1
-    if ending == "aborted":
-        second.abort(result.id)
-        second.step()
-        assert second.status().pools["host"].used > 3 * PAGE_BYTES  # The import may still write there.
-    released.set()
-    wait_until(lambda: not (second.step() or second.unfinished))
-    assert result.token_ids == (
-        first.generate([prompt], tokens(5))[0].token_ids if ending == "arrives" else []
-    )
     assert_settled(first, second)
 
 

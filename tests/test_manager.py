@@ -83,50 +83,6 @@ def test_every_row_is_right_under_churn_and_nothing_leaks(device, layout, offloa
     assert (runner.replays > 20) == (device.type == "cuda")
 
 
-@pytest.mark.parametrize("layout", [V4, GLM], ids=["v4", "glm"])
-@pytest.mark.parametrize("queries", [1, 8])
-def test_the_smallest_hot_buffer_returns_no_stale_draft_row(backend, layout, queries):
-    """Drafts cross a page edge and are replaced, once by decode and once by prefill."""
-    device, kernels = backend
-    options = {"offload": "always", "max_queries": queries, "hot_rows": queries * 8}
-    driver = Driver(tight_cache(layout, device, 1, 300, kernels=kernels, **options))
-    driver.admit("a", 300)
-    driver.step({"a": layout.page_tokens - 4})
-
-    def newest(visible):
-        return torch.arange(visible - 8, visible)
-
-    for replacement in (queries, 9):
-        for _ in range(8 // queries):
-            driver.step({"a": queries})
-        driver.cache.rollback("a", 7)
-        driver.step({"a": replacement})
-        driver.step({"a": queries}, choose=newest)
-
-
-def test_rows_written_by_decode_survive_a_spill_and_come_back(device):
-    cache = tight_cache(V4, device, 2, 1024, spare_pages=0, promote_pages=1)
-    driver = Driver(cache)
-    runner = GraphRunner(driver.forward)
-    driver.admit("a", 1024)
-    for _ in range(300):
-        driver.step({"a": 1}, run=runner)
-    assert cache.stats().total_reads.misses == 0
-    driver.admit("b", 1024)
-    assert cache.stats().spilled_pages == 2
-    for _ in range(20):
-        driver.step({"a": 1}, run=runner)
-    assert cache.stats().total_reads.misses > 50
-    cache.release("b")
-    for _ in range(2):
-        driver.step({"a": 1}, run=runner)
-    before = cache.stats()
-    for _ in range(20):
-        driver.step({"a": 1}, run=runner)
-    reads = cache.stats().total_reads - before.total_reads
-    assert (before.promoted_pages, reads.resident, reads.hits, reads.misses) == (2, 20 * 2 * 8, 0, 0)
-
-
 def test_shared_misses_are_fetched_once_for_a_whole_group(device):
     driver = Driver(tight_cache(GLM, device, 1, 200, offload="always", max_queries=8))
     driver.admit("a", 200)
@@ -155,16 +111,6 @@ def test_default_staging_stops_growing_with_the_context():
     assert plans[0].shared_gpu_bytes_offloaded == plans[1].shared_gpu_bytes_offloaded < 75 * MIB
 
 
-def test_a_pipeline_stage_keeps_the_models_layer_numbers(device):
-    layout = structs.replace(load_layout("deepseek-v4-flash").only(range(31, 43)), top_k=8)
-    driver = Driver(tight_cache(layout, device, 1, 300, offload="always"))
-    driver.admit("a", 300)
-    for count in (280, 1, 1):
-        driver.check_whole_histories(driver.step({"a": count}), ["a"])
-    with pytest.raises(RequestError, match="layer 2 is not in"):
-        driver.cache.layer(2)
-
-
 def test_rows_that_a_token_cannot_see_are_none(backend):
     device, kernels = backend
     for offload in ("always", "never"):
@@ -182,47 +128,6 @@ def admit_until_refused(cache, tokens):
             cache.admit(count, tokens)
         except CapacityError as error:
             return count, error
-
-
-@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5.2"])
-@pytest.mark.parametrize(("context", "host_gib"), [(1000, 2), (20_001, 2), (20_001, 0.1)])
-def test_the_plan_is_what_the_manager_allocates_and_admits(model, context, host_gib):
-    layout = load_layout(model)
-    budgets = CacheSettings(
-        max_requests=1, max_tokens=context, gpu_bytes=GIB + 12345, host_bytes=int(host_gib * GIB)
-    )
-    plan = make_plan(layout, budgets)
-    offloaded = "auto" if context == 1000 else "always"
-    for offload, fit, gpu, host, shared, pool in (
-        (
-            "never",
-            plan.max_requests_resident,
-            plan.gpu_bytes_resident,
-            0,
-            plan.shared_gpu_bytes_resident,
-            "gpu",
-        ),
-        (
-            offloaded,
-            plan.max_requests_offloaded,
-            plan.gpu_bytes_offloaded,
-            plan.host_bytes,
-            plan.shared_gpu_bytes_offloaded,
-            plan.limited_by,
-        ),
-    ):
-        settings = structs.replace(budgets, offload=offload, max_requests=max(fit, 1))
-        assert admit_until_refused(KVManager(layout, settings, "cpu"), context)[0] == fit
-        admitted, refusal = admit_until_refused(
-            KVManager(layout, structs.replace(settings, max_requests=fit + 1), "cpu"), context
-        )
-        assert admitted <= fit and refusal.pool == pool and f"{pool} pool" in str(refusal)
-
-        cache = KVManager(layout, CacheSettings(max_requests=2, max_tokens=context, offload=offload), "cpu")
-        assert admit_until_refused(cache, context)[0] == 2
-        pools = cache.stats().pools
-        assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].used == pools["gpu"].capacity
-        assert cache.pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
 
 
 def test_a_refusal_names_the_pool_says_if_waiting_helps_and_changes_nothing():

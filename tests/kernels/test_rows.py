@@ -150,30 +150,6 @@ def test_fetch_moves_the_listed_rows_and_no_other_byte(backend, format, layers):
     assert torch.equal(target.pages.cpu(), expected)
 
 
-def test_rows_beyond_four_gib_are_exact(backend):
-    device, kernels = backend
-    format = formats.v4_fp8()
-    far = RowStore.empty(format, 7_500_000, 64, device)  # Untouched host memory costs nothing.
-    assert far.pages.numel() > 1 << 32
-    rows, slots = torch.randint(-8, 8, (3, 512)).float().to(device), ints([5, 3_700_000, 7_499_999], device)
-    kernels.append(rows, (far, slots))
-    near = poisoned_store(format, 3, 64, device)
-    kernels.copy_rows(far, near, slots, ints([0, 1, 2], device))
-    assert torch.equal(codec.gather(near, ints([0, 1, 2], device)), rows)
-    assert torch.equal(codec.gather(far, slots), rows)
-
-
-@pytest.mark.gpu
-def test_rows_that_straddle_two_pinned_chunks_are_exact():
-    device, format = torch.device("cuda"), formats.v4_fp8()
-    host, _memory = host_store(format, 512, device, chunk_bytes=8192)
-    rows, slots = torch.randint(-8, 8, (512, 512)).float().to(device), ints(range(512), device)
-    store = poisoned_store(format, 512, 64, device)
-    TRITON.append(rows, (store, torch.full_like(slots, -1)), (host, slots))
-    TRITON.copy_rows(host, store, slots, slots)
-    assert torch.equal(codec.gather(store, slots), rows)
-
-
 def test_an_engines_padded_cache_is_wrapped_without_a_copy():
     memory = torch.zeros(3 * 2 * 37440, dtype=torch.uint8)
     second_layer = memory.as_strided((3, 64, 1, 584), (2 * 37440, 584, 584, 1), 37440)

@@ -1,0 +1,1 @@
+"""Faults that other KV offload systems have had. No oracle here is an offloaded run."""

@@ -1,0 +1,205 @@
+"""Requests that hang, die or are turned away when a pool is tight."""
+
+import random
+
+import pytest
+import torch
+from msgspec import structs
+
+from hisparse import CacheSettings, CapacityError, KVManager, load_layout
+from hisparse.analysis.plan import make_plan
+from hisparse.kernels import copy
+from hisparse.units import GIB
+from tests.driver import Driver
+from tests.support import random_tokens, small_layout
+from tests.test_engine import LAYOUT, assert_nothing_leaked, every_mode, finish, tokens
+from tests.test_manager import V4, admit_until_refused, tight_cache
+
+
+@every_mode
+@pytest.mark.parametrize("steps", [1, 5, 6])
+def test_a_preempted_request_resumes_without_recomputing(make_engine, offload, steps):
+    options = {"offload": offload, "max_requests": 1, "max_batch_tokens": 151}
+    prompts, sampling = [random_tokens(378), random_tokens(300, 1)], tokens(12, temperature=1, seed=3)
+    engine = make_engine(**options)
+    low = engine.submit(prompts[0], sampling)
+    for _ in range(steps):
+        engine.step()
+    equal, high = engine.submit([7], sampling), engine.submit(prompts[1], sampling, priority=1)
+    while not high.finish_reason:
+        assert engine.step() in ([], [high])
+    finish(engine)
+    assert (low.preemptions, equal.preemptions, engine.computed_tokens) == (1, 0, 378 + 300 + 1 + 3 * 11)
+    alone = make_engine(**options).generate(prompts, sampling)
+    assert [low.token_ids, high.token_ids] == [result.token_ids for result in alone]
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize(
+    ("offload", "host_pages"), [("always", 9), ("always", 60), ("auto", 9), ("never", 0), ("never", 12)]
+)
+def test_overload_with_priorities_and_aborts_queues_and_ends_right(make_engine, offload, host_pages):
+    roomy, rng = make_engine(offload="never", prefix_interval=0), random.Random(2)
+    gpu_bytes = make_engine(offload="never", max_requests=1).cache.gpu_bytes * 5 // 2
+    engine = make_engine(
+        offload=offload,
+        gpu_bytes=gpu_bytes,
+        host_bytes=host_pages * LAYOUT.host_page_bytes,
+        max_batch_tokens=300,
+    )
+    prompts = [random_tokens(900, rng.randrange(3))[: rng.randint(200, 900)] for _ in range(20)]
+    results = []
+    for number, prompt in enumerate(prompts):
+        results.append(engine.submit(prompt, tokens(6), priority=rng.randrange(2) + number // 4))
+        engine.step()
+        if number % 7 == 6:
+            engine.abort(results[number - 2].id)
+    finish(engine)
+    assert sum(result.finish_reason == "length" for result in results) >= 18
+    assert any(result.preemptions for result in results) or host_pages < 10
+    for result, expected in zip(results, roomy.generate(prompts, tokens(6)), strict=True):
+        assert (
+            result.token_ids
+            == expected.token_ids[: 6 if result.finish_reason != "abort" else len(result.token_ids)]
+        )
+    assert_nothing_leaked(engine)
+
+
+def test_a_hundred_long_requests_pass_through_a_host_pool_that_holds_two(make_engine):
+    engine = make_engine(offload="always", host_bytes=5 * LAYOUT.host_page_bytes, prefix_interval=0)
+    prompts = [random_tokens(257 + number, seed=number) for number in range(4)]
+    before = engine.cache.stats().pools
+    results = [engine.submit(prompts[number % 4], tokens(2)) for number in range(100)]
+    engine.step()
+    metrics = engine.metrics()
+    assert (metrics.running, metrics.waiting, metrics.blocked_by) == (2, 98, "host")
+    finish(engine)
+    expected = make_engine(offload="never").generate(prompts, tokens(2))
+    assert [result.token_ids for result in results] == [result.token_ids for result in expected] * 25
+    assert engine.cache.stats().pools == before
+
+
+@pytest.mark.parametrize("offload", ["always", "auto"])
+def test_a_prompt_is_bounded_by_the_host_pool_and_not_by_the_gpus(make_engine, offload):
+    options = {"max_context": 2048, "max_requests": 1, "max_batch_tokens": 512, "prefix_interval": 0}
+    gpu_bytes = make_engine(offload="always", **options).cache.gpu_bytes
+    engine = make_engine(
+        offload=offload, gpu_bytes=gpu_bytes, host_bytes=6 * LAYOUT.host_page_bytes, **options
+    )
+    assert engine.cache.stats().pools["gpu"].capacity < 6 * LAYOUT.page_bytes
+    prompt = random_tokens(6 * 256 - 5)
+    (result,) = engine.generate([prompt], tokens(6))
+    assert (
+        result.token_ids == make_engine(offload="never", **options).generate([prompt], tokens(6))[0].token_ids
+    )
+    with pytest.raises(CapacityError, match=r"of the host pool, .* more than it holds") as refusal:
+        engine.submit(prompt, tokens(7))
+    assert refusal.value.permanent and engine.unfinished == 0
+
+
+@pytest.mark.parametrize(("offload", "tightest"), [("always", "host"), ("auto", "gpu"), ("never", "gpu")])
+def test_every_short_request_that_is_admitted_can_be_written_to_its_end(device, offload, tightest):
+    """The lengths lie round a page's 64 rows and its 256 tokens."""
+    settings = CacheSettings(max_requests=30, max_tokens=1024, offload=offload, hot_rows=16)
+    fixed = KVManager(V4, settings, "cpu")
+    gpu_bytes = fixed.gpu_bytes - fixed.stats().pools["gpu"].capacity * (tightest == "gpu") * 3 // 4
+    cache = KVManager(
+        V4, structs.replace(settings, gpu_bytes=gpu_bytes, host_bytes=19 * V4.host_page_bytes), device
+    )
+    driver, rng, live = Driver(cache), random.Random(0), {}
+    for turn in range(3):
+        new = {}
+        for request in range(100 * turn, 100 * turn + 40):
+            length = rng.choice([2, 63, 64, 65, 255, 256, 257])
+            try:
+                driver.admit(request, length)
+                new[request] = length
+            except CapacityError as refusal:
+                assert refusal.pool == tightest and not refusal.permanent
+        live |= new
+        assert 5 < len(live) < 30
+        if tightest == "host":
+            assert sum(1 + (length > 256) for length in live.values()) == 19
+        driver.step({request: length - 1 for request, length in new.items()})
+        driver.check_whole_histories(driver.step(dict.fromkeys(new, 1)), new)
+        for request in rng.sample(sorted(live), len(live) // 2):
+            cache.release(request)
+            del live[request]
+
+
+@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5.2"])
+@pytest.mark.parametrize(("context", "host_gib"), [(1000, 2), (20_001, 2), (20_001, 0.1)])
+def test_the_plan_is_what_the_manager_allocates_and_admits(model, context, host_gib):
+    layout = load_layout(model)
+    budgets = CacheSettings(
+        max_requests=1, max_tokens=context, gpu_bytes=GIB + 12345, host_bytes=int(host_gib * GIB)
+    )
+    plan = make_plan(layout, budgets)
+    offloaded = "auto" if context == 1000 else "always"
+    for offload, fit, gpu, host, shared, pool in (
+        (
+            "never",
+            plan.max_requests_resident,
+            plan.gpu_bytes_resident,
+            0,
+            plan.shared_gpu_bytes_resident,
+            "gpu",
+        ),
+        (
+            offloaded,
+            plan.max_requests_offloaded,
+            plan.gpu_bytes_offloaded,
+            plan.host_bytes,
+            plan.shared_gpu_bytes_offloaded,
+            plan.limited_by,
+        ),
+    ):
+        settings = structs.replace(budgets, offload=offload, max_requests=max(fit, 1))
+        assert admit_until_refused(KVManager(layout, settings, "cpu"), context)[0] == fit
+        admitted, refusal = admit_until_refused(
+            KVManager(layout, structs.replace(settings, max_requests=fit + 1), "cpu"), context
+        )
+        assert admitted <= fit and refusal.pool == pool and f"{pool} pool" in str(refusal)
+
+        cache = KVManager(layout, CacheSettings(max_requests=2, max_tokens=context, offload=offload), "cpu")
+        assert admit_until_refused(cache, context)[0] == 2
+        pools = cache.stats().pools
+        assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].used == pools["gpu"].capacity
+        assert cache.pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
+
+
+@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v3.2"])
+@pytest.mark.parametrize("past_the_hot_buffer", [-1, 0, 1, 2, 60])
+@pytest.mark.parametrize("host_bytes", [0, GIB])
+def test_the_same_memory_admits_no_fewer_requests_with_offload_on(model, past_the_hot_buffer, host_bytes):
+    layout = load_layout(model)
+    context = 2 * layout.top_k * layout.ratio + past_the_hot_buffer * layout.page_tokens
+    off = CacheSettings(max_requests=3, max_tokens=context, offload="never")
+    budget = KVManager(layout, off, "cpu").gpu_bytes
+    on = structs.replace(off, offload="auto", gpu_bytes=budget, host_bytes=host_bytes)
+    assert admit_until_refused(KVManager(layout, on, "cpu"), context)[0] == 3
+    assert make_plan(layout, structs.replace(on, host_bytes=None)).max_requests_offloaded >= 3
+
+
+def test_warming_the_compaction_moves_no_byte(backend):
+    device, kernels = backend
+    cache = tight_cache(V4, device, 2, 512, kernels=kernels)
+    before = cache.pools.memory.random_().clone()
+    cache.pools.arena.pages.warm(), cache.pools.arena.blocks.warm()
+    assert torch.equal(cache.pools.memory, before)
+
+
+@pytest.mark.gpu
+def test_no_release_waits_for_a_compilation():
+    def compiled():
+        return sum(len(kernels) for kernels, *_ in copy._copy_rows_kernel.device_caches.values())
+
+    layout = small_layout(num_hidden_layers=7, compress_ratios=[4] * 7)  # Sizes that no other test has.
+    before = compiled()
+    cache = KVManager(layout, CacheSettings(max_requests=5, max_tokens=1280, offload="never"), "cuda")
+    warmed = compiled()
+    for pages in range(1, 6):
+        cache.admit(pages, pages * 256)
+    for pages in range(1, 6):
+        cache.release(pages)
+    assert before < warmed == compiled()
