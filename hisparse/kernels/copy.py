@@ -26,6 +26,77 @@ class _Shape(NamedTuple):
     vectors: int  # That a program has in flight.
 
 
+@triton.jit
+def _entries(index: tl.tensor, lane: tl.tensor, width: int, shape: _Shape) -> tl.tensor:
+    """A row is seldom a power of two long, so a list's lanes run over (entry, layer, vector), flattened."""
+    return index.to(tl.int64) * width + lane // shape.entry_lanes
+
+
+@triton.jit
+def _look_up(
+    slots: tl.tensor,
+    counts: tl.tensor,
+    index: tl.tensor,
+    lane: tl.tensor,
+    lists: int,
+    width: int,
+    shape: _Shape,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The slots of some lanes of a list, and how many lanes it uses. The two loads overlap."""
+    lanes = tl.where(index < lists, width * shape.entry_lanes, 0)
+    slot = tl.load(slots + _entries(index, lane, width, shape), lane < lanes, -1, cache_modifier=".cg")
+    if counts is not None:
+        lanes = tl.load(counts + index, index < lists, 0, cache_modifier=".cg") * shape.entry_lanes
+    return slot, lanes
+
+
+@triton.jit
+def _move(
+    source: StoreArgument,
+    target: StoreArgument,
+    source_slot: tl.tensor,
+    target_slots: tl.tensor,
+    place: tl.tensor,
+    shape: _Shape,
+    EARLY: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Copies a vector for each lane: the one at `place` in its entry."""
+    body_vectors: tl.constexpr = source.format.body_bytes // 16
+    tail_words: tl.constexpr = source.format.tail_bytes // 4
+    # A packed row's tail fills the vector after its body, so one read across the link takes both.
+    packed: tl.constexpr = source.page_rows == 1 and tail_words <= 2
+    moved = source_slot >= 0
+    if shape.entry_lanes > shape.layers * shape.row_vectors:  # Eight lanes to a 128-byte line.
+        place -= (locate(source, source_slot, 0)[0].to(tl.int64) >> 4 & 7).to(tl.int32)
+        moved &= (place >= 0) & (place < shape.layers * shape.row_vectors)
+    if not EARLY:
+        target_slot = tl.load(target_slots, moved, -1)
+        moved &= target_slot >= 0
+    layer = tl.zeros_like(place)  # A division would become the 16-bit code that Triton 3.6 miscompiles.
+    for later in tl.static_range(1, shape.layers):
+        layer += (place >= later * shape.row_vectors).to(tl.int32)
+    vector = place - layer * shape.row_vectors
+    in_body, in_tail = moved & (vector < body_vectors), moved & (vector == body_vectors)
+    source_body, source_tail = locate(source, source_slot, layer)
+    words = tl.load(_words(source_body + vector * 16, 4), (moved if packed else in_body)[:, None])
+    if EARLY:
+        await_previous(CHAINED)
+        target_slot = tl.load(target_slots, moved, 0, cache_modifier=".cg")
+    target_body, target_tail = locate(target, target_slot, layer)
+    tl.store(_words(target_body + vector * 16, 4), words, in_body[:, None])
+    if packed and tail_words > 0:  # Word by word, so that each stays in the thread that read it.
+        even, odd = tl.split(tl.reshape(words, (shape.vectors, 2, 2)))
+        target_words = target_tail.to(tl.pointer_type(tl.int32))
+        tl.store(target_words, tl.split(even)[0], in_tail)
+        if tail_words > 1:
+            tl.store(target_words + 1, tl.split(odd)[0], in_tail)
+    elif tail_words > 0:
+        used = in_tail[:, None] & (tl.arange(0, shape.tail_block)[None, :] < tail_words)
+        tail = tl.load(_words(source_tail, shape.tail_block), used)
+        tl.store(_words(target_tail, shape.tail_block), tail, used)
+
+
 @triton.jit(do_not_specialize=["lists", "width"])
 def _copy_rows_kernel(
     source: StoreArgument,
@@ -39,53 +110,26 @@ def _copy_rows_kernel(
     EARLY: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """Each turn looks up the next one's slots before it reads its own rows, so the link never idles."""
     if not EARLY:
         await_previous(CHAINED)
-    body_vectors: tl.constexpr = source.format.body_bytes // 16
-    tail_words: tl.constexpr = source.format.tail_bytes // 4
-    # A packed row's tail fills the vector after its body, so one read across the link takes both.
-    packed: tl.constexpr = source.page_rows == 1 and tail_words <= 2
-    for index in range(tl.program_id(1), lists, tl.num_programs(1)):
-        count = width
-        if counts is not None:
-            count = tl.load(counts + index, cache_modifier=".cg")
-        first_entry, lanes = tl.cast(index, tl.int64) * width, count * shape.entry_lanes
-        for first in range(tl.program_id(0) * shape.vectors, lanes, tl.num_programs(0) * shape.vectors):
-            # A row is seldom a power of two long, so lanes run over (entry, layer, vector), flattened.
-            lane = first + tl.arange(0, shape.vectors)
-            entry, place = first_entry + lane // shape.entry_lanes, lane % shape.entry_lanes
-            source_slot = tl.load(source_slots + entry, lane < lanes, -1, cache_modifier=".cg")
-            moved = source_slot >= 0
-            if shape.entry_lanes > shape.layers * shape.row_vectors:  # Eight lanes to a 128-byte line.
-                place -= (locate(source, source_slot, 0)[0].to(tl.int64) >> 4 & 7).to(tl.int32)
-                moved &= (place >= 0) & (place < shape.layers * shape.row_vectors)
-            if not EARLY:
-                target_slot = tl.load(target_slots + entry, moved, -1)
-                moved &= target_slot >= 0
-            layer = tl.zeros_like(
-                place
-            )  # A division would become the 16-bit code that Triton 3.6 miscompiles.
-            for later in tl.static_range(1, shape.layers):
-                layer += (place >= later * shape.row_vectors).to(tl.int32)
-            vector = place - layer * shape.row_vectors
-            in_body, in_tail = moved & (vector < body_vectors), moved & (vector == body_vectors)
-            source_body, source_tail = locate(source, source_slot, layer)
-            words = tl.load(_words(source_body + vector * 16, 4), (moved if packed else in_body)[:, None])
-            if EARLY:
-                await_previous(CHAINED)
-                target_slot = tl.load(target_slots + entry, moved, 0, cache_modifier=".cg")
-            target_body, target_tail = locate(target, target_slot, layer)
-            tl.store(_words(target_body + vector * 16, 4), words, in_body[:, None])
-            if packed and tail_words > 0:  # Word by word, so that each stays in the thread that read it.
-                even, odd = tl.split(tl.reshape(words, (shape.vectors, 2, 2)))
-                target_words = target_tail.to(tl.pointer_type(tl.int32))
-                tl.store(target_words, tl.split(even)[0], in_tail)
-                if tail_words > 1:
-                    tl.store(target_words + 1, tl.split(odd)[0], in_tail)
-            elif tail_words > 0:
-                used = in_tail[:, None] & (tl.arange(0, shape.tail_block)[None, :] < tail_words)
-                tail = tl.load(_words(source_tail, shape.tail_block), used)
-                tl.store(_words(target_tail, shape.tail_block), tail, used)
+    start, offset = tl.program_id(0) * shape.vectors, tl.arange(0, shape.vectors)
+    index, first = tl.program_id(1), start
+    slot, lanes = _look_up(source_slots, counts, index, first + offset, lists, width, shape)
+    while index < lists:
+        next_index, next_first = index, first + tl.num_programs(0) * shape.vectors
+        if next_first >= lanes:
+            next_index, next_first = index + tl.num_programs(1), start
+        coming = _look_up(source_slots, counts, next_index, next_first + offset, lists, width, shape)
+        if first < lanes:
+            lane = first + offset
+            own, targets = (
+                tl.where(lane < lanes, slot, -1),
+                target_slots + _entries(index, lane, width, shape),
+            )
+            _move(source, target, own, targets, lane % shape.entry_lanes, shape, EARLY, CHAINED)
+        index, first = next_index, next_first
+        slot, lanes = coming
     if EARLY:  # With nothing to copy, too: the next launch waits for this one alone.
         await_previous(CHAINED)
 
