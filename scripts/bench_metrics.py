@@ -1,7 +1,7 @@
-"""What metrics add to a decode step, and what reading them costs. Usage: bench_metrics.py [REQUESTS] [STEPS]
+"""What metrics and the self-check add to a decode step. Usage: bench_metrics.py [REQUESTS] [STEPS]
 
 A step here is V4-Flash's 21 selections over random rows and nothing else, so no other work hides the cost.
-Steps with and without metrics take turns.
+The kinds of step take turns.
 """
 
 import random
@@ -38,66 +38,78 @@ def microseconds(work: Callable[[], object]) -> float:
     return 1e6 * statistics.median(timeit.repeat(work, number=1, repeat=51))
 
 
-def main(requests: int = 64, steps: int = 200) -> None:
-    layout = load_layout("deepseek-v4-flash")
-    room = CONTEXT + 4 * (steps + WARM_UP_STEPS)
-    cache = KVManager(layout, CacheSettings(max_requests=requests, max_tokens=room, offload="always"))
-    scheduler, meter = Scheduler(cache, 1, 0), cache.pools.meter
-    ends = Exports(cache, scheduler.reuse, no_peer), Imports(cache, scheduler, 1, no_peer)
-    recorder = Recorder(EngineSettings(), cache, scheduler, *ends)
-    results = [Completion(id=number, prompt_tokens=CONTEXT) for number in range(requests)]
-    batch = {Sequence(result, [], Sampling(), 0, random.Random()): 1 for result in results}
-    for result in results:
-        cache.admit(result.id, room)
-        cache.begin_step({result.id: CONTEXT})
-    fill_pools(cache, torch.Generator(cache.device).manual_seed(0))
-    queries = torch.randn((requests, HEADS, layout.key_format.elements), device=cache.device).bfloat16()
-    weights = torch.rand((requests, HEADS), device=cache.device)
+class Load:
+    """A spilled batch, with the engine's own recorder."""
 
-    def forward(queries: Tensor, step: Step) -> Tensor:
-        for layer in map(cache.layer, layout.groups):
-            (part,) = layer.read(layer.select_top_k(step, queries, weights, background=True))
-            result = part.slots[:, 0] + 1  # Stands for the attention.
-        return result
+    def __init__(self, requests: int, steps: int, metered: bool = True, verify_rows: float = 0) -> None:
+        layout, room = load_layout("deepseek-v4-flash"), CONTEXT + 2 * (steps + WARM_UP_STEPS)
+        settings = CacheSettings(
+            max_requests=requests, max_tokens=room, offload="always", verify_rows=verify_rows
+        )
+        cache = self.cache = KVManager(layout, settings)
+        scheduler = Scheduler(cache, 1, 0)
+        ends = Exports(cache, scheduler.reuse, no_peer), Imports(cache, scheduler, 1, no_peer)
+        self.recorder = Recorder(EngineSettings(), cache, scheduler, *ends)
+        self._metered = cache.pools.meter.times_fetches = metered
+        results = [Completion(id=number, prompt_tokens=CONTEXT) for number in range(requests)]
+        self._batch = {Sequence(result, [], Sampling(), 0, random.Random()): 1 for result in results}
+        for result in results:
+            cache.admit(result.id, room)
+            cache.begin_step({result.id: CONTEXT})
+        fill_pools(cache, torch.Generator(cache.device).manual_seed(0))
+        self._weights = torch.ones((requests, HEADS), device=cache.device)
+        self._runner = GraphRunner(self._forward)
 
-    runners = {metered: GraphRunner(forward) for metered in (False, True)}
-
-    def step(metered: bool) -> float:
-        """The calls are those of `Engine.step`."""
-        meter.times_fetches, began = metered, time.perf_counter()
-        if metered:
+    def step(self, queries: Tensor) -> float:
+        """Microseconds. The calls are those of `Engine.step`."""
+        cache, batch, began = self.cache, self._batch, time.perf_counter()
+        if self._metered:
             prefill_tokens = sum(0 for sequence in batch if not sequence.decodes)
             # `begin_step` always counts these, so doing it again gives the cost.
-            cache._residency.rows_written_through([*cache._requests.values()], [1] * requests)
-        output = runners[metered](queries, cache.begin_step(dict.fromkeys(range(requests), 1)))
-        if metered:
-            meter.publish()
+            cache._residency.rows_written_through([*cache._requests.values()], [1] * len(batch))
+        output = self._runner(queries, cache.begin_step(dict.fromkeys(range(len(batch)), 1), len(batch)))
+        if self._metered:
+            cache.pools.meter.publish()
         output.tolist()
-        if metered:
-            recorder.fetched(batch)
-            recorder.stepped(began, prefill_tokens)
-            recorder.extended(batch)
+        if self._metered:
+            self.recorder.fetched(batch)
+            self.recorder.stepped(began, prefill_tokens)
+            self.recorder.extended(batch)
+        if cache.corrupted():
+            raise SystemExit("The self-check found a wrong row.")
         return 1e6 * (time.perf_counter() - began)
 
+    def _forward(self, queries: Tensor, step: Step) -> Tensor:
+        for layer in map(self.cache.layer, self.cache.layout.groups):
+            for part in layer.read(layer.select_top_k(step, queries, self._weights, background=True)):
+                result = part.slots[:, 0] + 1  # Stands for the attention.
+        return result
+
+
+def added(times: list[float], base: list[float]) -> str:
+    low, median, high = statistics.quantiles(more - less for more, less in zip(times, base, strict=True))
+    return f"{median:.0f} (quartiles {low:.0f}, {high:.0f})"
+
+
+def main(requests: int = 64, steps: int = 200) -> None:
+    loads = Load(requests, steps, False), Load(requests, steps), Load(requests, steps, verify_rows=0.01)
+    cache, recorder = loads[1].cache, loads[1].recorder
+    queries = torch.randn((requests, HEADS, cache.layout.key_format.elements), device=cache.device).bfloat16()
     print(f"{recorder.snapshot().device}, {requests} requests; microseconds")
-    for name, fresh in (("No misses", False), ("New queries at every step", True)):
-        pairs: list[tuple[float, float]] = []
+    for name, drift in (("No misses", 0), ("Drifting queries", 0.1)):
+        times: dict[Load, list[float]] = {load: [] for load in loads}
         for number in range(-WARM_UP_STEPS, steps):
             if not number:
-                pairs, before = [], cache.stats()
-            times = {}
-            for metered in random.sample([False, True], 2):
-                if fresh:
-                    queries.normal_()[0, 0, 0].item()
-                times[metered] = step(metered)
-            pairs.append((times[False], times[True] - times[False]))
-        plain, extra = (statistics.quantiles(column) for column in zip(*pairs, strict=True))
-        after = cache.stats()
+                times, before = {load: [] for load in loads}, cache.stats()
+            queries.add_(torch.randn_like(queries), alpha=drift).div_((1 + drift**2) ** 0.5)[0, 0, 0].item()
+            for load in random.sample(loads, len(loads)):
+                times[load].append(load.step(queries))
+        (plain, metered, checked), after = times.values(), cache.stats()
         waited = 1e6 * (after.link.fetch_wait_seconds - before.link.fetch_wait_seconds) / steps
         print(
-            f"{name}: {(after.total_reads - before.total_reads).miss_rate:.1%} misses, step {plain[1]:.0f}, "
-            f"reported wait {waited:.0f}; metrics add {extra[1]:.0f} "
-            f"(quartiles {extra[0]:.0f}, {extra[2]:.0f})"
+            f"{name}: {(after.total_reads - before.total_reads).miss_rate:.1%} misses, "
+            f"step {statistics.median(plain):.0f}, reported wait {waited:.0f}; "
+            f"metrics add {added(metered, plain)}, and checking 1% of rows {added(checked, metered)}"
         )
     registry, collector = CollectorRegistry(), EngineCollector(recorder.snapshot)
     registry.register(collector)
