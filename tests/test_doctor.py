@@ -70,6 +70,14 @@ def test_rdma_needs_unlimited_locked_memory(tmp_path, monkeypatch, limit, status
     assert finding.status == status and "mlx5_0:1" in finding.found
 
 
+@pytest.mark.parametrize(("allowed", "others"), [("self,tcp", False), ("all", True)])
+def test_the_transports_are_those_that_ucx_finds(monkeypatch, allowed, others):
+    monkeypatch.setenv("UCX_TLS", allowed)
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    found = diagnose("cpu").checks["nixl"].found
+    assert "self (memory)" in found and "tcp (lo)" in found and ("posix (memory)" in found) == others
+
+
 def test_reading_gpus_through_sockets_is_warned_of(monkeypatch):
     monkeypatch.setenv("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "off")
     assert "Unset UCX_CUDA_IPC" in diagnose("cpu").checks["nixl"].advice

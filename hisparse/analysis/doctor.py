@@ -14,6 +14,7 @@ import triton
 from msgspec import Struct
 
 from hisparse.analysis.timing import timer
+from hisparse.analysis.ucx import ucx_transports
 from hisparse.cache.memory import HostMemory, available_bytes, available_host_bytes
 from hisparse.errors import ConfigError, first_line
 from hisparse.kernels.backend import TRITON, choose_device
@@ -154,7 +155,10 @@ def _nixl(device: torch.device) -> Finding:
         mover.wait()
         if not torch.equal(host.tensor, source.cpu()):
             return Finding("failed", f"a READ {route} brought wrong bytes", "Reinstall nixl.")
-    found = f"a READ over UCX {route} arrived intact; transports allowed: {os.environ.get('UCX_TLS', 'all')}"
+    transports = ", ".join(f"{name} ({' '.join(devices)})" for name, devices in ucx_transports().items())
+    found = f"a READ over UCX {route} arrived intact; transports: {transports or 'unknown'}"
+    if allowed := os.environ.get("UCX_TLS"):
+        found += f"; UCX_TLS is {allowed}"
     if os.environ.get("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on").lower() in ("off", "no", "n", "0"):
         advice = "Unset UCX_CUDA_IPC_ENABLE_GET_ZCOPY, or UCX reads another process's GPU through sockets."
         return Finding("warning", found, advice)
