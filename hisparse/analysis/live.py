@@ -25,6 +25,8 @@ _CPU_DIMENSIONS = {"hidden_size": 64, "head_dim": 128, "index_n_heads": 8, "n_ro
 _DOCUMENTS = 3
 _QUESTION_TOKENS = 16
 _REPLY_TOKENS = range(16, 96)
+_TURN_TOKENS = _QUESTION_TOKENS + _REPLY_TOKENS.stop
+_MOST_CONTEXT = SMALL_MODEL["max_position_embeddings"] - _TURN_TOKENS
 _WAVE_STEPS = 150  # The number of clients rises and falls with this period.
 
 
@@ -38,6 +40,10 @@ class LiveLoad:
             raise ConfigError(f"{layers} layers were asked for, but the demo has at most {_MOST_LAYERS}")
         self._slots = settings.requests or (16 if on_gpu else 4)
         context = settings.context or (8192 if on_gpu else 1024)
+        if context > _MOST_CONTEXT:
+            raise ConfigError(
+                f"a context of {context:,} tokens was asked for, but the demo has at most {_MOST_CONTEXT:,}"
+            )
         ratios = [0, *[4, 128] * layers][:layers]
         changes = {"num_hidden_layers": layers, "compress_ratios": ratios} | (
             {} if on_gpu else _CPU_DIMENSIONS
@@ -45,7 +51,7 @@ class LiveLoad:
         config = normalise("the demo", SMALL_MODEL | changes)
         shared = EngineSettings(
             offload="always",
-            max_context=context + _QUESTION_TOKENS + _REPLY_TOKENS.stop,
+            max_context=context + _TURN_TOKENS,
             max_requests=self._slots,
             max_batch_tokens=4096 if on_gpu else 256,
             kv_format=settings.kv_format,
