@@ -98,6 +98,13 @@ def test_weights_that_give_nan_are_an_error(generate, folder, tmp_path):
         assert_one_line(generate(broken, [[1]], *flags), "line 1", "not finite")
 
 
+def test_verified_rows_turn_a_broken_fetch_into_an_error(generate, folder, broken_fetch):
+    prompts, flags = [random_tokens(600)], ["--offload", "always", "--device", "cpu", *EXACT]
+    assert len(lines(generate(folder, prompts, *flags))) == 1
+    assert_one_line(generate(folder, prompts, *flags, "--verify-rows", 1), "line 1", "host cop")
+    assert_one_line(generate(folder, prompts, "--verify-rows", 1.5), "--verify-rows", "from 0 to 1")
+
+
 def test_a_model_without_a_tokenizer_takes_and_gives_only_ids(generate, folder, tmp_path):
     bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer.json"))
     assert "text" not in lines(generate(bare, [[1, 2]]))[0]

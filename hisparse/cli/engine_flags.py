@@ -34,6 +34,14 @@ class EngineFlags:
     spill_transport: Annotated[SpillTransport, typer.Option(help="How pages reach the host pool.")] = "local"
     hot_rows: options.HotRows = None
     policy: options.Eviction = "decayed"
+    verify_rows: Annotated[
+        float,
+        typer.Option(
+            parser=options.between(0, 1),
+            metavar="FRACTION",
+            help="Compare this share of the selected rows with their host copies.",
+        ),
+    ] = 0
     gpu_bytes: options.GpuBytes = None
     host_bytes: options.HostBytes = None
     max_requests: Annotated[int, typer.Option(min=1, help="The most prompts that run at once.")] = 64

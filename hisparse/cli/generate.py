@@ -69,7 +69,7 @@ def generate(
         finished = _finish_in_order(engine, results, sampling.max_tokens, recorder)
         for place, result in zip(encoded, finished, strict=True):
             if result.finish_reason == "error":
-                raise HisparseError(f"{place}: the model's logits are not finite; check its weights")
+                raise HisparseError(f"{place}: {result.error}")
             if json:
                 fields = {key: value for key, value in structs.asdict(result).items() if value is not None}
                 print_json({"version": 1} | fields)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -27,13 +28,28 @@ def parse_tokens(text: str) -> int:
 
 def parse_gib(text: str) -> int:
     """GiB, maybe a fraction, as bytes."""
-    try:
-        gib = float(text)
-    except ValueError:
-        gib = math.nan
+    gib = _number(text)
     if not 0 < gib <= 1 << 20:
         raise typer.BadParameter(f"{text!r} is not a number of GiB above 0 and at most {1 << 20:,}")
     return int(gib * GIB)
+
+
+def between(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        number = _number(text)
+        if not low <= number <= high:
+            raise typer.BadParameter(f"{text!r} is not a number from {low:g} to {high:g}")
+        return number
+
+    return parse
+
+
+def _number(text: str) -> float:
+    """NaN, which is in no range, if it is not one."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 Checkpoint = Annotated[str, typer.Argument(help="A DeepSeek-V4 folder or hub name.")]

@@ -1,7 +1,5 @@
 """`hisparse plan`."""
 
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,21 +20,10 @@ from hisparse.layout.builder import load_layout
 from hisparse.units import format_bytes
 
 
-def _between(low: float, high: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            number = float(text)
-        except ValueError:
-            number = math.nan
-        if not low <= number <= high:
-            raise typer.BadParameter(f"{text!r} is not a number from {low:g} to {high:g}")
-        return number
-
-    return parse
-
-
 def _cost(low: float, high: float, help: str) -> Any:
-    return typer.Option(parser=_between(low, high), metavar="NUMBER", help=help, rich_help_panel="Costs")
+    return typer.Option(
+        parser=options.between(low, high), metavar="NUMBER", help=help, rich_help_panel="Costs"
+    )
 
 
 def plan(
