@@ -93,6 +93,7 @@ def servers(model, tmp_path_factory):
 
 def test_one_server_gives_the_stock_reply_and_counts_its_reads(servers, stock):
     server = servers[0]
+    assert 'fault="checksum"' in requests.get(f"{server.url}/metrics", timeout=60).text  # Before any failure.
     assert server.reply("long") == stock["long"]
 
     def reads():
