@@ -26,12 +26,8 @@ groups:
           summary: "{{ $labels.instance }} has running requests, but ends no step."
 
       - alert: HisparseTransfersFailing
-        # vLLM has no series until a fault first occurs, and `increase` does not see a series begin.
         expr: >-
           sum by (instance, fault) (increase(hisparse_transfer_failures_total{fault!="cancelled"}[5m])) > 0
-          or sum by (instance, fault) (hisparse_transfer_failures_total{fault!="cancelled"}
-          unless hisparse_transfer_failures_total offset 5m) > 0
-          and on (instance) up offset 5m == 1
         labels: {severity: warning}
         annotations:
           summary: "Transfers fail on {{ $labels.instance }} ({{ $labels.fault }}), so their prefill is wasted."
