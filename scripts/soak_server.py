@@ -37,7 +37,8 @@ MODEL |= {"sliding_window": 16, "index_topk": 8, "n_routed_experts": 2, "num_att
 CONTEXT, LONGEST_REPLY, LINES, CLIENTS = 768, 24, 6, 18
 GPU_BYTES, HOST_BYTES = 0.6 * MIB, 3 * MIB
 MOST_RSS_GROWTH_MIB = 16
-PATIENCE_SECONDS = 120  # For the server to start, to fall idle and to end.
+ENOUGH_FOR_ALL_EVENTS = 200  # Fewer requests may happen to cause no spill or no preemption.
+PATIENCE_SECONDS = 120  # For the server to start and to end. It gets a tenth of that to fall idle.
 # What a client does, and how often. One that gives up when queued has the lowest priority, and one that
 # gives up in prefill the highest.
 HABITS = {"stays": 14, "leaves_queued": 2, "leaves_in_prefill": 2, "leaves_midway": 2}
@@ -180,7 +181,8 @@ async def soak(visits: list[Visit], client: httpx.AsyncClient, pid: int) -> dict
 def judge(visits: list[Visit], figures: dict[str, Any], log: str) -> list[str]:
     failures = [f"request {n} ({v.habit}): {v.fault()}" for n, v in enumerate(visits) if v.fault()]
     failures += [f"leaked {count} {name}" for name, count in figures["leaked"].items() if count]
-    failures += [f"the load caused no {name}" for name, count in figures["server"].items() if not count]
+    if len(visits) >= ENOUGH_FOR_ALL_EVENTS:
+        failures += [f"the load caused no {name}" for name, count in figures["server"].items() if not count]
     if figures["server"]["generated_tokens"] >= sum(len(visit.expected) for visit in visits):
         failures.append("the server went on generating for clients that had left")
     _, warm, _, last = figures["rss_mib_by_quarter"]
@@ -194,7 +196,7 @@ def judge(visits: list[Visit], figures: dict[str, Any], log: str) -> list[str]:
 
 
 def main(
-    requests: Annotated[int, typer.Option(min=40, max=100_000)] = 1000,
+    requests: Annotated[int, typer.Option(min=20, max=100_000)] = 1000,
     seed: int = 0,
     limit_seconds: Annotated[int, typer.Option(min=1, help="The longest that the load may take.")] = 1800,
 ) -> None:
