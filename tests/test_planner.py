@@ -2,69 +2,55 @@
 
 import json
 import re
+import runpy
 
 import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from hisparse import CacheSettings, KVManager, load_layout
 from hisparse.analysis.decode.result import DecodeResult
 from hisparse.analysis.planner import defaults
-from hisparse.analysis.planner.fetch import fetch_ms, fit_fetch, nearest
-from hisparse.analysis.planner.step import fit_step
+from hisparse.analysis.planner.fetch import FetchCost
+from hisparse.analysis.planner.step import StepCost
 from hisparse.analysis.swap.bench import SwapResult
 from hisparse.units import GIB
-from tests.support import ROOT, SMALL_V4, assert_one_line
+from scripts import fit_planner
+from scripts.fit_planner import DECODE, SWAP
+from tests.support import SMALL_V4, assert_one_line
 
-SWAP, DECODE = ROOT / "docs/results/swap.json", ROOT / "docs/results/decode.json"
 FLASH = "deepseek-v4-flash"
 
 
-def swap_error(costs, point):
-    row_bytes = point.group_layers * (584 if point.model == FLASH else 656)
-    selected = point.batch * point.top_k
-    cost = nearest(costs, point.top_k, row_bytes)
-    return cost.microseconds(selected, selected * point.miss_rate * row_bytes) / point.ours.median - 1
-
-
-def usual_steps():
-    """Without the ones in which every row misses, which the model makes too slow."""
-    points = msgspec.json.decode(DECODE.read_bytes(), type=DecodeResult).points
-    return [point for point in points if point.selections != "no reuse"]
-
-
-def step_error(cost, layout, point):
-    fetches = point.offload == "always" and point.fetching
-    fetch = fetches * fetch_ms(defaults.FETCH, layout, point.batch * 512, point.miss_rate)
-    return 1000 * cost.milliseconds(layout, point.context, point.batch, fetch) / point.step.median - 1
-
-
-def test_fetch_times_are_within_a_quarter_at_a_batch_size_that_was_left_out_of_the_fit():
-    points = msgspec.json.decode(SWAP.read_bytes(), type=SwapResult).points
-    # Batch 1 alone shows the latency, so a fit cannot do without it.
-    for model, batch in {(point.model, point.batch) for point in points if point.batch > 1}:
-        own = [point for point in points if point.model == model]
-        costs = fit_fetch([point for point in own if point.batch != batch])
-        assert max(abs(swap_error(costs, point)) for point in own if point.batch == batch) < 0.25
+def test_fetch_times_are_within_a_quarter_at_points_that_were_left_out_of_the_fit():
+    errors = fit_planner.fetch_errors(fit_planner.read(SWAP, SwapResult).points)
+    assert max(errors.point_left_out, errors.batch_left_out) < 0.25
 
 
 def test_step_times_are_within_15_percent_at_a_context_that_was_left_out_of_the_fit():
-    points, layout = usual_steps(), load_layout(FLASH)
-    for context in {point.context for point in points}:
-        cost = fit_step([point for point in points if point.context != context], layout, defaults.FETCH)
-        assert max(abs(step_error(cost, layout, p)) for p in points if p.context == context) < 0.15
+    decode = fit_planner.read(DECODE, DecodeResult)
+    assert fit_planner.step_errors(decode.points, load_layout(FLASH), defaults.FETCH).usual < 0.15
 
 
-def test_the_default_costs_still_describe_the_published_results():
-    points, layout = msgspec.json.decode(SWAP.read_bytes(), type=SwapResult).points, load_layout(FLASH)
-    assert max(abs(swap_error(defaults.FETCH, point)) for point in points) < 0.25
-    assert max(abs(step_error(defaults.STEP, layout, point)) for point in usual_steps()) < 0.15
+def test_the_default_costs_are_the_fit_to_the_published_results(tmp_path):
+    """If not, run scripts/fit_planner.py."""
+    source = fit_planner.defaults_source(
+        fit_planner.read(SWAP, SwapResult), fit_planner.read(DECODE, DecodeResult)
+    )
+    (tmp_path / "fitted.py").write_text(source)
+    fitted = runpy.run_path(tmp_path / "fitted.py")
+    for kept, found in zip([*defaults.FETCH, defaults.STEP], [*fitted["FETCH"], fitted["STEP"]], strict=True):
+        assert astuple(kept) == pytest.approx(astuple(found), rel=0.02)
 
 
 @pytest.fixture
-def plan(run, tmp_path):
-    """Plans with a trace in which every step brings 1 row in 8 that was never seen."""
-    np.savez(tmp_path / "t.npz", topk=np.arange(70)[:, None, None] + np.arange(8), rows=np.full(70, 900))
+def plan(run, tmp_path, monkeypatch):
+    """Plans with round default costs, and a trace in which every step brings 1 row in 8 that is new."""
+    fetch = FetchCost(top_k=512, row_bytes=584, latency_us=6, select_ns=0.5, link_gb_per_second=30)
+    monkeypatch.setattr(defaults, "FETCH", [fetch])
+    monkeypatch.setattr(defaults, "STEP", StepCost(11, 0.7, 7, 0.06, 0.5, overlap=0.2, exposed=0.4))
+    np.savez(tmp_path / "t.npz", topk=np.arange(96)[:, None, None] + np.arange(8), rows=np.full(96, 900))
 
     def plan(*flags, model=FLASH):
         return run("plan", model, "--trace", tmp_path / "t.npz", *flags)
@@ -165,6 +151,17 @@ def test_the_verdict_names_its_reason(plan, flags, words):
     assert words in plan(*flags)[1]
 
 
+@pytest.mark.parametrize("steps", [1, 95])
+def test_a_short_trace_gets_figures_but_no_verdict(plan, run, tmp_path, steps):
+    short = tmp_path / "short.npz"
+    np.savez(short, topk=np.tile(np.arange(8), (steps, 1, 1)), rows=np.full(steps, 900))
+    status, out, _ = run("plan", FLASH, "--trace", short, *BUDGET)
+    assert status == 0 and "No verdict" in out and "Belady" in out
+    assert not re.search("Offload (pays|does not)|Recommended", out)
+    assert not forecast_of(run("plan", FLASH, "--trace", short, "--json"))["conclusive"]
+    assert forecast_of(plan("--trace", short, "--json"))["conclusive"]
+
+
 def test_a_plot_needs_no_request_to_fit_without_offload_and_keeps_a_name_as_text(plan, tmp_path):
     (model := tmp_path / "$\\a{$.json").write_text(json.dumps(SMALL_V4))
     assert plan("--context", "64K", "--gpu-gib", 0.002, "--plot", tmp_path / "p.svg", model=model)[0] == 0
@@ -214,7 +211,7 @@ def test_bad_planner_flags_get_one_line(plan, run):
     assert_one_line(plan("--costs", "missing.json"), "No such file")
     assert_one_line(plan("--step-ms", "nan"), "--step-ms")
     assert_one_line(plan("--overlap", 30), "from 0 to 1")
-    assert_one_line(plan("--warmup", 70), "70 steps")
+    assert_one_line(plan("--warmup", 96), "96 steps")
     assert_one_line(plan("--plot", "plan.doc"), "--plot")
     assert_one_line(plan("--context", "128K", "--gpu-gib", 0.1), "no request fits", "gpu pool")
     assert_one_line(plan("--context", "128K", "--gpu-gib", 0.3, "--host-gib", 0.1), "388.5 MiB of the host")

@@ -1,6 +1,6 @@
 """What `hisparse plan --trace` prints."""
 
-from hisparse.analysis.planner.forecast import LEAST_GAIN, Forecast, Load
+from hisparse.analysis.planner.forecast import LEAST_GAIN, LEAST_STEPS, Forecast, Load
 from hisparse.cli.output import print_report, printable
 from hisparse.units import format_bytes
 
@@ -41,6 +41,8 @@ def print_forecast(forecast: Forecast) -> None:
 
 
 def headline(forecast: Forecast) -> str:
+    if not forecast.conclusive:
+        return f"No verdict: a trace needs at least {LEAST_STEPS} steps."
     if not forecast.pays:
         return "Offload does not pay."
     if forecast.speedup is None:
@@ -54,6 +56,8 @@ def headline(forecast: Forecast) -> str:
 def _verdict(forecast: Forecast) -> list[str]:
     best, resident = forecast.best, forecast.resident
     limit = _LIMITS[best.limited_by]
+    if not forecast.conclusive:
+        return [f"{headline(forecast)} The figures above are not those of steady decode."]
     if forecast.pays:
         pool = -(-best.host_pool_bytes * 100 >> 30) / 100  # Rounded up, so that the last request fits.
         flags = f"--hot-rows {best.hot_rows} --host-gib {pool:.2f} --max-requests {best.load.requests}"

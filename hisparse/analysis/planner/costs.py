@@ -18,6 +18,7 @@ from hisparse.layout.layout import Layout
 from hisparse.layout.source import is_preset, read_json_object
 
 RESULT_VERSION = 1
+MAX_POINTS = 256
 
 
 class CostFlags(Struct, frozen=True, kw_only=True):
@@ -98,6 +99,8 @@ def _read_results(
                 raise ConfigError("expected the output of bench swap --json or bench decode --json")
             if (version := values.get("version")) not in (RESULT_VERSION, str(RESULT_VERSION)):
                 raise ConfigError(f"version {version} is not supported; this release reads {RESULT_VERSION}")
+            if isinstance(points := values["points"], list) and len(points) > MAX_POINTS:
+                raise ConfigError(f"it has {len(points):,} points; the limit is {MAX_POINTS}")
             if "comparisons" in values and not decode:
                 decode = path, msgspec.convert(values, DecodeResult, strict=False)
             elif "comparisons" not in values and not swap:
@@ -111,5 +114,5 @@ def _read_results(
 def _in(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ConfigError, msgspec.ValidationError) as error:
+    except (ConfigError, msgspec.ValidationError, UnicodeError) as error:
         raise ConfigError(f"{path}: {error}") from error

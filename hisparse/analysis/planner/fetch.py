@@ -6,10 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import ArrayLike
 
 from hisparse.analysis.swap.bench import SwapPoint
 from hisparse.errors import ConfigError
 from hisparse.layout.layout import Layout
+
+# Of the latency, for every model: a benchmark has too few small batches to fit one share for each.
+_SERIAL_SHARE = 0.3
 
 
 class FetchCost(Struct, frozen=True, kw_only=True):
@@ -22,9 +26,14 @@ class FetchCost(Struct, frozen=True, kw_only=True):
     link_gb_per_second: float  # For the missed rows, which lie scattered.
 
     def microseconds(self, selected_rows: float, missed_bytes: float) -> float:
-        """Latency and transfer overlap, so the longer of the two dominates."""
         transfer_ns = selected_rows * self.select_ns + missed_bytes / self.link_gb_per_second
-        return math.hypot(self.latency_us, transfer_ns / 1000)
+        return float(_joined(self.latency_us, transfer_ns / 1000))
+
+
+def _joined(latency: ArrayLike, transfer: ArrayLike) -> np.ndarray:
+    """No row is read until the misses are listed. The eviction then runs beside the transfer."""
+    serial = np.multiply(latency, _SERIAL_SHARE)
+    return serial + np.hypot(latency - serial, transfer)
 
 
 def nearest(costs: Sequence[FetchCost], top_k: int, row_bytes: int) -> FetchCost:
@@ -71,7 +80,7 @@ def _fit(points: list[SwapPoint]) -> FetchCost:
     missed_bytes = 1000 * times * [point.gb_per_second for point in points]
     # Both in bytes that the link would carry in the same time.
     latency, select = np.meshgrid(np.geomspace(1e3, 1e8, 400), [0, *np.geomspace(0.1, 1e3, 100)])
-    logs = np.log(times / np.hypot(latency[..., None], select[..., None] * selected + missed_bytes))
+    logs = np.log(times / _joined(latency[..., None], select[..., None] * selected + missed_bytes))
     best = np.unravel_index(logs.var(2).argmin(), latency.shape)
     us_per_byte = math.exp(logs[best].mean())
     return FetchCost(

@@ -17,6 +17,7 @@ from hisparse.progress import Track, silent
 from hisparse.units import GIB, format_bytes
 
 LEAST_GAIN = 1.05  # A smaller one is within the error of the costs.
+LEAST_STEPS = WARMUP_STEPS + 32  # Of a trace. The misses of a shorter one are a cold start's, or noise.
 MOST_REQUESTS = 4096
 DEFAULT_GPU_BYTES = 24 * GIB
 _SELECTIONS = (1, 1.5, 2, 3, 4, 6, 8)  # That the hot buffers of the curve hold.
@@ -51,6 +52,7 @@ class Forecast(Struct, frozen=True, kw_only=True):
     curve: list[Option]
     resident: Load
     best: Option
+    conclusive: bool  # False if every trace is too short for `best`, `pays` and `speedup` to mean anything.
     pays: bool
     speedup: float | None  # None if no request fits without offload.
     costs: Costs
@@ -87,6 +89,7 @@ class Planner:
             curve=curve,
             resident=resident,
             best=best,
+            conclusive=any(len(trace.rows) >= LEAST_STEPS for trace in traces),
             pays=best.pays_from_requests is not None,
             speedup=best.load.tokens_per_second / resident.tokens_per_second if resident.requests else None,
             costs=self._costs,

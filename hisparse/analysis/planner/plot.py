@@ -37,7 +37,7 @@ def plot_forecast(title: str, forecast: Forecast, loads: Sequence[Load], path: P
         axes.set(xscale="log", xlabel="Hot rows")
         axes.set_xticks(sizes, map(str, sizes))
         axes.minorticks_off()
-        if forecast.pays:
+        if forecast.pays and forecast.conclusive:
             axes.axvline(forecast.best.hot_rows, color="grey", linestyle=":", label="recommended")
     _draw_throughput(throughput, forecast, loads)
     for axes, corner in ((misses, "upper right"), (link, "upper right"), (throughput, "lower right")):

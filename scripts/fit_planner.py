@@ -1,0 +1,130 @@
+"""Fits the planner's default costs to docs/results, and renews the errors and plot of docs/planning.md."""
+
+import functools
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from hisparse import Layout, load_layout
+from hisparse.analysis.decode.result import DecodePoint, DecodeResult
+from hisparse.analysis.planner.fetch import FetchCost, fetch_ms, fit_fetch, nearest
+from hisparse.analysis.planner.step import StepCost, fit_step
+from hisparse.analysis.swap.bench import SwapPoint, SwapResult
+
+ROOT = Path(__file__).resolve().parent.parent
+SWAP, DECODE = ROOT / "docs/results/swap.json", ROOT / "docs/results/decode.json"
+DEFAULTS, PAGE = ROOT / "hisparse/analysis/planner/defaults.py", ROOT / "docs/planning.md"
+PLOT = "plan deepseek-v4-flash --context 128K --gpu-gib 24 --trace sample --plot docs/plan.png"
+T = TypeVar("T")
+
+
+class FetchErrors(NamedTuple):
+    """The worst relative errors."""
+
+    fitted: float
+    point_left_out: float
+    batch_left_out: float  # Above 1. Batch 1 alone shows the latency, so a fit cannot do without it.
+    model_left_out: float
+
+
+class StepErrors(NamedTuple):
+    """The worst relative errors, each with its context left out of the fit."""
+
+    usual: float
+    all_missing: float
+
+
+def read(path: Path, kind: type[T]) -> T:
+    return msgspec.json.decode(path.read_bytes(), type=kind)
+
+
+def fetch_errors(points: Sequence[SwapPoint]) -> FetchErrors:
+    fit = functools.cache(fit_fetch)
+
+    def error(point: SwapPoint, known: list[SwapPoint]) -> float:
+        row_bytes = point.group_layers * load_layout(point.model).row_format.row_bytes
+        cost, selected = nearest(fit(tuple(known)), point.top_k, row_bytes), point.batch * point.top_k
+        return abs(
+            cost.microseconds(selected, selected * point.miss_rate * row_bytes) / point.ours.median - 1
+        )
+
+    def own(point: SwapPoint) -> list[SwapPoint]:
+        return [other for other in points if other.model == point.model]
+
+    return FetchErrors(
+        max(error(p, own(p)) for p in points),
+        max(error(p, [other for other in own(p) if other is not p]) for p in points),
+        max(error(p, [other for other in own(p) if other.batch != p.batch]) for p in points if p.batch > 1),
+        max(error(p, [other for other in points if other.model != p.model]) for p in points),
+    )
+
+
+def step_errors(points: Sequence[DecodePoint], layout: Layout, fetch: Sequence[FetchCost]) -> StepErrors:
+    def error(point: DecodePoint) -> float:
+        cost = fit_step([other for other in points if other.context != point.context], layout, fetch)
+        fetches = point.offload == "always" and point.fetching
+        wait = fetches * fetch_ms(fetch, layout, point.batch * layout.top_k, point.miss_rate)
+        return abs(1000 * cost.milliseconds(layout, point.context, point.batch, wait) / point.step.median - 1)
+
+    return StepErrors(
+        max(error(point) for point in points if point.selections != "no reuse"),
+        max(error(point) for point in points if point.selections == "no reuse"),
+    )
+
+
+def defaults_source(swap: SwapResult, decode: DecodeResult) -> str:
+    def rounded(cost: FetchCost | StepCost) -> str:
+        fields = msgspec.structs.asdict(cost).items()
+        values = (
+            f"{name}={value if isinstance(value, int) else float(f'{value:.3g}')}" for name, value in fields
+        )
+        return f"{type(cost).__name__}({', '.join(values)})"
+
+    fetch = fit_fetch(swap.points)
+    step = fit_step(decode.points, load_layout(decode.settings.model), fetch)
+    return f'''\
+"""The costs that are assumed without others. scripts/fit_planner.py writes this file from docs/results."""
+
+from hisparse.analysis.planner.fetch import FetchCost
+from hisparse.analysis.planner.step import StepCost
+
+DEVICE = "an {decode.device}"
+MODEL = "{decode.settings.model}"
+FETCH = ({", ".join(map(rounded, fetch))},)
+STEP = {rounded(step)}
+'''
+
+
+def error_table(swap: SwapResult, decode: DecodeResult) -> str:
+    fetch = fetch_errors(swap.points)
+    step = step_errors(decode.points, load_layout(decode.settings.model), fit_fetch(swap.points))
+    most_misses = max(point.miss_rate for point in decode.points if point.selections != "no reuse")
+    return f"""| Prediction | Compared with | Worst error |
+|---|---|---|
+| Fetch time, all {len(swap.points)} points | `bench swap`, which was fitted | {fetch.fitted:.0%} |
+| Fetch time, each point | `bench swap`, with that point left out of the fit | {fetch.point_left_out:.0%} |
+| Fetch time at a batch above 1 | `bench swap`, with that batch size left out | {fetch.batch_left_out:.0%} |
+| Fetch time of an untimed model | `bench swap`, with that model left out | {fetch.model_left_out:.0%} |
+| Step time, up to {most_misses:.0%} misses | `bench decode`, with that context left out | {step.usual:.0%} |
+| Step time when every row misses | the same | {step.all_missing:.0%} |
+"""
+
+
+def main() -> None:
+    swap, decode = read(SWAP, SwapResult), read(DECODE, DecodeResult)
+    if swap.device != decode.device:
+        sys.exit(f"The results are from two devices: {swap.device} and {decode.device}.")
+    DEFAULTS.write_text(defaults_source(swap, decode))
+    print(table := error_table(swap, decode), flush=True)
+    PAGE.write_text(re.sub(r"\| Prediction \|.*\n(\|.*\n)+", table, PAGE.read_text()))
+    for command in (["ruff", "format", "--quiet", str(DEFAULTS)], ["hisparse", *PLOT.split()]):
+        subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)
+
+
+if __name__ == "__main__":
+    main()
