@@ -17,12 +17,7 @@ def decode(
     model: Annotated[str, typer.Argument(help=options.MODEL_HELP)] = "deepseek-v4-flash",
     context: Annotated[
         list[int] | None,
-        typer.Option(
-            parser=options.parse_tokens,
-            metavar="TOKENS",
-            help="May be repeated. The middle one gets every measurement.",
-            show_default="32K 128K 512K",
-        ),
+        options.token_option("May be repeated. The middle one gets every measurement.", "32K 128K 512K"),
     ] = None,
     trace: Annotated[
         list[str] | None, typer.Option(help="Recorded selections. May be repeated.", show_default="sample")

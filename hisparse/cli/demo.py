@@ -26,12 +26,7 @@ def demo(
         int | None,
         typer.Option(min=1, max=MAX_REQUESTS, help="Requests in the batch.", show_default=_BY_DEVICE),
     ] = None,
-    context: Annotated[
-        int | None,
-        typer.Option(
-            parser=options.parse_tokens, metavar="TOKENS", help="Tokens of history.", show_default=_BY_DEVICE
-        ),
-    ] = None,
+    context: Annotated[int | None, options.token_option("Tokens of history.", _BY_DEVICE)] = None,
     steps: Annotated[
         int | None,
         typer.Option(min=1, help="Decode steps to time.", show_default="32; endless for --dashboard"),

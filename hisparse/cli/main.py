@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 import typer
 
-from hisparse.cli.bench import swap
 from hisparse.cli.bench_decode import decode
+from hisparse.cli.bench_swap import swap
+from hisparse.cli.bench_transfer import transfer
 from hisparse.cli.dashboard import dashboard
 from hisparse.cli.demo import demo
 from hisparse.cli.doctor import doctor
@@ -17,7 +18,6 @@ from hisparse.cli.plan import plan
 from hisparse.cli.random_checkpoint import random_checkpoint
 from hisparse.cli.replay import replay
 from hisparse.cli.serve import serve
-from hisparse.cli.transfer import transfer
 from hisparse.errors import HisparseError
 
 

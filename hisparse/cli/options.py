@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,6 +32,10 @@ def parse_gib(text: str) -> int:
     if not 0 < gib <= 1 << 20:
         raise typer.BadParameter(f"{text!r} is not a number of GiB above 0 and at most {1 << 20:,}")
     return int(gib * GIB)
+
+
+def token_option(text: str, default: str) -> Any:
+    return typer.Option(parser=parse_tokens, metavar="TOKENS", help=text, show_default=default)
 
 
 def between(low: float, high: float) -> Callable[[str], float]:
@@ -65,4 +69,7 @@ GpuBytes = Annotated[
 ]
 HostBytes = Annotated[
     int | None, typer.Option("--host-gib", parser=parse_gib, metavar="GIB", help="Host memory for the cache.")
+]
+Warmup = Annotated[
+    int | None, typer.Option(min=0, help="Steps left out of the miss rate.", show_default="64")
 ]

@@ -15,7 +15,6 @@ from hisparse.cli import options
 from hisparse.cli.forecast import headline, print_forecast
 from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
-from hisparse.cli.replay import Warmup
 from hisparse.layout.builder import load_layout
 from hisparse.units import format_bytes
 
@@ -29,13 +28,7 @@ def _cost(low: float, high: float, help: str) -> Any:
 def plan(
     model: Annotated[str, typer.Argument(help=options.MODEL_HELP)],
     context: Annotated[
-        int | None,
-        typer.Option(
-            parser=options.parse_tokens,
-            metavar="TOKENS",
-            help="Tokens per request, such as 128K.",
-            show_default="the trace's",
-        ),
+        int | None, options.token_option("Tokens per request, such as 128K.", "the trace's")
     ] = None,
     gpu_bytes: options.GpuBytes = None,
     host_bytes: options.HostBytes = None,
@@ -48,7 +41,7 @@ def plan(
     max_requests: Annotated[
         int | None, typer.Option(min=1, max=MOST_REQUESTS, help="The most requests that you expect at once.")
     ] = None,
-    warmup: Warmup = None,
+    warmup: options.Warmup = None,
     plot: PlotFile = None,
     costs: Annotated[
         list[Path] | None,

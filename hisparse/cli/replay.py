@@ -11,10 +11,6 @@ from hisparse.cli.output import print_json, print_report, track
 from hisparse.errors import HisparseError, TraceError
 from hisparse.layout.builder import load_layout
 
-Warmup = Annotated[
-    int | None, typer.Option(min=0, help="Steps left out of the miss rate.", show_default="64")
-]
-
 
 def replay(
     trace: Annotated[str, typer.Argument(help="An .npz trace, a saved SGLang reply, or 'sample'.")],
@@ -24,7 +20,7 @@ def replay(
     ] = None,
     hot_rows: options.HotRows = None,
     policy: options.Eviction = "decayed",
-    warmup: Warmup = None,
+    warmup: options.Warmup = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:

@@ -53,12 +53,7 @@ def serve(
     lease_seconds: Annotated[float, _transfer("How long an export waits for its decoder.")] = 120,
     max_context: Annotated[
         int | None,
-        typer.Option(
-            parser=options.parse_tokens,
-            metavar="TOKENS",
-            help="The most tokens of a prompt and its reply.",
-            show_default="the model's, up to 128K",
-        ),
+        options.token_option("The most tokens of a prompt and its reply.", "the model's, up to 128K"),
     ] = None,
     sampling_flags: SamplingFlags,
     engine_flags: EngineFlags,

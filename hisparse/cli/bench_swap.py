@@ -35,7 +35,7 @@ def swap(
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
-    """Time resolve plus fetch for one layer, beside a torch gather and SGLang's kernel."""
+    """Time resolve plus fetch for one selection group, beside a torch gather and SGLang's kernel."""
     check_plot(plot)
     batches = tuple(sorted(set(batch))) if batch else SwapSettings().batches
     settings = SwapSettings(

@@ -19,10 +19,11 @@ _LABELS = {
 
 def transfer(
     context: Annotated[
-        int | None,
-        typer.Option(parser=options.parse_tokens, metavar="TOKENS", show_default="128K; 16K on a CPU"),
+        int | None, options.token_option("Tokens of the request.", "128K; 16K on a CPU")
     ] = None,
-    layers: Annotated[int | None, typer.Option(min=1, show_default="43; 5 on a CPU")] = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="How many of the 43 layers.", show_default="43; 5 on a CPU")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timed imports by each staged route.")] = 9,
     steps: Annotated[
         int | None,
