@@ -1,6 +1,6 @@
 """What metrics and the self-check add to a decode step. Usage: bench_metrics.py [REQUESTS] [STEPS]
 
-A step here is V4-Flash's 21 selections over random rows and nothing else, so no other work hides the cost.
+A step here is V4-Flash's 21 appends and selections over random rows, so no other work hides the cost.
 The kinds of step take turns.
 """
 
@@ -58,6 +58,7 @@ class Load:
             cache.begin_step({result.id: CONTEXT})
         fill_pools(cache, torch.Generator(cache.device).manual_seed(0))
         self._weights = torch.ones((requests, HEADS), device=cache.device)
+        self._rows = torch.randn((requests, layout.row_format.elements), device=cache.device)
         self._runner = GraphRunner(self._forward)
 
     def step(self, queries: Tensor) -> float:
@@ -81,6 +82,7 @@ class Load:
 
     def _forward(self, queries: Tensor, step: Step) -> Tensor:
         for layer in map(self.cache.layer, self.cache.layout.groups):
+            layer.append(step, self._rows)
             for part in layer.read(layer.select_top_k(step, queries, self._weights, background=True)):
                 result = part.slots[:, 0] + 1  # Stands for the attention.
         return result

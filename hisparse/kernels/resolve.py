@@ -30,7 +30,7 @@ from hisparse.units import ceil_div, next_power_of_two
 
 COUNTERS = ("resident", "hits", "misses")
 _SELECTED_AGE = tl.constexpr(SELECTED_AGE)
-_LIST_ENTRIES = 512
+_LIST_ENTRIES, _MANY_OWNERS = 512, 64
 _PAGE = tl.constexpr(PAGE_ROWS)
 
 
@@ -246,10 +246,11 @@ def _evict_kernel(
 
 
 def _allocate(selected: Tensor, segments: Segments, hot: HotState, mode: ResolveMode) -> Resolved:
-    """The queries of a request must see each other's misses, so with several there is one list."""
+    """A small batch needs several lists to fill the GPU, but queries must see each other's misses in one."""
     groups, entries = len(hot.age), mode.queries * selected.shape[1]
-    owners = groups * len(segments.line)
-    width = entries if mode.queries > 1 else min(entries, 128 if owners * entries <= 2048 else _LIST_ENTRIES)
+    owners, width = groups * len(segments.line), entries
+    if mode.queries == 1 and owners < _MANY_OWNERS:
+        width = min(entries, 128 if owners * entries <= 2048 else _LIST_ENTRIES)
     host_slots, hot_slots = (selected.new_empty((owners, ceil_div(entries, width), width)) for _ in range(2))
     lists = host_slots.numel() // width
     return Resolved(
