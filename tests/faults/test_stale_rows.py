@@ -95,7 +95,9 @@ def test_garbage_in_scratch_memory_changes_no_eviction(backend, monkeypatch, que
                 tensor = make(*arguments, **named)
                 words = tensor[: len(tensor) // 4 * 4].view(torch.int32) if make is allocate else tensor
                 if words.dtype == torch.int32:
-                    words.copy_(torch.randint(low, high, words.shape, generator=noise))
+                    # Plausible slots and rows, and in every other word a plausible stamp above them.
+                    small, stamps = torch.randint(low, high, (2, *words.shape), generator=noise)
+                    words.copy_(small + (stamps * (stamps % 2) << 16))
                 return tensor
 
             return make_dirty
