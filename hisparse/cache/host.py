@@ -25,10 +25,10 @@ class HostPages:
         """The first free run that is long enough, or else the lowest free pages."""
         if not count:
             return np.empty(0, dtype=np.int64)
-        free = np.flatnonzero(self.references == 0)
-        runs = np.flatnonzero(free[count - 1 :] - free[: len(free) - count + 1] == count - 1)
-        first = runs[0] if len(runs) else 0
-        pages = free[first : first + count]
+        free = self.references == 0
+        first = free.tobytes().find(b"\1" * count)
+        # A slice would keep the numbers of all free pages alive for as long as its owner.
+        pages = np.arange(first, first + count) if first >= 0 else np.flatnonzero(free)[:count].copy()
         self.references[pages] = 1
         self.free_pages -= count
         if not rotated:

@@ -44,7 +44,8 @@ class Scheduler:
         self.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        queue = self.running if sequence in self.running else self.waiting
+        del queue[queue.index(sequence, bisect.bisect_left(queue, sequence.order, key=_ORDER))]
         self._cache.release(sequence.id)
         self.reuse.forget(sequence)
         self._forget_suspension(sequence)
