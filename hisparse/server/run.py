@@ -59,6 +59,7 @@ def run_server(engine: Engine, settings: ServerSettings) -> None:
         config = uvicorn.Config(
             make_app(worker, settings, watch),
             lifespan="off",
+            http="h11",  # Unlike httptools, it bounds the size of headers.
             ws="none",
             log_config=None,
             log_level="warning",
