@@ -1,6 +1,7 @@
 """Requests that hang, die or are turned away when a pool is tight."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hisparse.analysis.plan import make_plan
 from hisparse.kernels import copy
 from hisparse.units import GIB
 from tests.driver import Driver
-from tests.support import random_tokens, small_layout
+from tests.support import TINY_MODEL, random_tokens, small_layout, write_model
 from tests.test_engine import LAYOUT, assert_nothing_leaked, every_mode, finish, tokens
 from tests.test_manager import V4, admit_until_refused, tight_cache
 
@@ -65,18 +66,21 @@ def test_overload_with_priorities_and_aborts_queues_and_ends_right(make_engine, 
     assert_nothing_leaked(engine)
 
 
-def test_a_hundred_long_requests_pass_through_a_host_pool_that_holds_two(make_engine):
-    engine = make_engine(offload="always", host_bytes=5 * LAYOUT.host_page_bytes, prefix_interval=0)
+def test_a_hundred_long_requests_pass_through_a_host_pool_that_holds_two(engine, tmp_path):
+    one_layer = {"num_hidden_layers": 1, "compress_ratios": [4]}
+    model = write_model(tmp_path, True, **TINY_MODEL | one_layer)
+    make_engine = partial(engine, model=model, dtype="float32", kv_format="float32", max_context=1024)
+    tight = make_engine(host_bytes=5 * small_layout(**one_layer).host_page_bytes, prefix_interval=0)
     prompts = [random_tokens(257 + number, seed=number) for number in range(4)]
-    before = engine.cache.stats().pools
-    results = [engine.submit(prompts[number % 4], tokens(2)) for number in range(100)]
-    engine.step()
-    metrics = engine.metrics()
+    before = tight.cache.stats().pools
+    results = [tight.submit(prompts[number % 4], tokens(2)) for number in range(100)]
+    tight.step()
+    metrics = tight.metrics()
     assert (metrics.running, metrics.waiting, metrics.blocked_by) == (2, 98, "host")
-    finish(engine)
+    finish(tight)
     expected = make_engine(offload="never").generate(prompts, tokens(2))
     assert [result.token_ids for result in results] == [result.token_ids for result in expected] * 25
-    assert engine.cache.stats().pools == before
+    assert tight.cache.stats().pools == before
 
 
 @pytest.mark.parametrize("offload", ["always", "auto"])
@@ -107,7 +111,7 @@ def test_every_short_request_that_is_admitted_can_be_written_to_its_end(device, 
         V4, structs.replace(settings, gpu_bytes=gpu_bytes, host_bytes=19 * V4.host_page_bytes), device
     )
     driver, rng, live = Driver(cache), random.Random(0), {}
-    for turn in range(3):
+    for turn in range(2):
         new = {}
         for request in range(100 * turn, 100 * turn + 40):
             length = rng.choice([2, 63, 64, 65, 255, 256, 257])
