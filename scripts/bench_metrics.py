@@ -64,17 +64,13 @@ class Load:
     def step(self, queries: Tensor) -> float:
         """Microseconds. The calls are those of `Engine.step`."""
         cache, batch, began = self.cache, self._batch, time.perf_counter()
-        if self._metered:
-            prefill_tokens = sum(0 for sequence in batch if not sequence.decodes)
-            # `begin_step` always counts these, so doing it again gives the cost.
-            cache._residency.rows_written_through([*cache._requests.values()], [1] * len(batch))
         output = self._runner(queries, cache.begin_step(dict.fromkeys(range(len(batch)), 1), len(batch)))
         if self._metered:
-            cache.pools.meter.publish()
+            self.recorder.launched(batch)
         output.tolist()
         if self._metered:
             self.recorder.fetched(batch)
-            self.recorder.stepped(began, prefill_tokens)
+            self.recorder.stepped(began)
             self.recorder.extended(batch)
         if cache.corrupted():
             raise SystemExit("The self-check found a wrong row.")

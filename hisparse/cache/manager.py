@@ -113,7 +113,6 @@ class KVManager:
         self._residency.promote()
         self.pools.tables.flush()
         self._step = self._stepper.build(requests, counts, pad_to)
-        self.pools.meter.appended_rows += self._residency.rows_written_through(requests, counts)
         for request, count in zip(requests, counts, strict=True):
             request.tokens += count
             if self._has_rings and request.oldest_rollback < request.tokens - ROLLBACK_TOKENS:

@@ -17,7 +17,6 @@ from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request
 from hisparse.cache.tables import TableName
 from hisparse.errors import CapacityError
-from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import ceil_div, format_bytes
 
 
@@ -102,15 +101,6 @@ class Residency:
                 if request.resident and count <= geometry.settings.max_queries:
                     self._make_room((geometry.hot_pages - self._held_pages(request)) * geometry.page_bytes)
                     self._place(request, 0)
-
-    def rows_written_through(self, requests: list[Request], counts: list[int]) -> int:
-        """Of the rows that the requests' next tokens close, those that the append also writes to the host."""
-        ratio, rows = self._geometry.layout.ratio, 0
-        unmirrored = PAGE_ROWS if self._pools.write_back else 0  # Of a resident page.
-        for request, count in zip(requests, counts, strict=True):
-            if request.offloaded and (new := (request.tokens % ratio + count) // ratio):
-                rows += max(min(new, request.tokens // ratio + new - request.resident * unmirrored), 0)
-        return rows
 
     @property
     def _free_pages(self) -> int:

@@ -99,8 +99,9 @@ class Stepper:
         )
         if is_decode:  # The kernels of other batches fill the GPU on their own.
             step.side_lane, step.fetch_lanes = self._lanes
-        closes_spilled_row = (slots[1] < 0) & (position % layout.ratio == layout.ratio - 1)
-        placing = is_decode and geometry.offloads and bool(closes_spilled_row.any())
+        on_device, on_host = pages[:2, position % layout.ratio == layout.ratio - 1] >= 0  # Of each new row.
+        pools.meter.appended_rows += int(on_host.sum())
+        placing = is_decode and geometry.offloads and not on_device.all()
 
         def find_slots() -> None:
             pools.kernels.compress_slots(fields[-len(slots) :], self._ratios, compressed)

@@ -152,7 +152,6 @@ class Engine:
         batch = self._scheduler.schedule(self._exports.hold_memory or self._imports.hold_memory)
         if self._sequences and not batch:
             time.sleep(_IDLE_SECONDS)
-        prefill_tokens = sum(count for sequence, count in batch.items() if not sequence.decodes)
         try:
             sampled = self._run(batch) if batch else {}
             for sequence, token in sampled.items():
@@ -164,7 +163,7 @@ class Engine:
                     self._scheduler.requeue(sequence)
             raise
         if batch:
-            self._recorder.stepped(began, prefill_tokens)
+            self._recorder.stepped(began)
         self._recorder.extended(sampled)
         return [sequence.result for sequence in dict.fromkeys([*imported, *sampled])]
 
@@ -223,7 +222,7 @@ class Engine:
         token_ids[: len(new)] = new
         logits = self._runner(upload(token_ids, self.cache.device), step)
         self.computed_tokens += len(new)
-        self.cache.pools.meter.publish()
+        self._recorder.launched(batch)
         self._scheduler.advance(batch)
         ready = {place: sequence for place, sequence in enumerate(batch) if not sequence.pending}
         logits = logits[: len(batch)] if len(ready) == len(batch) else logits[list(ready)]

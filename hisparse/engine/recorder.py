@@ -31,15 +31,20 @@ class Recorder:
         self._settings, self._cache, self._scheduler = settings, cache, scheduler
         self._exports, self._imports = exports, imports
         self._device = torch.cuda.get_device_name(cache.device) if cache.device.type == "cuda" else "CPU"
-        self._prefill_tokens = 0
+        self._prefill_tokens = self._prefilling = 0
         self._steps = {"decode": 0, "prefill": 0}
         self._step_seconds = {"decode": 0.0, "prefill": 0.0}
         self._first_tokens, self._later_tokens = Histogram(), Histogram()
         cache.pools.meter.times_fetches = True
 
-    def stepped(self, began: float, prefill_tokens: int) -> None:
-        kind = "prefill" if prefill_tokens else "decode"
-        self._prefill_tokens += prefill_tokens
+    def launched(self, batch: dict[Sequence, int]) -> None:
+        """Call it before the sequences advance, while the device is busy and counting costs nothing."""
+        self._cache.pools.meter.publish()
+        self._prefilling = sum(count for sequence, count in batch.items() if not sequence.decodes)
+
+    def stepped(self, began: float) -> None:
+        kind = "prefill" if self._prefilling else "decode"
+        self._prefill_tokens += self._prefilling
         self._steps[kind] += 1
         self._step_seconds[kind] += time.perf_counter() - began
 
