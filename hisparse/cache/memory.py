@@ -6,33 +6,18 @@ import mmap
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hisparse.cache.headroom import available_host_bytes
 from hisparse.errors import CapacityError
 from hisparse.units import GIB, format_bytes
 
 PIN_CHUNK_BYTES = 16 * GIB  # Drivers refuse very large single registrations.
 _PORTABLE_AND_MAPPED = 3
 _POPULATE_WRITE = 23
-
-
-def available_host_bytes(root: Path = Path("/")) -> int:
-    """What the system can give without swapping, within the container's limit."""
-    available = _read_counters(root / "proc/meminfo")["MemAvailable:"] * 1024
-    for folder, limit, used, reclaimable in (
-        ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-        ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    ):
-        with contextlib.suppress(OSError, ValueError):  # No such cgroup version, or the limit is "max".
-            free = int((root / folder / limit).read_text()) - int((root / folder / used).read_text())
-            available = min(
-                available, free + _read_counters(root / folder / "memory.stat").get(reclaimable, 0)
-            )
-    return available
 
 
 def available_bytes(device: torch.device) -> int:
@@ -87,9 +72,12 @@ class HostMemory:
         """With `file`, the bytes are that descriptor's, which processes can share. Its maker sizes it."""
         if file is None:
             require_memory(size, torch.device("cpu"), "the host pool", "host")
-            region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        else:
-            region = mmap.mmap(file, size)
+        try:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            region = mmap.mmap(-1, max(size, 1), flags) if file is None else mmap.mmap(file, size)
+        except OSError as error:
+            message = f"the host pool of {format_bytes(size)} could not be mapped: {error.strerror}"
+            raise CapacityError(message, "host", permanent=True) from error
         with contextlib.suppress(OSError):  # The kernel may have no huge pages.
             region.madvise(mmap.MADV_HUGEPAGE)
         self.tensor = torch.frombuffer(region, dtype=torch.uint8)[:size]
@@ -131,7 +119,3 @@ def _unpin(chunks: list[Tensor], device: torch.device) -> None:
         torch.cuda.synchronize(device)  # Kernels may still be using the memory.
     for chunk in chunks:
         torch.cuda.cudart().cudaHostUnregister(chunk.data_ptr())
-
-
-def _read_counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
