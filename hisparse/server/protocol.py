@@ -11,6 +11,7 @@ from hisparse.transport.wire import Ticket
 
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_BRACKETS = 1 << 20  # Parsing millions of empty lists would stall every thread for seconds.
 PARAMS_VERSION = 1
 # Options that would change the reply and are not implemented, with the values that change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -105,9 +106,15 @@ class CompletionRequest(Struct, frozen=True):
     @classmethod
     def parse(cls, body: bytes) -> "CompletionRequest":
         """A null is a field left out. Unknown fields are ignored, since routers add their own."""
+        if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+            raise ApiError(400, f"the body has more than the limit of {MAX_BRACKETS:,} opening brackets")
         try:
             given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
             fields = {key: value for key, value in given.items() if value is not None}
+            if isinstance(params := fields.get("kv_transfer_params"), dict):
+                params.pop(
+                    "remote_block_ids", None
+                )  # Never read, so not worth keeping while the request waits.
             request = msgspec.convert(fields, cls, strict=False)  # Some clients write 16.0 for 16.
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ApiError(400, f"the body is not a completion request: {error!s:.300}") from error
