@@ -4,10 +4,17 @@ from numbers import Integral
 from typing import Literal
 
 TransferFault = Literal["connection", "timeout", "refused", "checksum", "protocol", "cancelled"]
+_KEPT_CHARACTERS = 1000
 
 
 class HisparseError(Exception):
     """Base class. The command line prints these without a traceback."""
+
+    def __init__(self, message: str = "") -> None:
+        """A message may quote a file, so its line breaks are escaped and the middle of a long one is cut."""
+        if len(message) > 2 * _KEPT_CHARACTERS:
+            message = f"{message[:_KEPT_CHARACTERS]} ... {message[-_KEPT_CHARACTERS:]}"
+        super().__init__(message.replace("\n", "\\n").replace("\r", "\\r"))
 
 
 class ConfigError(HisparseError, ValueError):
@@ -56,7 +63,7 @@ class TransferError(HisparseError):
         return type(self), (str(self), self.fault)
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """What another library's error adds to one of ours."""
     return next(iter(str(error).splitlines()), type(error).__name__)
 

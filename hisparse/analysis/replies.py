@@ -18,12 +18,14 @@ import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from hisparse.analysis.trace import Trace, checked_trace, load_trace, most_steps
+from hisparse.cache.headroom import available_host_bytes
 from hisparse.errors import TraceError
 from hisparse.layout.layout import Layout
 from hisparse.layout.source import read_text
 from hisparse.units import GIB, ceil_div, format_bytes
 
 MAX_REPLY_BYTES = 256 * GIB
+MAX_REPLIES = 4096
 MAX_COPIED_BYTES = 2 * GIB  # Of a file that must be converted first: UTF-16, or base64 with escapes.
 
 
@@ -71,6 +73,8 @@ def _read_replies(path: Path, encoding: str) -> list[_Reply]:
     replies = msgspec.json.decode(data, type=_Reply | list[_Reply], strict=False)
     if not replies:
         raise ValueError("the list of replies is empty")
+    if isinstance(replies, list) and len(replies) > MAX_REPLIES:
+        raise ValueError(f"it holds {len(replies):,} replies; the limit is {MAX_REPLIES:,}")
     return replies if isinstance(replies, list) else [replies]
 
 
@@ -90,6 +94,10 @@ def _trace_of(meta: _MetaInfo, layout: Layout) -> Trace:
     steps = min(meta.completion_tokens - 1, most_steps(len(layers), layout.top_k))
     if steps < 1:
         raise ValueError("the reply has no decode step; ask for a few hundred new tokens")
+    if (needed := 3 * steps * token_bytes) > (available := available_host_bytes()):  # With its copies.
+        raise ValueError(
+            f"reading it takes {format_bytes(needed)}, but {format_bytes(available)} is available"
+        )
     first, skipped = divmod(meta.prompt_tokens * token_bytes, 3)
     part = text[4 * first : 4 * (first + ceil_div(skipped + steps * token_bytes, 3))]
     try:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hisparse.errors import CheckpointError
-from hisparse.layout.source import read_json_object
+from hisparse.layout.source import check_json_size, read_json_object
 from hisparse.units import MIB
 
 INDEX = "model.safetensors.index.json"
-MAX_INDEX_BYTES = 64 * MIB
+MAX_INDEX_BYTES = 64 * MIB  # And of a shard's header.
+MAX_TENSORS = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -43,6 +44,8 @@ class Shards:
                 holds = next((f", which holds {key}," for key, file in index.items() if file == path), "")
                 raise CheckpointError(f"the shard {path}{holds} is missing")
             self._open(path, is_needed)
+            if len(self.entries) > MAX_TENSORS:
+                raise CheckpointError(f"{folder}: more than the limit of {MAX_TENSORS:,} tensors")
         for key, path in index.items():
             if key not in self.entries:
                 raise CheckpointError(f"{path}: tensor {key} is missing, though {INDEX} lists it there")
@@ -53,11 +56,15 @@ class Shards:
 
     def _open(self, path: Path, is_needed: Callable[[str], bool]) -> None:
         try:
+            text = _read_header(path)
             file = self._files[path] = safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise CheckpointError(
-                f"{path}: {_damage(path) or f'not a valid safetensors file: {error}'}"
-            ) from error
+        except OSError as error:
+            raise CheckpointError(f"{path}: {error.strerror or error}") from error
+        except (MemoryError, RuntimeError) as error:
+            raise CheckpointError(f"{path}: it cannot be mapped into memory: {error}") from error
+        except SafetensorError as error:
+            cause = _truncation(text, path.stat().st_size) or f"not a valid safetensors file: {error}"
+            raise CheckpointError(f"{path}: {cause}") from error
         for key in filter(is_needed, file.keys()):
             header = file.get_slice(key)
             entry = Entry(path, key, header.get_dtype(), tuple(header.get_shape()))
@@ -78,37 +85,44 @@ def _read_index(folder: Path) -> dict[str, Path]:
     return {key: paths[name] for key, name in files.items()}
 
 
-def _find_shards(folder: Path) -> list[Path]:
+def _find_shards(folder: Path) -> Iterable[Path]:
     """Without an index, the files' own numbering shows whether one is missing."""
     paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
     if not paths:
         raise CheckpointError(f"{folder}: the folder has no .safetensors file")
     if numbered := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5,6})\.safetensors)", paths[0].name):
         first = min(int(numbered[2]), 1)
-        return [folder / f"{numbered[1]}{n:05}{numbered[3]}" for n in range(first, first + int(numbered[4]))]
+        return (folder / f"{numbered[1]}{n:05}{numbered[3]}" for n in range(first, first + int(numbered[4])))
     return paths
 
 
-def _damage(path: Path) -> str | None:
-    """The library says only that a header does not match its file. This finds the usual reasons."""
+def _read_header(path: Path) -> bytes:
+    """Refuses a header that the library would take gigabytes to parse, or would not explain."""
+    with path.open("rb") as file:
+        start, size = file.read(8), path.stat().st_size
+        if start == b"version ":
+            raise CheckpointError(f"{path}: it is a Git LFS pointer, not the weights")
+        if (length := int.from_bytes(start, "little")) > MAX_INDEX_BYTES:
+            limit = f"{length:,} bytes; the limit is {MAX_INDEX_BYTES:,}"
+            raise CheckpointError(f"{path}: not a valid safetensors file: it claims a header of {limit}")
+        if size < 8 + length:
+            raise CheckpointError(f"{path}: truncated inside its header")
+        header = file.read(length)
+    check_json_size(header.decode("latin-1"), path)
+    return header
+
+
+def _truncation(header: bytes, size: int) -> str | None:
+    """The library says only that a header does not match its file. This finds the usual reason."""
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = file.read(8)
-            if start == b"version ":
-                return "it is a Git LFS pointer, not the weights"
-            length = int.from_bytes(start, "little")
-            if size < 8 or size - 8 < length <= MAX_INDEX_BYTES:
-                return "truncated inside its header"
-            header = json.loads(file.read(min(length, MAX_INDEX_BYTES)))
         ends = sorted(
-            (8 + length + value["data_offsets"][1], key)
-            for key, value in header.items()
+            (8 + len(header) + value["data_offsets"][1], key)
+            for key, value in json.loads(header).items()
             if key != "__metadata__"
         )
         return next(
             (f"truncated at {size:,} bytes; tensor {key} ends at {end:,}" for end, key in ends if end > size),
             None,
         )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None

@@ -1,26 +1,38 @@
 """A model's tokenizer.json, if it has one."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from hisparse.errors import CheckpointError, first_line
-from hisparse.layout.source import read_text
+from hisparse.errors import CheckpointError, HisparseError, first_line
+from hisparse.layout.source import check_json_size, read_text
 from hisparse.units import MIB
 
 TOKENIZER = "tokenizer.json"
 MAX_TOKENIZER_BYTES = 128 * MIB
 
 
+@contextmanager
+def failing_as(kind: type[HisparseError], message: str) -> Iterator[None]:
+    """The library raises plain Exception, or for a panic a BaseException that cannot be imported."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise kind(f"{message}: {first_line(error)}") from error
+
+
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     if not os.path.lexists(folder / TOKENIZER):
         return None
     text = read_text(folder / TOKENIZER, MAX_TOKENIZER_BYTES)
-    try:
+    check_json_size(text, folder / TOKENIZER)
+    with failing_as(CheckpointError, f"{folder / TOKENIZER}: not a valid tokenizer"):
         tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise CheckpointError(f"{folder / TOKENIZER}: not a valid tokenizer: {first_line(error)}") from error
     # Settings left over from training must not cut or pad a prompt.
     tokenizer.no_truncation()
     tokenizer.no_padding()

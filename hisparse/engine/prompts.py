@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated
@@ -10,17 +12,22 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from tokenizers.decoders import DecodeStream
 
-from hisparse.checkpoint.tokenizer import TOKENIZER, load_tokenizer
+from hisparse.checkpoint.tokenizer import TOKENIZER, failing_as, load_tokenizer
 from hisparse.engine.sequence import Sampling
-from hisparse.errors import RequestError, first_line
+from hisparse.errors import RequestError
+from hisparse.layout.builder import build_layout
 from hisparse.layout.config import ModelConfig
-from hisparse.layout.source import read_json_object, read_text
+from hisparse.layout.source import check_json_size, read_json_object, read_text
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.units import MIB
 
 Prompt = str | Sequence[int]
 MAX_PROMPT_CHARACTERS = 1 << 24
 MAX_PROMPTS_FILE_BYTES = 256 * MIB
+MAX_PROMPTS = 1 << 20  # Of a file.
+_PIECE_CHARACTERS = 1 << 16
+# Joining files leaves byte-order marks at the start of later lines. Other line breaks may be in a string.
+_LINE = re.compile(r"[\s\ufeff]*+([^\r\n]*)")
 _TokenId = Annotated[int, Meta(ge=0)]
 
 
@@ -31,6 +38,7 @@ class _Endings(Struct, frozen=True):
 class Vocabulary:
     def __init__(self, config: ModelConfig, folder: Path) -> None:
         self.size = BodyConfig.of(config).vocab_size
+        self._positions = build_layout(config).max_tokens
         self._tokenizer = load_tokenizer(folder)
         self.has_text = self._tokenizer is not None
         ends = config.parse(_Endings).eos_token_id
@@ -45,6 +53,7 @@ class Vocabulary:
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
+            self.check_length(prompt, self._positions)
             prompt = self._tokenize(prompt)
         elif hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -61,6 +70,18 @@ class Vocabulary:
                 )
         return list(map(int, prompt))
 
+    def check_length(self, text: str, context: int) -> None:
+        """Refuses a text that is far too long, in pieces: tokenizing takes hundreds of bytes a token."""
+        if len(text) > MAX_PROMPT_CHARACTERS:
+            raise RequestError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters")
+        if self._tokenizer and len(text.encode(errors="replace")) > max(4 * context, _PIECE_CHARACTERS):
+            pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
+            # A cut adds a few tokens at most, so a text that fits stays well below twice the context.
+            if any(count > 2 * context for count in accumulate(map(len, map(self._tokenize, pieces)))):
+                raise RequestError(
+                    f"the prompt is more than twice as long as the context of {context:,} tokens"
+                )
+
     def decode(self, token_ids: list[int]) -> str | None:
         """None if the model has no tokenizer."""
         return self._tokenizer.decode(token_ids) if self._tokenizer else None
@@ -73,31 +94,35 @@ class Vocabulary:
     def _tokenize(self, text: str) -> list[int]:
         if self._tokenizer is None:
             raise RequestError(f"the model has no {TOKENIZER}, so a prompt must be token ids")
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise RequestError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters")
-        try:
-            text.encode()
-            return self._tokenizer.encode_batch_fast([text])[
-                0
-            ].ids  # Unlike encode, it lets other threads run.
-        except Exception as error:  # A lone surrogate, or whatever the tokenizer raises.
-            raise RequestError(f"the prompt cannot be tokenized: {first_line(error)}") from error
+        with failing_as(RequestError, "the prompt cannot be tokenized"):
+            text.encode()  # It may hold a lone surrogate.
+            (encoding,) = self._tokenizer.encode_batch_fast(
+                [text]
+            )  # Unlike encode, it lets other threads run.
+        return encoding.ids
 
 
 def read_prompts(path: Path) -> Iterator[tuple[str, Prompt]]:
     """Each prompt of a JSON Lines file, with its place for error messages."""
-    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
-    lines = read_text(path, MAX_PROMPTS_FILE_BYTES).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for number, raw in enumerate(lines, 1):
-        # Joining files leaves byte-order marks at the start of later lines.
-        if line := raw.lstrip("\ufeff").strip():
+    text, number = read_text(path, MAX_PROMPTS_FILE_BYTES), 1
+    if any(line[1] for line in islice(_LINE.finditer(text), MAX_PROMPTS, MAX_PROMPTS + 1)):
+        raise RequestError(f"{path}: more than the limit of {MAX_PROMPTS:,} prompts")
+    for line in _LINE.finditer(text):
+        blank = line.start(), line.start(1)
+        number += text.count("\n", *blank) + text.count("\r", *blank) - text.count("\r\n", *blank)
+        if record := line[1].rstrip():
             place = f"{path}, line {number}"
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise RequestError(f"{place}: not valid JSON: {getattr(error, 'msg', error)}") from error
-            if not isinstance(record, dict) or "prompt" not in record:
-                raise RequestError(f'{place}: expected an object with the key "prompt"')
-            if options := sorted(record.keys() & set(Sampling.__struct_fields__)):
-                raise RequestError(f"{place}: {options[0]} cannot be set for one line; give it as a flag")
-            yield place, record["prompt"]
+            yield place, _prompt_of(record, place)
+
+
+def _prompt_of(line: str, place: str) -> Prompt:
+    check_json_size(line, place)
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{place}: not valid JSON: {getattr(error, 'msg', error)}") from error
+    if not isinstance(record, dict) or "prompt" not in record:
+        raise RequestError(f'{place}: expected an object with the key "prompt"')
+    if options := sorted(record.keys() & set(Sampling.__struct_fields__)):
+        raise RequestError(f"{place}: {options[0]} cannot be set for one line; give it as a flag")
+    return record["prompt"]

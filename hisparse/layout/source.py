@@ -3,12 +3,15 @@
 import json
 import os
 import re
+import stat
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from hisparse.errors import ConfigError, first_line
+from hisparse.units import MIB
 
-MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_BYTES = MIB
+MAX_JSON_VALUES = 1 << 21
 _PRESETS = Path(__file__).parent / "presets"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -44,15 +47,27 @@ def find_config(model: str | os.PathLike[str]) -> Path:
     return path / "config.json"
 
 
+def _open_now(path: Path) -> BinaryIO:
+    """Unlike `open`, it does not wait for a writer of a named pipe. Without one, the pipe is empty."""
+    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    os.set_blocking(file.fileno(), True)
+    return file
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """Reads UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    data = bytearray()
     try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+        with _open_now(path) as file:
+            status = os.fstat(file.fileno())
+            while max(status.st_size, len(data)) <= max_bytes and (piece := file.read(MIB)):
+                data += piece
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from error
-    if len(data) > max_bytes:
+    if max(status.st_size, len(data)) > max_bytes:
         raise ConfigError(f"{path}: larger than the limit of {max_bytes:,} bytes")
+    if not data and stat.S_ISFIFO(status.st_mode):
+        raise ConfigError(f"{path}: the pipe is empty, and nothing is writing to it")
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -62,8 +77,14 @@ def read_text(path: Path, max_bytes: int) -> str:
         ) from error
 
 
+def check_json_size(text: str, place: object) -> None:
+    """Call it before parsing: a value of two bytes can take a hundred in memory."""
+    if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:  # Every value but the first follows one of these.
+        raise ConfigError(f"{place}: more than the limit of {MAX_JSON_VALUES:,} JSON values")
+
+
 def read_json_object(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
-    text = read_text(path, max_bytes)
+    check_json_size(text := read_text(path, max_bytes), path)
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -37,10 +37,11 @@ class _Declared(Struct, frozen=True):
 class Checkpoint(Weights):
     def __init__(self, config: ModelConfig, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
-        body, wanted = BodyConfig.of(config), manifest(config)
+        body = BodyConfig.of(config)
         self._fp8_block = config.parse(_Declared).quantization_config.weight_block_size
         self._shards = Shards(folder, is_needed)
         self._entries = by_published_name(self._shards.entries.values(), body.n_routed_experts)
+        wanted = manifest(config)
         self._unchecked = set(self._entries) - ({"head.weight"} if body.tie_word_embeddings else set())
         self.device_bytes = sum(map(self._check, wanted))
         if self._unchecked:

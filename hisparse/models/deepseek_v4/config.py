@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from hisparse.kernels.route import Scoring
 from hisparse.layout.config import V4, LayerCount, ModelConfig, Size
 
-Positive = Annotated[float, Meta(gt=0, le=1e30)]
-Base = Annotated[float, Meta(gt=1, le=1e30)]
+Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]
+Base = Annotated[float, Meta(ge=1.01, le=1e30)]
 
 
 class Yarn(Struct, frozen=True):

@@ -5,12 +5,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from hisparse.checkpoint.shards import MAX_TENSORS
 from hisparse.kernels.matrices import Matrices
 from hisparse.layout.config import ModelConfig
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.models.deepseek_v4.weights import Weights
-
-MAX_TENSORS = 1 << 20
 
 
 class Wanted(NamedTuple):

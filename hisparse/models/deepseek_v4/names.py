@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from hisparse.checkpoint.shards import Entry
+from hisparse.checkpoint.shards import MAX_TENSORS, Entry
 
 # Applied in order. A published name passes through unchanged.
 _RENAMES = (
@@ -51,6 +51,8 @@ def by_published_name(entries: Iterable[Entry], experts: int) -> dict[str, Entry
         for part_name, entry in _unstack(published_name(stored.key), stored, experts):
             if found.setdefault(part_name, entry) is not entry:
                 raise entry.error(f"is a second copy of {found[part_name].key}")
+        if len(found) > MAX_TENSORS:
+            raise stored.error(f"takes the model beyond the limit of {MAX_TENSORS:,} tensors")
     return found
 
 
@@ -60,7 +62,7 @@ def _unstack(name: str, entry: Entry, experts: int) -> Iterator[tuple[str, Entry
         yield name, entry
         return
     parts = ("w2",) if stacked[2] == "down" else ("w1", "w3")
-    if len(entry.shape) != 3 or entry.shape[0] != experts or entry.shape[1] % len(parts):
+    if len(entry.shape) != 3 or 0 in entry.shape or entry.shape[0] != experts or entry.shape[1] % len(parts):
         raise entry.error(f"has shape {[*entry.shape]}, which is not a stack of {experts} experts")
     rows = entry.shape[1] // len(parts)
     for expert in range(experts):
