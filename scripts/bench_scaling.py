@@ -3,6 +3,8 @@
 It runs on one CPU thread with narrow rows and no model, so that the bookkeeping is what is measured.
 """
 
+import ctypes
+import gc
 import multiprocessing
 import random
 import re
@@ -136,6 +138,8 @@ def drain(scheduler: Scheduler, cache: KVManager) -> None:
 def measure(job: Job, context: int, count: int) -> dict[str, float]:
     """The milliseconds of each phase, and the growth of resident memory. Run it in a fresh process."""
     list(job(min(context, CHUNK_TOKENS), 8))  # Brings in the code.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or else a small job would fit in what that run has freed.
     figures, before, began = {}, resident_mib("VmRSS"), time.process_time()
     for phase in job(context, count):
         if phase:
@@ -149,10 +153,10 @@ def resident_mib(field: str) -> float:
 
 
 JOBS: dict[str, tuple[Job, int, int]] = {
-    "cache": (cache_job, 32_768, 64),
-    "prefixes": (prefix_job, 32_768, 32),
+    "cache": (cache_job, 32_768, 32),
+    "prefixes": (prefix_job, 32_768, 16),
     "queue": (queue_job, 512, 1024),
-    "trace": (trace_job, 32_768, 512),
+    "trace": (trace_job, 32_768, 256),
 }
 
 if __name__ == "__main__":
