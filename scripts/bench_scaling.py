@@ -155,7 +155,7 @@ def resident_mib(field: str) -> float:
 JOBS: dict[str, tuple[Job, int, int]] = {
     "cache": (cache_job, 32_768, 32),
     "prefixes": (prefix_job, 32_768, 16),
-    "queue": (queue_job, 512, 1024),
+    "queue": (queue_job, 128, 1024),
     "trace": (trace_job, 32_768, 256),
 }
 
