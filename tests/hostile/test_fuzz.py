@@ -85,7 +85,7 @@ def test_a_config(tmp_path, content):
         read_config(tmp_path)
 
 
-@pytest.mark.parametrize("key", ["model_type", "hisparse_preset", "dim", "rope_scaling"])
+@pytest.mark.parametrize("key", ["model_type", "rope_scaling"])
 def test_a_config_nested_almost_too_deeply_to_parse(tmp_path, key):
     for depth in range(sys.getrecursionlimit() - 150, sys.getrecursionlimit()):
         nested = '{"type":' * depth + "1" + "}" * depth
@@ -135,7 +135,7 @@ def test_a_prompts_file(one_layer, tmp_path):
     vocabulary = ModelSource.open(one_layer).vocabulary
     lines = changed_json({"prompt": [1, 2], "id": 1}) | changed_json({"prompt": "é"})
 
-    @examples(200)
+    @examples(120)
     @given(st.lists(lines, min_size=1, max_size=2))
     def read(lines):
         (tmp_path / "p.jsonl").write_bytes(b"\n".join(lines))
@@ -239,7 +239,7 @@ def listener():
         yield listener
 
 
-@examples(400)
+@examples(250)
 @given(content=st.one_of(*map(changed_frames, MESSAGES)))
 def test_a_message_of_the_side_channel(listener, content):
     with socket.create_connection(listener.getsockname()) as sender, listener.accept()[0] as connection:

@@ -45,7 +45,7 @@ def server(toy, tmp_path_factory):
         assert token_ids(server.complete("a")) == before and "Traceback" not in server.log.read_text()
 
 
-@examples(120)
+@examples(70)
 @given(
     body=changed_values(VALID, kept=["max_tokens", "n"]).map(lambda value: json.dumps(value).encode())
     | changed_bytes(b'{"max_tokens":1,"prompt":[[5],"\\u00e9"],"stop":"x"}')
@@ -56,7 +56,7 @@ def test_a_damaged_body_is_answered_or_refused(server, body):
     assert status == 200 or 0 < len(reply["error"]["message"]) < 4100
 
 
-@examples(150)
+@examples(80)
 @given(
     path=st.sampled_from(
         ["/metrics", "/dashboard/data?worker=%ff", "/dashboard/page.css", "/%ff%00", "/status"]

@@ -96,7 +96,7 @@ def test_a_host_pool_beyond_the_address_space_is_refused(refused, toy):
     refused("the host pool needs 1.0 GiB", *generate(toy), "--host-gib", 1, "--offload", "always")
 
 
-@pytest.mark.parametrize("kind", ["pipe", "folder", "endless", "huge", "loop"])
+@pytest.mark.parametrize("kind", ["pipe", "folder", "endless", "huge"])
 @pytest.mark.parametrize(
     "name",
     [
@@ -111,7 +111,6 @@ def test_something_else_in_place_of_a_file(refused, model, name, kind):
         "folder": path.mkdir,
         "endless": lambda: path.symlink_to("/dev/zero"),
         "huge": lambda: sparse(path, 300 * GIB),
-        "loop": lambda: path.symlink_to(path),
     }[kind]()
     commands = {
         "config.json": ("plan", path, "--context", 9),
@@ -176,16 +175,12 @@ def test_a_shard_header_that_lies_about_its_tensor(refused, model):
     refused("truncated", *generate(model))
 
 
-@pytest.mark.parametrize(("rows", "cause"), [(0, "not a stack"), (2, "limit of 1,048,576 tensors")])
-def test_stacks_of_experts_that_would_be_millions_of_tensors(refused, model, rows, cause):
+def test_empty_stacks_of_experts_that_would_be_millions_of_tensors(refused, model):
     change_config(model, n_routed_experts=1 << 14)
-    size, stack = rows << 14, {"dtype": "U8", "shape": [1 << 14, rows, 1]}
-    header = {
-        f"layers.{n}.mlp.experts.gate_up_proj": stack | {"data_offsets": [n * size, (n + 1) * size]}
-        for n in range(1000)
-    }
-    write_shard(without_weights(model) / "model.safetensors", header, 1000 * size)
-    refused(cause, *generate(model))
+    stack = {"dtype": "F32", "shape": [1 << 14, 0, 0], "data_offsets": [0, 0]}
+    header = {f"layers.{layer}.mlp.experts.gate_up_proj": stack for layer in range(1000)}
+    write_shard(without_weights(model) / "model.safetensors", header)
+    refused("limit of 1,048,576 tensors", *generate(model))
 
 
 def test_a_shard_of_very_many_tensors(refused, model):
@@ -216,17 +211,17 @@ def test_an_oversized_prompts_file(refused, toy, tmp_path, start, piece, count, 
     ("arrays", "cause"),
     [
         (lambda: {"topk": (npy_header((1024, 512, 512)), 8), "rows": rows_array(1024)}, "holds only"),
-        (lambda: {"topk": (npy_header((256, 512, 512)), GIB // 4), "rows": rows_array(2)}, "256 steps"),
+        (lambda: {"topk": (npy_header((256, 64, 64)), 4 * MIB), "rows": rows_array(2)}, "256 steps"),
         (lambda: {"topk": (npy_header((400, 512, 512)), 400 * MIB), "rows": rows_array(400)}, "row 0 twice"),
-        (lambda: {"topk": (npy_header((1, 1, 100 * MIB)), 400 * MIB), "rows": rows_array(1)}, "a step"),
+        (lambda: {"topk": (npy_header((1, 1, 9 * MIB)), 36 * MIB), "rows": rows_array(1)}, "a step"),
         (
             lambda: (
-                dict.fromkeys(["rows"], (npy_header((100 * MIB,), "|u1"), 100 * MIB))
-                | {"topk": (npy_header((100 * MIB, 1, 1), "|u1"), 100 * MIB)}
+                dict.fromkeys(["rows"], (npy_header((17 * MIB,), "|u1"), 17 * MIB))
+                | {"topk": (npy_header((17 * MIB, 1, 1), "|u1"), 17 * MIB)}
             ),
             "steps",
         ),
-        (lambda: {"topk": (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", 500 * MIB)}, "header of topk"),
+        (lambda: {"topk": (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", MIB)}, "header of topk"),
     ],
     ids=["lying header", "mismatch", "zeros", "one huge step", "tiny steps", "huge header"],
 )

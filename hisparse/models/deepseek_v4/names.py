@@ -1,10 +1,12 @@
 """Maps the names that transformers saves to those of the published checkpoint."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from hisparse.checkpoint.shards import MAX_TENSORS, Entry
+from hisparse.errors import CheckpointError
 
+_STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 # Applied in order. A published name passes through unchanged.
 _RENAMES = (
     (r"^model\.", ""),
@@ -45,24 +47,27 @@ def is_needed(key: str) -> bool:
     return not key.removeprefix("model.").startswith("mtp.")
 
 
-def by_published_name(entries: Iterable[Entry], experts: int) -> dict[str, Entry]:
+def by_published_name(entries: Collection[Entry], experts: int) -> dict[str, Entry]:
+    # A stack of a few kilobytes can name thousands of tensors, so they are counted before any is listed.
+    stacked = sum(len(_STACKS.get(entry.key.rpartition(".")[2], ())) for entry in entries) * experts
+    if stacked > MAX_TENSORS:
+        folder = next(iter(entries)).file.parent
+        raise CheckpointError(f"{folder}: its stacks of experts exceed the limit of {MAX_TENSORS:,} tensors")
     found: dict[str, Entry] = {}
     for stored in entries:
         for part_name, entry in _unstack(published_name(stored.key), stored, experts):
             if found.setdefault(part_name, entry) is not entry:
                 raise entry.error(f"is a second copy of {found[part_name].key}")
-        if len(found) > MAX_TENSORS:
-            raise stored.error(f"takes the model beyond the limit of {MAX_TENSORS:,} tensors")
     return found
 
 
 def _unstack(name: str, entry: Entry, experts: int) -> Iterator[tuple[str, Entry]]:
     """transformers can keep all experts in two tensors, with the gate's rows above those of the up."""
-    if not (stacked := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
+    if not (stacked := re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)", name)):
         yield name, entry
         return
-    parts = ("w2",) if stacked[2] == "down" else ("w1", "w3")
-    if len(entry.shape) != 3 or 0 in entry.shape or entry.shape[0] != experts or entry.shape[1] % len(parts):
+    parts = _STACKS[stacked[2]]
+    if len(entry.shape) != 3 or entry.shape[0] != experts or entry.shape[1] % len(parts):
         raise entry.error(f"has shape {[*entry.shape]}, which is not a stack of {experts} experts")
     rows = entry.shape[1] // len(parts)
     for expert in range(experts):
