@@ -85,17 +85,29 @@ def test_a_fraction_of_the_rows_is_checked_and_each_in_its_turn(backend):
     assert stats.link.host_to_device_bytes["verify"] == 20 * 32 * 4
 
 
-def test_a_request_with_a_wrong_row_fails_before_its_token_and_leaves_no_prefix(tmp_path, device):
-    folder = write_model(tmp_path, True, **TINY_MODEL)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), True, **TINY_MODEL)
+
+
+@pytest.fixture
+def engine(folder, device):
     exact = {"dtype": "float32", "kv_format": "float32", "max_context": 1024, "device": device.type}
-    engine = Engine(folder, EngineSettings(offload="always", verify_rows=1, **exact))
-    prompts = [random_tokens(300, seed) for seed in range(2)]
-    victim, other = (engine.submit(prompt, tokens(12)) for prompt in prompts)
+    with Engine(folder, EngineSettings(offload="always", max_requests=4, verify_rows=1, **exact)) as engine:
+        yield engine
+
+
+def decode_then_wipe_hot_rows(engine, victim):
     while len(victim.token_ids) < 4:
         engine.step()
     pools = engine.cache.pools
-    hot = pools.tables.pages("hot", engine.cache._requests[victim.id].line, 0, 1)
-    pools.arena.pages.units[hot] = 0
+    pools.arena.pages.units[pools.tables.pages("hot", engine.cache._requests[victim.id].line, 0, 1)] = 0
+
+
+def test_a_request_with_a_wrong_row_fails_before_its_token_and_leaves_no_prefix(engine, folder):
+    prompts = [random_tokens(300, seed) for seed in range(2)]
+    victim, other = (engine.submit(prompt, tokens(12)) for prompt in prompts)
+    decode_then_wipe_hot_rows(engine, victim)
     assert victim in engine.step()
     assert (victim.finish_reason, len(victim.token_ids)) == ("error", 4) and "host copy" in victim.error
     finish(engine)
@@ -108,6 +120,37 @@ def test_a_request_with_a_wrong_row_fails_before_its_token_and_leaves_no_prefix(
         assert len(result.token_ids) == 12
         oracle.assert_greedy(reference, prompt, result.token_ids)
     assert_nothing_leaked(engine)
+
+
+def test_all_that_shares_its_host_pages_fails_too_whether_it_runs_is_preempted_or_is_leased(engine):
+    stem = random_tokens(256)
+    victim = engine.submit([*stem, 5], tokens(30), priority=1)
+    running, preempted = (engine.submit([*stem, 6 + rank], tokens(30), priority=rank) for rank in (1, 0))
+    exported = engine.submit([*stem, 8], tokens(30), priority=1, export=True)
+    while not (exported.ticket and preempted.token_ids):
+        engine.step()
+    strangers = [engine.submit(random_tokens(20, seed), tokens(12), priority=1) for seed in (1, 2)]
+    decode_then_wipe_hot_rows(engine, victim)
+    assert (preempted.preemptions, engine.status().exports.pending) == (1, 1)
+    sent = [len(result.token_ids) for result in (victim, running, preempted)]
+    finish(engine)
+    assert [(r.finish_reason, len(r.token_ids)) for r in (victim, running, preempted)] == [
+        ("error", count) for count in sent
+    ]
+    assert [result.finish_reason for result in strangers] == ["length"] * 2
+    assert engine.status().exports.pending == 0
+    assert_nothing_leaked(engine)
+
+
+def test_a_step_that_raises_does_not_lose_the_wrong_row_that_it_found(engine, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    decode_then_wipe_hot_rows(engine, victim := engine.submit(random_tokens(300), tokens(12)))
+    monkeypatch.setattr("hisparse.engine.engine.sample", out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.step()
+    assert victim.finish_reason == "error" and engine.status().prefix_bytes == engine.unfinished == 0
 
 
 @pytest.mark.parametrize("fraction", [-0.1, 1.5, float("nan"), "0.5", None])

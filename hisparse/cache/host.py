@@ -19,6 +19,7 @@ class HostPages:
     def __init__(self, pages: int) -> None:
         self.pages = self.free_pages = pages
         self.references = np.zeros(pages, dtype=np.int32)
+        self.suspect = np.zeros(pages, dtype=bool)  # Held by a request in which a row was found wrong.
         self._allocations = 0
 
     def allocate(self, count: int, rotated: bool = True) -> np.ndarray:
@@ -29,7 +30,7 @@ class HostPages:
         first = free.tobytes().find(b"\1" * count)
         # A slice would keep the numbers of all free pages alive for as long as its owner.
         pages = np.arange(first, first + count) if first >= 0 else np.flatnonzero(free)[:count].copy()
-        self.references[pages] = 1
+        self.references[pages], self.suspect[pages] = 1, False
         self.free_pages -= count
         if not rotated:
             return pages

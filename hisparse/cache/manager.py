@@ -187,9 +187,19 @@ class KVManager:
         )
 
     def corrupted(self) -> list[Hashable]:
-        """The requests in which `verify_rows` has found a wrong row. If that is on, it waits for the GPU."""
-        lines = self.pools.meter.lines_with_wrong_rows()
-        return [id for id, request in self._requests.items() if request.line in lines] if lines else []
+        """The requests in which `verify_rows` has found a wrong row, and those that share their host pages.
+
+        The host's copy may be the bad one, and a request that has fetched it sees no difference. If the
+        check is on, this waits for the device.
+        """
+        if not self.pools.geometry.verified_rows:
+            return []
+        lines, suspect = self.pools.meter.lines_with_wrong_rows(), self.pools.host.suspect
+        if found := [r for r in self._requests.values() if r.line in lines and not r.suspect]:
+            suspect[np.concatenate([request.host_pages for request in found])] = True
+            for request in self._requests.values():
+                request.suspect |= bool(suspect[request.host_pages].any())
+        return [request_id for request_id, request in self._requests.items() if request.suspect]
 
     def take_misses(self) -> dict[Hashable, int]:
         """For the engine: each request's misses from the last call up to the meter's last `publish`."""

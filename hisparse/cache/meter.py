@@ -82,9 +82,8 @@ class Meter:
 
     def lines_with_wrong_rows(self) -> set[int]:
         """Those whose present request has failed a check. It waits for all work launched so far."""
-        if len(self.verdicts):
-            self.publish()
-            self.wait()
+        self.publish()
+        self.wait()
         return set(self._seen_verdicts[:, _OWN_WRONG].nonzero()[0].tolist())
 
     def checks(self) -> CheckCounts:

@@ -38,6 +38,7 @@ class Request:
     host_pages: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     resident: int = 0
     has_hot_buffer: bool = False
+    suspect: bool = False  # It has read a wrong row, or shares host pages with a request that has.
     tokens: int = 0
     oldest_rollback: int = 0
     saved_tokens: int = 0  # Those of its last snapshot, whose rows are certainly on the host.

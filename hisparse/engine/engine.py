@@ -19,7 +19,6 @@ from hisparse.engine.exports import Exports
 from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.identity import model_identity
 from hisparse.engine.imports import Imports
-from hisparse.engine.prompts import Prompt
 from hisparse.engine.recorder import Recorder
 from hisparse.engine.sampling import NO_TOKEN, sample
 from hisparse.engine.scheduler import Scheduler
@@ -27,6 +26,7 @@ from hisparse.engine.sequence import Completion, FinishReason, Sampling, Sequenc
 from hisparse.engine.settings import EngineSettings, fit_to_machine
 from hisparse.engine.source import ModelSource
 from hisparse.engine.status import EngineStatus
+from hisparse.engine.vocabulary import Prompt
 from hisparse.errors import RequestError, check_range
 from hisparse.kernels.backend import choose_device
 from hisparse.layout.builder import build_layout
@@ -60,6 +60,8 @@ class Engine:
         self.vocabulary = source.vocabulary
         self.model = source.load(dtype, device, cache_settings.max_tokens, settings.moe_backend, track)
         self.cache = KVManager(layout, fit_to_machine(layout, cache_settings, device), device)
+        if settings.verify_rows and not self.cache.pools.geometry.offloads:
+            _log.warning("verify_rows has nothing to check: with these settings no row is offloaded")
         self._scheduler = Scheduler(self.cache, settings.max_batch_tokens, settings.prefix_interval)
         capturable = all(variant.capturable for variant in self.model.moe_variants)
         self._graphs = settings.cuda_graphs and capturable and device.type == "cuda"
@@ -157,6 +159,8 @@ class Engine:
             for sequence, token in sampled.items():
                 self._extend(sequence, token)
         except BaseException:
+            for sequence in self._corrupted():
+                self._finish(sequence, "error")
             # The cache may hold half a step, and must not be continued from or saved.
             for sequence in batch:
                 if sequence.id in self._sequences:
@@ -236,9 +240,10 @@ class Engine:
         for sequence in sequences:
             _log.error("Request %d failed: %s", sequence.id, _WRONG_ROW)
             sequence.result.error = _WRONG_ROW
-        # Either copy may be the bad one, and any prefix may share it or have been computed from it.
-        while sequences and self._scheduler.reuse.index.evict():
-            pass
+        if sequences:
+            self._exports.revoke_suspects()
+            while self._scheduler.reuse.index.evict():  # Any prefix may have been computed from the row.
+                pass
         return sequences
 
     def _padding(self, requests: int) -> int | None:

@@ -45,6 +45,12 @@ class Exports:
         )
         self._leased[result.ticket] = snapshot
 
+    def revoke_suspects(self) -> None:
+        """Ends the leases that share host pages with a request in which a row was wrong."""
+        for ticket, snapshot in self._leased.items():
+            if self._cache.pools.host.suspect[snapshot.rows].any():
+                self.open().revoke(ticket)
+
     def collect(self) -> None:
         """Frees the snapshots whose leases have ended."""
         for ticket in self.exporter.finished() if self.exporter else ():

@@ -1,105 +1,21 @@
-"""Turns prompts into checked token ids. It needs no weights, so bad prompts are found before loading."""
+"""Reads a JSON Lines file of prompts."""
 
 import json
-import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, islice
-from numbers import Integral
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Annotated
 
-from msgspec import Meta, Struct
-from tokenizers.decoders import DecodeStream
-
-from hisparse.checkpoint.tokenizer import TOKENIZER, failing_as, load_tokenizer
 from hisparse.engine.sequence import Sampling
+from hisparse.engine.vocabulary import Prompt
 from hisparse.errors import RequestError
-from hisparse.layout.builder import build_layout
-from hisparse.layout.config import ModelConfig
-from hisparse.layout.source import check_json_size, read_json_object, read_text
-from hisparse.models.deepseek_v4.config import BodyConfig
+from hisparse.layout.source import check_json_size, read_text
 from hisparse.units import MIB
 
-Prompt = str | Sequence[int]
-MAX_PROMPT_CHARACTERS = 1 << 24
 MAX_PROMPTS_FILE_BYTES = 256 * MIB
 MAX_PROMPTS = 1 << 20  # Of a file.
-_PIECE_CHARACTERS = 1 << 16
 # Joining files leaves byte-order marks at the start of later lines. Other line breaks may be in a string.
 _LINE = re.compile(r"[\s\ufeff]*+([^\r\n]*)")
-_TokenId = Annotated[int, Meta(ge=0)]
-
-
-class _Endings(Struct, frozen=True):
-    eos_token_id: _TokenId | list[_TokenId] = []
-
-
-class Vocabulary:
-    def __init__(self, config: ModelConfig, folder: Path) -> None:
-        self.size = BodyConfig.of(config).vocab_size
-        self._positions = build_layout(config).max_tokens
-        self._tokenizer = load_tokenizer(folder)
-        self.has_text = self._tokenizer is not None
-        ends = config.parse(_Endings).eos_token_id
-        if os.path.lexists(path := folder / "generation_config.json"):
-            values = {key: value for key, value in read_json_object(path).items() if value is not None}
-            ends = (
-                ModelConfig(str(path), values).parse(_Endings).eos_token_id
-                if "eos_token_id" in values
-                else ends
-            )
-        self.end_ids = frozenset(ends if isinstance(ends, list) else [ends])
-
-    def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            self.check_length(prompt, self._positions)
-            prompt = self._tokenize(prompt)
-        elif hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        if not isinstance(prompt, list | tuple | range):
-            raise RequestError(f"a prompt must be text or a list of token ids, not {type(prompt).__name__}")
-        if not prompt:
-            raise RequestError("the prompt is empty")
-        for place, token in enumerate(prompt):
-            if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):
-                raise RequestError(f"item {place} of the prompt is {token!r:.40}, not a token id")
-            if not 0 <= int(token) < self.size:
-                raise RequestError(
-                    f"token id {token!s:.20} at place {place} is outside the vocabulary of {self.size:,}"
-                )
-        return list(map(int, prompt))
-
-    def check_length(self, text: str, context: int) -> None:
-        """Refuses a text that is far too long, in pieces: tokenizing takes hundreds of bytes a token."""
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise RequestError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters")
-        if self._tokenizer and len(text.encode(errors="replace")) > max(4 * context, _PIECE_CHARACTERS):
-            pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
-            # A cut adds a few tokens at most, so a text that fits stays well below twice the context.
-            if any(count > 2 * context for count in accumulate(map(len, map(self._tokenize, pieces)))):
-                raise RequestError(
-                    f"the prompt is more than twice as long as the context of {context:,} tokens"
-                )
-
-    def decode(self, token_ids: list[int]) -> str | None:
-        """None if the model has no tokenizer."""
-        return self._tokenizer.decode(token_ids) if self._tokenizer else None
-
-    def stream(self) -> Callable[[int], str]:
-        """A function from each token of a reply to the text that it completes, which may be none."""
-        tokenizer, state = self._tokenizer, DecodeStream(skip_special_tokens=True)
-        return lambda token: (tokenizer and state.step(tokenizer, token)) or ""
-
-    def _tokenize(self, text: str) -> list[int]:
-        if self._tokenizer is None:
-            raise RequestError(f"the model has no {TOKENIZER}, so a prompt must be token ids")
-        with failing_as(RequestError, "the prompt cannot be tokenized"):
-            text.encode()  # It may hold a lone surrogate.
-            (encoding,) = self._tokenizer.encode_batch_fast(
-                [text]
-            )  # Unlike encode, it lets other threads run.
-        return encoding.ids
 
 
 def read_prompts(path: Path) -> Iterator[tuple[str, Prompt]]:

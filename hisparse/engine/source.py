@@ -8,7 +8,7 @@ import torch
 
 from hisparse.cache.memory import require_memory
 from hisparse.checkpoint.folder import find_folder
-from hisparse.engine.prompts import Vocabulary
+from hisparse.engine.vocabulary import Vocabulary
 from hisparse.layout.config import ModelConfig, load_config
 from hisparse.models.deepseek_v4.checkpoint import Checkpoint
 from hisparse.models.deepseek_v4.config import BodyConfig

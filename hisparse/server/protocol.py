@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from hisparse.engine.prompts import Prompt
 from hisparse.engine.sequence import Sampling
+from hisparse.engine.vocabulary import Prompt
 from hisparse.transport.wire import Ticket
 
 MAX_CHOICES = 128
@@ -112,9 +112,7 @@ class CompletionRequest(Struct, frozen=True):
             given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
             fields = {key: value for key, value in given.items() if value is not None}
             if isinstance(params := fields.get("kv_transfer_params"), dict):
-                params.pop(
-                    "remote_block_ids", None
-                )  # Never read, so not worth keeping while the request waits.
+                params.pop("remote_block_ids", None)  # It is never read, and may be long.
             request = msgspec.convert(fields, cls, strict=False)  # Some clients write 16.0 for 16.
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ApiError(400, f"the body is not a completion request: {error!s:.300}") from error
