@@ -15,7 +15,7 @@ from hisparse import (
     load_layout,
 )
 from hisparse.analysis.plan import make_plan
-from hisparse.cache.memory import available_host_bytes
+from hisparse.cache.headroom import available_host_bytes
 from hisparse.engine.graphs import GraphRunner
 from hisparse.units import GIB, MIB
 from tests.driver import Driver
@@ -232,18 +232,6 @@ def test_a_host_pool_larger_than_memory_is_refused():
     settings = CacheSettings(max_requests=1, max_tokens=100, host_bytes=2 * available_host_bytes())
     with pytest.raises(CapacityError, match=r"the host pool needs .* is available"):
         KVManager(load_layout("deepseek-v4-flash"), settings, "cpu")
-
-
-def test_available_memory_counts_the_containers_limit(tmp_path):
-    files = {"memory.max": "max\n", "memory.current": "3000\n", "memory.stat": "anon 5\ninactive_file 500\n"}
-    for path, text in {"proc/meminfo": "MemAvailable:  9 kB\n"}.items() | {
-        (f"sys/fs/cgroup/{n}", t) for n, t in files.items()
-    }:
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(text)
-    assert available_host_bytes(tmp_path) == 9216
-    (tmp_path / "sys/fs/cgroup/memory.max").write_text("4000\n")
-    assert available_host_bytes(tmp_path) == 1500
 
 
 def test_the_predicate_picks_the_read_path():

@@ -15,7 +15,8 @@ from msgspec import Struct
 
 from hisparse.analysis.timing import timer
 from hisparse.analysis.ucx import ucx_transports
-from hisparse.cache.memory import HostMemory, available_bytes, available_host_bytes
+from hisparse.cache.headroom import available_host_bytes
+from hisparse.cache.memory import HostMemory, available_bytes
 from hisparse.errors import ConfigError, first_line
 from hisparse.kernels.backend import TRITON, choose_device
 from hisparse.kernels.store import RowStore

@@ -28,7 +28,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 def make_plan(layout: Layout, settings: CacheSettings) -> Plan:
     """Plans for requests of `settings.max_tokens`, within whichever budgets the settings give."""
     resident = Sizing.of(Geometry.of(layout, structs.replace(settings, offload="never")))
-    offloaded = Sizing.of(Geometry.of(layout, structs.replace(settings, offload="auto")))
+    # With too little host memory "auto" would not offload, and the plan would not show what is lacking.
+    offloaded = Sizing.of(Geometry.of(layout, structs.replace(settings, offload="auto", host_bytes=None)))
     gpu_bytes, limits = settings.gpu_bytes, {}
     if gpu_bytes is not None:
         limits["gpu"] = offloaded.requests_on_gpu(gpu_bytes)

@@ -36,10 +36,11 @@ class Sizing(Struct, frozen=True):
         if not (budget := settings.gpu_bytes) or not geometry.offloads:
             return sizing
         if settings.offload == "auto":
-            resident = cls._exactly(Geometry.of(layout, structs.replace(settings, offload="never")))
-            return (
-                resident if resident.requests_on_gpu(budget) > sizing._requests_under_auto(budget) else sizing
-            )
+            host_bytes = sizing.host_pages * layout.host_page_bytes  # Snapshots still need it.
+            never = structs.replace(settings, offload="never", host_bytes=host_bytes)
+            resident = cls._exactly(Geometry.of(layout, never))
+            gains = sizing._requests_under_auto(budget) >= resident.requests_on_gpu(budget)
+            return sizing if gains else resident
         if settings.hot_rows:
             return sizing
 

@@ -6,7 +6,8 @@ import torch
 from msgspec import Struct, structs
 
 from hisparse.cache.geometry import Geometry
-from hisparse.cache.memory import available_bytes, available_host_bytes
+from hisparse.cache.headroom import available_host_bytes
+from hisparse.cache.memory import available_bytes
 from hisparse.cache.settings import MAX_TOKENS, CacheSettings, Offload, Policy, SpillTransport
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import ConfigError, check_range

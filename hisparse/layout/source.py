@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import stat
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +13,7 @@ from hisparse.units import MIB
 
 MAX_CONFIG_BYTES = MIB
 MAX_JSON_VALUES = 1 << 21
+WRITER_SECONDS = 5
 _PRESETS = Path(__file__).parent / "presets"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -47,9 +49,11 @@ def find_config(model: str | os.PathLike[str]) -> Path:
     return path / "config.json"
 
 
-def _open_now(path: Path) -> BinaryIO:
-    """Unlike `open`, it does not wait for a writer of a named pipe. Without one, the pipe is empty."""
+def _open(path: Path) -> BinaryIO:
+    """Unlike `open`, it waits only so long for a writer of a named pipe. Without one, the pipe is empty."""
     file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    (ready := select.poll()).register(file, select.POLLIN)
+    ready.poll(1000 * WRITER_SECONDS)
     os.set_blocking(file.fileno(), True)
     return file
 
@@ -58,7 +62,7 @@ def read_text(path: Path, max_bytes: int) -> str:
     """Reads UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     data = bytearray()
     try:
-        with _open_now(path) as file:
+        with _open(path) as file:
             status = os.fstat(file.fileno())
             while max(status.st_size, len(data)) <= max_bytes and (piece := file.read(MIB)):
                 data += piece

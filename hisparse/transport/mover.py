@@ -42,7 +42,7 @@ class Mover(Protocol):
     def close(self) -> None: ...
 
 
-class LocalMover:
+class LocalMover(Mover):
     """A copy stream. On the CPU, copies are done at once."""
 
     def __init__(self, device: torch.device) -> None:
@@ -69,7 +69,7 @@ class LocalMover:
         self.wait()
 
 
-class NixlMover:
+class NixlMover(Mover):
     """READs from an agent to itself. Each allocation is registered on first use, and kept until `close`."""
 
     def __init__(self, device: torch.device) -> None:

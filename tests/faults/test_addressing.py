@@ -5,7 +5,8 @@ import torch
 from msgspec import structs
 
 from hisparse import RequestError, load_layout
-from hisparse.cache.memory import available_bytes, available_host_bytes
+from hisparse.cache.headroom import available_host_bytes
+from hisparse.cache.memory import available_bytes
 from hisparse.kernels import codec
 from hisparse.kernels.backend import TRITON
 from hisparse.kernels.store import RowStore

@@ -185,6 +185,17 @@ def test_the_same_memory_admits_no_fewer_requests_with_offload_on(model, past_th
     assert make_plan(layout, structs.replace(on, host_bytes=None)).max_requests_offloaded >= 3
 
 
+def test_a_cache_that_gives_up_offloading_still_saves_and_the_plan_names_a_host_pool_that_is_too_small():
+    layout = load_layout("deepseek-v4-flash")
+    cache = KVManager(layout, CacheSettings(max_requests=2, max_tokens=4400, gpu_bytes=69 << 20), "cpu")
+    assert admit_until_refused(cache, 4400)[0] == 2 and not cache.stats().reads
+    cache.begin_step({0: 300})
+    assert cache.save(0).tokens == 300
+    budgets = CacheSettings(max_requests=1, max_tokens=1 << 17, gpu_bytes=24 * GIB, host_bytes=10 << 20)
+    plan = make_plan(layout, budgets)
+    assert (plan.max_requests_offloaded, plan.limited_by) == (0, "host") and plan.host_bytes > 380 << 20
+
+
 def test_warming_the_compaction_moves_no_byte(backend):
     device, kernels = backend
     cache = tight_cache(V4, device, 2, 512, kernels=kernels)

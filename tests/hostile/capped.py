@@ -40,10 +40,12 @@ def cap_memory(process=0):
 
 def _serve():
     from hisparse.cli.main import main
+    from hisparse.layout import source
     from hisparse.layout.config import normalise
     from hisparse.models.deepseek_v4.manifest import manifest
     from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL
 
+    source.WRITER_SECONDS = 0.1
     manifest(normalise("small", SMALL_MODEL))  # Torch takes seconds to import what this needs.
     for line in sys.stdin:
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as error:

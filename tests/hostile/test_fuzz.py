@@ -7,6 +7,7 @@ import shutil
 import socket
 import struct
 import sys
+import threading
 import zipfile
 
 import msgspec
@@ -251,6 +252,14 @@ def test_a_message_of_the_side_channel(listener, content):
             assert error.fault in ("protocol", "connection", "refused") and "\n" not in str(error)
         else:
             assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message)) == message
+
+
+def test_a_named_pipe_may_get_its_writer_after_its_reader(tmp_path):
+    os.mkfifo(path := tmp_path / "prompts")
+    writer = threading.Timer(0.3, path.write_text, ['{"prompt": "late"}'])
+    writer.daemon = True
+    writer.start()
+    assert [prompt for _, prompt in read_prompts(path)] == ["late"]
 
 
 def test_prompts_may_come_through_a_pipe():

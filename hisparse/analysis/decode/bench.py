@@ -18,7 +18,8 @@ from hisparse.analysis.decode.rig import SPARE_TOKENS, Rig
 from hisparse.analysis.selections import at_rate, check_trace, from_traces
 from hisparse.analysis.timing import Timing
 from hisparse.analysis.trace import load_trace
-from hisparse.cache.memory import available_host_bytes, require_memory
+from hisparse.cache.headroom import available_host_bytes
+from hisparse.cache.memory import require_memory
 from hisparse.cache.settings import CacheSettings, Offload
 from hisparse.errors import CapacityError
 from hisparse.kernels.backend import choose_device

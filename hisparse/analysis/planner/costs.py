@@ -18,7 +18,7 @@ from hisparse.layout.layout import Layout
 from hisparse.layout.source import is_preset, read_json_object
 
 RESULT_VERSION = 1
-MAX_POINTS = 256
+MAX_POINTS = 1024
 
 
 class CostFlags(Struct, frozen=True, kw_only=True):

@@ -156,7 +156,9 @@ class Planner:
         return miss_rate * self._selected_rows * self._row_bytes
 
     def _sizing(self, hot_rows: int) -> Sizing:
-        settings = structs.replace(self._settings, offload="auto", hot_rows=hot_rows, max_requests=1)
+        settings = structs.replace(
+            self._settings, offload="auto", hot_rows=hot_rows, max_requests=1, gpu_bytes=None
+        )
         return Sizing.of(Geometry.of(self._layout, settings))
 
     def _assumptions(self, traces: Sequence[Trace]) -> list[str]:
