@@ -40,7 +40,8 @@ worker() { # role, port, GPU, then the caller's arguments
 worker prefill "$prefill" "${PREFILL_GPU:-}" "$@"
 worker decode "$decode" "${DECODE_GPU:-}" "$@"
 # The router sends workers OPENAI_API_KEY, which must not be a real one.
-OPENAI_API_KEY=none vllm-router --vllm-pd-disaggregation --prefill "http://127.0.0.1:$prefill" --decode "http://127.0.0.1:$decode" \
+RUST_LOG=${RUST_LOG:-warn} OPENAI_API_KEY=none vllm-router --vllm-pd-disaggregation \
+  --prefill "http://127.0.0.1:$prefill" --decode "http://127.0.0.1:$decode" \
   --host 127.0.0.1 --port "${PORT:-8000}" --prometheus-host 127.0.0.1 --prometheus-port "$metrics" \
   --worker-startup-check-interval 1 --worker-startup-timeout-secs 3600 --log-level warning >&2 &
 started+=($!)

@@ -115,9 +115,8 @@ def test_the_sample_trace_gets_the_speedup_that_the_benchmark_measured(run, tmp_
 def test_the_real_cache_admits_the_recommended_load_and_no_more(plan, tmp_path, host):
     (model := tmp_path / "config.json").write_text(json.dumps(SMALL_V4))
     out = plan("--context", "64K", "--gpu-gib", 0.03, *host, model=model)[1]
-    hot_rows, gib, requests = re.search(
-        r"--hot-rows (\d+) --host-gib (\S+) --max-requests (\d+)", out
-    ).groups()
+    flags = r"--max-context 65536 --gpu-gib 0.03 --hot-rows (\d+) --host-gib (\S+) --max-requests (\d+)"
+    hot_rows, gib, requests = re.search(flags, " ".join(out.split())).groups()
     settings = CacheSettings(
         max_requests=int(requests),
         max_tokens=1 << 16,

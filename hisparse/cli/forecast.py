@@ -7,7 +7,7 @@ from hisparse.units import format_bytes
 _LIMITS = {"gpu": "the GPU pool", "host": "the host pool", "requests": "--max-requests"}
 
 
-def print_forecast(forecast: Forecast) -> None:
+def print_forecast(forecast: Forecast, context: int) -> None:
     misses = [
         (
             f"{option.hot_rows:,}",
@@ -27,7 +27,7 @@ def print_forecast(forecast: Forecast) -> None:
         for option in forecast.curve
     ]
     notes = [
-        *_verdict(forecast),
+        *_verdict(forecast, context),
         "",
         *forecast.costs.sources,
         *(f"Assumed: {sentence}" for sentence in forecast.assumed),
@@ -53,17 +53,18 @@ def headline(forecast: Forecast) -> str:
     )
 
 
-def _verdict(forecast: Forecast) -> list[str]:
+def _verdict(forecast: Forecast, context: int) -> list[str]:
     best, resident = forecast.best, forecast.resident
     limit = _LIMITS[best.limited_by]
     if not forecast.conclusive:
         return [f"{headline(forecast)} The figures above are not those of steady decode."]
     if forecast.pays:
-        pool = -(-best.host_pool_bytes * 100 >> 30) / 100  # Rounded up, so that the last request fits.
-        flags = f"--hot-rows {best.hot_rows} --host-gib {pool:.2f} --max-requests {best.load.requests}"
+        # Rounded up, so that the last request fits.
+        gpu, host = (-(-size * 100 >> 30) / 100 for size in (forecast.gpu_bytes, best.host_pool_bytes))
+        flags = f"--max-context {context} --gpu-gib {gpu:g} --hot-rows {best.hot_rows} --host-gib {host:.2f}"
         return [
             headline(forecast),
-            f"Recommended: {flags}",
+            f"Recommended: {flags} --max-requests {best.load.requests}",
             f"That is as many requests as {limit} allows, at {best.load.step_ms:.1f} ms a token.",
         ]
     if max(option.load.requests for option in forecast.curve) <= resident.requests:

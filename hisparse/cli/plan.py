@@ -86,7 +86,7 @@ def plan(
         print_json(structs.asdict(memory) | {"forecast": forecast})
     else:
         _print_memory(memory, kv_format)
-        print_forecast(forecast)
+        print_forecast(forecast, memory.context)
     if plot:
         from hisparse.analysis.planner.plot import plot_forecast
 
