@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
+unset PYTHONDONTWRITEBYTECODE  # The tests start dozens of processes.
 exec .venv/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal "$@"

@@ -1,12 +1,12 @@
 """Our counters, on their way to vLLM's log and /metrics."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from prometheus_client import REGISTRY
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from hisparse.errors import TransferFault
+from hisparse.transport.stats import FAILURES
 
 
 class Metric(NamedTuple):
@@ -62,10 +62,8 @@ class Exposition(KVConnectorPromMetrics):
                 self._metrics[name] = self._counter_cls(name, text, labels)
             else:
                 self._metrics[name] = self._gauge_cls(name, text, labels, multiprocess_mode="mostrecent")
-        # Or else `rate` would not see the first failure of a kind.
-        no_failures = dict.fromkeys((*get_args(TransferFault), "expired"), 0)
         for engine in self.per_engine_labelvalues:
-            self.observe({"hisparse_transfer_failures_total": no_failures}, engine)
+            self.observe({"hisparse_transfer_failures_total": dict.fromkeys(FAILURES, 0)}, engine)
 
     def observe(self, transfer_stats_data: dict[str, dict[str, int]], engine_idx: int = 0) -> None:
         for name, values in transfer_stats_data.items():

@@ -2,17 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, get_args
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hisparse.errors import TransferFault
 from hisparse.histogram import BOUNDS, Histogram
 from hisparse.metrics.snapshot import Metrics
-
-# Every series exists from the start, or else `rate` would not see its first increase.
-_FAULTS = (*get_args(TransferFault), "expired")
+from hisparse.transport.stats import FAILURES
 
 
 class EngineCollector(Collector):
@@ -86,7 +83,7 @@ def _transfers(now: Metrics) -> Iterator[Metric]:
     yield _family("transfer_bytes_total", "Bytes that NIXL has moved.", moved, "direction")
     latency = {(name,): end.latency for name, end in ends.items()}
     yield _histogram("transfer_seconds", "Transfers that succeeded.", latency, "direction")
-    failures = {(name, fault): end.failures.get(fault, 0) for name, end in ends.items() for fault in _FAULTS}
+    failures = {(name, fault): end.failures.get(fault, 0) for name, end in ends.items() for fault in FAILURES}
     yield _family("transfer_failures_total", "Transfers that failed.", failures, "direction", "fault")
     slots = {name: end.slots_in_use for name, end in ends.items()}
     yield _family("staging_slots_in_use", "Slots of the staging ring that hold a chunk.", slots, "direction")

@@ -2,10 +2,15 @@
 
 import threading
 from collections import Counter
+from typing import get_args
 
 from msgspec import Struct, field
 
+from hisparse.errors import TransferFault
 from hisparse.histogram import Histogram
+
+# Each has a series of metrics from the start, or else `rate` would not see its first increase.
+FAILURES = (*get_args(TransferFault), "expired")
 
 
 class TransferStats(Struct, frozen=True):
