@@ -76,14 +76,14 @@ def test_the_tokens_are_those_of_one_engine_whatever_the_settings(engine, theirs
     assert_settled(first, second)
 
 
-def test_the_tokens_would_show_a_lost_chunk(engine, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_tokens_would_show_a_lost_chunk(engine, monkeypatch, dtype):
+    """The chunk holds every offloaded row: losing a third of one layer's does not always change a token."""
     drain, calls = Slot.drain, iter(range(1000))
     monkeypatch.setattr(Slot, "drain", lambda *arguments: next(calls) == 0 or drain(*arguments))
-    prompt, both = random_tokens(700), engine()
-    assert (
-        hand_over(both, engine(), prompt, tokens(12)).token_ids
-        != both.generate([prompt], tokens(12))[0].token_ids
-    )
+    first, second = (engine(dtype=dtype, transfer={"chunk_bytes": 98304}) for _ in range(2))
+    found = hand_over(first, second, prompt := random_tokens(700), tokens(12))
+    assert found.cached_tokens == 700 and found.token_ids != first.generate([prompt], tokens(12))[0].token_ids
 
 
 def test_pages_that_the_decoder_holds_are_not_sent(engine):

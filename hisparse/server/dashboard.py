@@ -27,6 +27,7 @@ def serving(
     config = uvicorn.Config(
         guarded_app(routes, api_key),
         lifespan="off",
+        http="h11",
         ws="none",
         log_config=None,
         log_level="warning",
