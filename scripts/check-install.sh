@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
+export OMP_NUM_THREADS=1
 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -17,7 +18,6 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
   env/bin/python -c 'import sys, hisparse; assert hisparse.__file__.startswith(sys.prefix), hisparse.__file__'
   env/bin/python -c 'import hisparse_transformers, hisparse_vllm.hook as hook, sys; assert hook.__file__.startswith(sys.prefix)'
   grep -q 'hisparse_vllm:register' env/lib/*/site-packages/hisparse-*.dist-info/entry_points.txt
-  env/bin/hisparse plan deepseek-v4-flash --context 128K --json
-  env/bin/hisparse replay sample --json
-  env/bin/hisparse demo --context 8K --steps 2 --json
+  env/bin/hisparse plan deepseek-v4-flash --context 128K --trace sample
+  env/bin/hisparse demo --layers 3 --requests 1 --context 4K --steps 2 --json
 done

@@ -3,5 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-unset PYTHONDONTWRITEBYTECODE  # The tests start dozens of processes.
+# The tests start dozens of processes, and already use both cores.
+unset PYTHONDONTWRITEBYTECODE
+export OMP_NUM_THREADS=1
 exec .venv/bin/python -m pytest --quiet --numprocesses 2 --dist worksteal "$@"

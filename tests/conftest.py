@@ -1,5 +1,6 @@
 """Without a GPU, Triton kernels run in the interpreter. It must be chosen before they are imported."""
 
+import gc
 import os
 
 import pytest
@@ -12,10 +13,19 @@ if not HAS_GPU:
     from tests import interpreter
 
     interpreter.use_hardware_rounding()
+    interpreter.skip_idle_work()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or else every full collection walks all of torch and transformers.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

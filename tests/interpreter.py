@@ -1,7 +1,9 @@
-"""Gives Triton's interpreter the GPU's arithmetic for narrow floats.
+"""Gives Triton's interpreter the GPU's arithmetic for narrow floats, and speeds it up.
 
 As shipped it truncates to bfloat16, misrounds to e4m3, and multiplies bfloat16 matrices as integers.
 """
+
+import dataclasses
 
 import numpy as np
 import torch
@@ -32,3 +34,24 @@ def _dot(self, a, b, accumulator, *precision):
 def use_hardware_rounding():
     interpreter._convert_float = _convert
     interpreter.InterpreterBuilder.create_dot = _dot
+
+
+def skip_idle_work():
+    """Half of its time goes to overflow checks that only debug mode reads, and to patching at every call."""
+    builder, patch, launch = (
+        interpreter.interpreter_builder,
+        interpreter._patch_lang,
+        interpreter.GridExecutor.__call__,
+    )
+    builder.options, patched = dataclasses.replace(builder.options, sanitize_overflow=False), {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -1,6 +1,7 @@
 """The decode benchmark's workload, arithmetic and checks. Nothing here depends on a time."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -30,7 +31,8 @@ def small(files, **changes):
     return DecodeSettings(model=str(files[0]), traces=(str(files[1]),), **given | changes)
 
 
-def test_decode_reports_every_figure_and_draws_a_plot(run, files, tmp_path, device):
+def test_decode_reports_every_figure_and_draws_a_plot(run, files, tmp_path, device, monkeypatch):
+    monkeypatch.setattr("hisparse.cli.bench_decode.DecodeSettings", partial(DecodeSettings, samples=3))
     flags = ["--trace", files[1], "--context", "2K", "--gpu-gib", 0.0008, "--host-gib", 0.02, "--experts", 4]
     status, out, error = run(
         "bench", "decode", files[0], *flags, "--device", device, "--plot", tmp_path / "d.svg"

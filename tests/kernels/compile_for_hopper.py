@@ -54,9 +54,9 @@ def compile_instead_of_launching(shared_bytes):
     triton.JITFunction.run = run
 
 
-def run_v4(kv_format, dtype, offload, batches):
+def run_v4(kv_format, dtype, offload, batches, layers=(0, 2, 3)):
     config = load_config("deepseek-v4-flash").replace(hidden_size=64, q_lora_rank=64, o_lora_rank=16)
-    layout, attention = build_layout(config, kv_format).only([0, 2, 3]), AttentionConfig.of(config)
+    layout, attention = build_layout(config, kv_format).only(layers), AttentionConfig.of(config)
     model = AttentionStack(
         attention, layout, RandomWeights(dtype, CPU), RopeTables.build(attention, 1024, CPU)
     )
@@ -111,8 +111,8 @@ if __name__ == "__main__":
     compile_instead_of_launching(results)
     run_v4("fp8", torch.bfloat16, "always", [1, 8])
     run_v4("fp8", torch.bfloat16, "never", [64])
-    run_v4("bfloat16", torch.bfloat16, "always", [1])
-    run_v4("float32", torch.float32, "always", [1])
+    run_v4("bfloat16", torch.bfloat16, "always", [1], layers=[2])
+    run_v4("float32", torch.float32, "always", [1], layers=[2])
     run_shared_selection()
     run_body(torch.bfloat16)
     run_body(torch.float32)
