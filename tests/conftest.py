@@ -64,6 +64,14 @@ def backend(request):
     return _device(request.param), TORCH if request.param == "torch" else TRITON
 
 
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A tiny checkpoint. It is quantised only beside a GPU: the CPU would widen its weights at every step."""
+    from tests.support import TINY_MODEL, write_model
+
+    return write_model(tmp_path_factory.mktemp("model"), HAS_GPU, **TINY_MODEL)
+
+
 @pytest.fixture
 def run(capsys):
     """Runs the command line in this process: its exit status, standard output and standard error."""

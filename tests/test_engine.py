@@ -17,11 +17,6 @@ every_mode = pytest.mark.parametrize("offload", ["always", "auto", "never"])
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), True, **TINY_MODEL)
-
-
-@pytest.fixture(scope="module")
 def reference(folder):
     return oracle.load_reference(folder)
 

@@ -7,15 +7,11 @@ from msgspec import structs
 
 from hisparse import Engine, EngineSettings, RequestError, TransferSettings
 from hisparse.transport.ring import Slot
+from tests.conftest import HAS_GPU
 from tests.support import TINY_MODEL, random_tokens, small_layout, wait_until, write_model
 from tests.test_engine import assert_nothing_leaked, finish, tokens
 
 PAGE_BYTES = small_layout(kv_format="fp8").host_page_bytes
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), True, **TINY_MODEL)
 
 
 @pytest.fixture
@@ -109,10 +105,13 @@ def test_a_ticket_for_anything_else_ends_in_a_recompute(engine, tmp_path, differ
     prompt, sampling = random_tokens(300), tokens(5, temperature=1.0, seed=1)
     options, cause = {"dtype": "float32"}, "for another request"
     if difference == "weights":
-        options["model"], cause = write_model(tmp_path, True, 1, **TINY_MODEL), "the weights' fingerprint is"
+        options["model"], cause = (
+            write_model(tmp_path, HAS_GPU, 1, **TINY_MODEL),
+            "the weights' fingerprint is",
+        )
     elif difference == "config":
         options["model"], cause = (
-            write_model(tmp_path, True, **TINY_MODEL | {"rope_theta": 500}),
+            write_model(tmp_path, HAS_GPU, **TINY_MODEL | {"rope_theta": 500}),
             "rope_theta is 500",
         )
     elif difference == "dtype":

@@ -22,11 +22,6 @@ LAYOUT = small_layout()
 ROW_BYTES, TOP_K, LAYERS = 32 * 4, 8, ("1", "3")  # Of the tiny model in float32.
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), True, **TINY_MODEL)
-
-
 @pytest.fixture
 def make_engine(folder):
     def make_engine(device="cpu", **changes):

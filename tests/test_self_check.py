@@ -8,7 +8,7 @@ from hisparse.engine.graphs import GraphRunner
 from hisparse.kernels.backend import TORCH
 from tests import oracle
 from tests.driver import Driver
-from tests.support import SMALL_GLM, SMALL_V4, TINY_MODEL, ints, random_tokens, small_layout, write_model
+from tests.support import SMALL_GLM, SMALL_V4, ints, random_tokens, small_layout
 from tests.test_engine import assert_nothing_leaked, finish, tokens
 from tests.test_metrics import scraper
 
@@ -83,11 +83,6 @@ def test_a_fraction_of_the_rows_is_checked_and_each_in_its_turn(backend):
     stats = cache.stats()
     assert (stats.checks.checked, stats.checks.wrong) == (5 * 2 * 2, 3) and cache.corrupted() == ["a"]
     assert stats.link.host_to_device_bytes["verify"] == 20 * 32 * 4
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), True, **TINY_MODEL)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-from tests.test_engine import folder, make_engine
+from tests.test_engine import make_engine
 from tests.test_handover import engine
 
-__all__ = ["engine", "folder", "make_engine"]
+__all__ = ["engine", "make_engine"]
