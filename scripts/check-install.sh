@@ -12,8 +12,8 @@ trap 'rm -rf "$work"' EXIT
 dependencies=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 cd "$work"
 for source in "$work"/dist/*.whl "git+file://$checkout"; do
-  "$checkout/.venv/bin/python" -m venv --clear env
-  env/bin/pip install --quiet --no-deps "$source"
+  "$checkout/.venv/bin/python" -m venv --clear --without-pip env
+  "$checkout/.venv/bin/pip" --python env/bin/python install --quiet --no-deps "$source"
   echo "$dependencies" >"$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
   env/bin/python -c 'import sys, hisparse; assert hisparse.__file__.startswith(sys.prefix), hisparse.__file__'
   env/bin/python -c 'import hisparse_transformers, hisparse_vllm.hook as hook, sys; assert hook.__file__.startswith(sys.prefix)'

@@ -111,7 +111,9 @@ def test_the_layer_matches_transformers_in_float32(reference, device, schedule, 
 @pytest.mark.parametrize("reference", [{}], indirect=True, ids=["small"])
 def test_every_back_end_matches_transformers(reference, backend):
     device, kernels = backend
-    schedule = [(126, 3, 0), (1, 1, 0), (2, 1, 2), (1, 1, 0)]
+    # The interpreter is too slow to reach a ratio-128 row; the tests of single kernels give it those.
+    prompt = 38 if (device.type, kernels.name) == ("cpu", "triton") else 126
+    schedule = [(prompt, 3, 0), (1, 1, 0), (2, 1, 2), (1, 1, 0)]
     assert largest_difference(reference, device, schedule, kernels, offload="always") < 1e-4
 
 

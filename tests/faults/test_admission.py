@@ -36,11 +36,19 @@ def test_a_preempted_request_resumes_without_recomputing(make_engine, offload, s
     assert_nothing_leaked(engine)
 
 
+@pytest.fixture(scope="module")
+def replies_alone():
+    """By device. Every case of the next test has the same prompts."""
+    return {}
+
+
 @pytest.mark.parametrize(
     ("offload", "host_pages"), [("always", 9), ("always", 60), ("auto", 9), ("never", 0), ("never", 12)]
 )
-def test_overload_with_priorities_and_aborts_queues_and_ends_right(make_engine, offload, host_pages):
-    roomy, rng = make_engine(offload="never", prefix_interval=0), random.Random(2)
+def test_overload_with_priorities_and_aborts_queues_and_ends_right(
+    make_engine, replies_alone, device, offload, host_pages
+):
+    rng = random.Random(2)
     gpu_bytes = make_engine(offload="never", max_requests=1).cache.gpu_bytes * 5 // 2
     engine = make_engine(
         offload=offload,
@@ -58,7 +66,9 @@ def test_overload_with_priorities_and_aborts_queues_and_ends_right(make_engine, 
     finish(engine)
     assert sum(result.finish_reason == "length" for result in results) >= 18
     assert any(result.preemptions for result in results) or host_pages < 10
-    for result, expected in zip(results, roomy.generate(prompts, tokens(6)), strict=True):
+    if device not in replies_alone:
+        replies_alone[device] = make_engine(offload="never", prefix_interval=0).generate(prompts, tokens(6))
+    for result, expected in zip(results, replies_alone[device], strict=True):
         assert (
             result.token_ids
             == expected.token_ids[: 6 if result.finish_reason != "abort" else len(result.token_ids)]

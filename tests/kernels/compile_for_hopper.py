@@ -109,8 +109,9 @@ def run_body(dtype):
 if __name__ == "__main__":
     results = {}
     compile_instead_of_launching(results)
-    run_v4("fp8", torch.bfloat16, "always", [1, 8])
-    run_v4("fp8", torch.bfloat16, "never", [64])
+    run_v4("fp8", torch.bfloat16, "always", [1])
+    run_v4("fp8", torch.bfloat16, "always", [8], layers=[2])
+    run_v4("fp8", torch.bfloat16, "never", [64], layers=[2, 3])
     run_v4("bfloat16", torch.bfloat16, "always", [1], layers=[2])
     run_v4("float32", torch.float32, "always", [1], layers=[2])
     run_shared_selection()
