@@ -20,7 +20,6 @@ import typer
 from torch import Tensor
 
 from hisparse import CacheSettings, CapacityError, KVManager, Layout, Snapshot, Step, load_layout
-from hisparse.cache.geometry import Geometry
 from hisparse.cache.sizing import Sizing
 from hisparse.engine.graphs import GraphRunner
 from hisparse.units import MIB
@@ -172,7 +171,7 @@ class Traffic:
 
 def settings_for(layout: Layout, requests: int, context: int) -> CacheSettings:
     """The least GPU memory that admits so many, and host memory for the snapshots too."""
-    least = Sizing.of(Geometry.of(layout, CacheSettings(max_requests=requests, max_tokens=context)))
+    least = Sizing.of(layout, CacheSettings(max_requests=requests, max_tokens=context))
     snapshots = (requests // 2 + 1) * (least.request_host_bytes + 2 * least.request_gpu_bytes)
     host_bytes = requests * least.request_host_bytes + snapshots
     return CacheSettings(max_requests=requests, max_tokens=context, host_bytes=host_bytes)

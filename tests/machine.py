@@ -16,6 +16,7 @@ from hisparse import CacheSettings, CapacityError, KVManager, RequestError
 from hisparse.cache import shipping
 from hisparse.cache.prefix import PrefixIndex, extend_hashes
 from hisparse.cache.request import Snapshot
+from hisparse.cache.sizing import Sizing
 from hisparse.transport.extents import chunks
 from tests import reference
 from tests.reference import KEY, ROW, WINDOW, closing, content
@@ -59,7 +60,7 @@ class CacheMachine(RuleBasedStateMachine):
         super().__init__()
         self.rng = np.random.default_rng(story)
         self.layout, self.options, self.mover, self.seen = layout, options, mover, seen
-        self.cache = None
+        self.cache, self.spilling = None, False
         self.requests, self.suspended, self.indexed, self.imports = {}, {}, {}, []
         self.fresh = count(1)  # No token comes twice, so a stale row shows.
 
@@ -77,7 +78,8 @@ class CacheMachine(RuleBasedStateMachine):
             **options,
             **self.options | {"spill_transport": "local"},
         )
-        gpu_bytes = KVManager(layout, settings, "cpu").gpu_bytes + spare_pages * layout.page_bytes
+        sizing = Sizing.of(layout, settings)
+        gpu_bytes = sizing.gpu_bytes + sizing.line_bytes + spare_pages * layout.page_bytes
         settings = structs.replace(settings, max_requests=REQUESTS, gpu_bytes=gpu_bytes, **self.options)
         self.cache = KVManager(layout, settings, "cpu")
         self.index = PrefixIndex(self.cache)
@@ -202,6 +204,9 @@ class CacheMachine(RuleBasedStateMachine):
         in_flight = [end for arriving in self.imports for end in (arriving.source, arriving.target)]
         records = [self.cache._requests[name] for name in self.requests]
         reference.check_owners(self.cache, records, [*self.suspended, *self.indexed, *in_flight])
+        spilled, self.spilling = self.spilling, self.cache.pools.arena.spilling
+        self.seen["spill area taken from pages"] += len(records) > 1 and self.spilling > spilled
+        self.seen["spill area given to pages"] += len(records) > 0 and self.spilling < spilled
 
     @invariant()
     def every_row_is_right(self):

@@ -116,7 +116,11 @@ def check_owners(cache, requests, snapshots):
             assert line in lines or (pages < 0).all(), f"a free line still names {name} pages"
             named[name] += pages[pages >= 0].tolist()
     pages, blocks = sorted(named["resident"] + named["hot"]), sorted(named["blocks"])
-    assert pages == [*range(len(pages))], "a device page has two owners, or none"
+    first = pools.arena.pages.reserved
+    assert pages == [*range(first, first + len(pages))], "a device page has two owners, or none"
+    spill_area = pools.arena.spill_area.clock  # Its last tensor.
+    end = spill_area.data_ptr() + spill_area.nbytes - pools.arena.pages.units.data_ptr()
+    assert not named["hot"] or end <= first * pools.geometry.page_bytes, "pages lie in the spill area"
     last = len(pools.arena.blocks.units)
     assert blocks == [*range(last - len(blocks), last)], "a block has two owners, or none"
 
@@ -127,12 +131,12 @@ def check_owners(cache, requests, snapshots):
     assert set(named["host"]) <= set(counts), "a table names a free host page"
 
     usage, geometry = cache.stats().pools, pools.geometry
-    page_bytes, block_bytes = len(pages) * geometry.page_bytes, len(blocks) * geometry.block_bytes
+    page_bytes, block_bytes = (first + len(pages)) * geometry.page_bytes, len(blocks) * geometry.block_bytes
     assert usage["gpu"].used == page_bytes + block_bytes
     assert max(usage["gpu"].reserved, usage["gpu"].used) <= usage["gpu"].capacity
     assert usage["host"].used == len(counts) * cache.layout.host_page_bytes
     assert usage["requests"].used == len(requests)
 
-    pools.arena.pages.units.flatten()[page_bytes : usage["gpu"].capacity - block_bytes] = 255
+    pools.arena.pages.units.flatten()[page_bytes : usage["gpu"].capacity // 16 * 16 - block_bytes] = 255
     for store in pools.host.stores.values():
         store.pages.view(pools.host.pages, -1).numpy()[np.equal(references, 0)] = 255

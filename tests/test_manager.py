@@ -145,10 +145,10 @@ def test_a_refusal_names_the_pool_says_if_waiting_helps_and_changes_nothing():
 
 
 def test_auto_keeps_a_request_resident_when_only_the_host_is_full(device):
-    driver = Driver(tight_cache(V4, device, 2, 1024, spare_pages=3, host_bytes=4 * V4.host_page_bytes))
-    driver.admit("offloaded", 1024)
-    driver.step({"offloaded": 1000})
-    driver.admit("resident", 1024)
+    driver = Driver(tight_cache(V4, device, 2, 4096, spare_pages=15, host_bytes=16 * V4.host_page_bytes))
+    driver.admit("offloaded", 4096)
+    driver.step({"offloaded": 4000})
+    driver.admit("resident", 4096)
     for counts in ({"resident": 1000, "offloaded": 3}, {"resident": 1, "offloaded": 1}):
         driver.step(counts)
     reads = driver.cache.stats().total_reads

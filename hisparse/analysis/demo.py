@@ -8,7 +8,6 @@ from msgspec import Struct
 from torch import Tensor
 
 from hisparse.analysis.synthetic import AttentionStack, drifting_inputs, fill_compressor_state, fill_history
-from hisparse.cache.geometry import Geometry
 from hisparse.cache.manager import KVManager
 from hisparse.cache.memory import available_bytes, require_memory
 from hisparse.cache.settings import CacheSettings, Offload
@@ -90,7 +89,7 @@ def run_demo(settings: DemoSettings, track: Track = silent) -> DemoResult:
 
     attention, dtype = AttentionConfig.of(config), torch.bfloat16 if on_gpu else torch.float32
     outputs_bytes = 2 * total_steps * (layers + 1) * requests * attention.hidden_size * dtype.itemsize
-    resident_bytes = Sizing.of(Geometry.of(layout, cache_settings("never"))).gpu_bytes
+    resident_bytes = Sizing.of(layout, cache_settings("never")).gpu_bytes
     require_memory(resident_bytes + outputs_bytes, device, "the resident run", "gpu")
     rope = RopeTables.build(attention, context + total_steps, device)
     model = AttentionStack(attention, layout, RandomWeights(dtype, device), rope)

@@ -2,7 +2,6 @@
 
 from msgspec import Struct, structs
 
-from hisparse.cache.geometry import Geometry
 from hisparse.cache.settings import CacheSettings
 from hisparse.cache.sizing import Sizing
 from hisparse.layout.layout import Layout
@@ -27,14 +26,12 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 def make_plan(layout: Layout, settings: CacheSettings) -> Plan:
     """Plans for requests of `settings.max_tokens`, within whichever budgets the settings give."""
-    resident = Sizing.of(Geometry.of(layout, structs.replace(settings, offload="never")))
-    # With too little host memory "auto" would not offload, and the plan would not show what is lacking.
-    offloaded = Sizing.of(Geometry.of(layout, structs.replace(settings, offload="auto", host_bytes=None)))
-    gpu_bytes, limits = settings.gpu_bytes, {}
-    if gpu_bytes is not None:
-        limits["gpu"] = offloaded.requests_on_gpu(gpu_bytes)
-    if settings.host_bytes is not None and offloaded.request_host_bytes:
-        limits["host"] = settings.host_bytes // offloaded.request_host_bytes
+    offloaded = Sizing.of(layout, structs.replace(settings, offload="auto"))
+    resident = offloaded.resident()
+    whole = resident.limits(settings.gpu_bytes).get("gpu")
+    if whole and whole > offloaded.limits(settings.gpu_bytes)["gpu"]:
+        offloaded = resident  # The spill area would cost more than it gains, so "auto" keeps them whole.
+    limits = offloaded.limits(settings.gpu_bytes, settings.host_bytes)
     return Plan(
         model=layout.name,
         context=settings.max_tokens,
@@ -44,7 +41,7 @@ def make_plan(layout: Layout, settings: CacheSettings) -> Plan:
         host_bytes=offloaded.request_host_bytes,
         shared_gpu_bytes_resident=resident.shared_bytes,
         shared_gpu_bytes_offloaded=offloaded.shared_bytes,
-        max_requests_resident=None if gpu_bytes is None else resident.requests_on_gpu(gpu_bytes),
+        max_requests_resident=whole,
         max_requests_offloaded=min(limits.values(), default=None),
         limited_by=min(limits, key=limits.__getitem__, default=None),
     )

@@ -61,9 +61,12 @@ def fill_pools(cache: KVManager, generator: torch.Generator) -> None:
     """
     pools, layout = cache.pools, cache.layout
 
-    def fill(store: RowStore, rows: int) -> None:
-        for first in range(0, rows, _FILL_ROWS):
-            slots = torch.arange(first, min(first + _FILL_ROWS, rows), dtype=torch.int32, device=cache.device)
+    def fill(store: RowStore, pages: slice = slice(None)) -> None:
+        store = RowStore(store.pages[pages], store.format, store.page_rows)
+        for first in range(0, store.rows, _FILL_ROWS):
+            slots = torch.arange(
+                first, min(first + _FILL_ROWS, store.rows), dtype=torch.int32, device=cache.device
+            )
             shape = (len(slots), store.format.elements)
             values = torch.randn(shape, generator=generator, device=cache.device, dtype=torch.bfloat16)
             if store.pages.device == cache.device:
@@ -77,14 +80,12 @@ def fill_pools(cache: KVManager, generator: torch.Generator) -> None:
 
     for layer, windows in zip(layout.layers, pools.lines.windows, strict=True):
         if blocks := pools.arena.block_store(layer):  # Blocks fill the arena from its end.
-            used = RowStore(blocks.pages[-pools.arena.blocks.count :], blocks.format, blocks.page_rows)
-            fill(used, used.rows)
+            fill(blocks, slice(-pools.arena.blocks.count, None))
         if layout.window_tokens:
-            store = RowStore(windows[:, None], layout.row_format, pools.geometry.window_ring)
-            fill(store, store.rows)
+            fill(RowStore(windows[:, None], layout.row_format, pools.geometry.window_ring))
     for group, pages in pools.stores.items():
-        fill(pages, pools.arena.pages.count * pages.page_rows)
-        fill(pools.host.stores[group], pools.host.stores[group].rows)
+        fill(pages, slice(pools.arena.pages.reserved, pools.arena.pages.count))
+        fill(pools.host.stores[group])
     fill_compressor_state(cache, generator)
 
 

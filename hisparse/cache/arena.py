@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hisparse.cache.geometry import Geometry
+from hisparse.cache.lines import Carver
 from hisparse.cache.memory import upload
+from hisparse.cache.sizing import Sizing
+from hisparse.cache.spill_area import SpillArea
 from hisparse.cache.tables import Tables
 from hisparse.kernels.backend import Kernels
 from hisparse.kernels.store import RowStore
@@ -27,7 +29,8 @@ class Stack:
     ) -> None:
         capacity = len(memory) // unit_bytes if unit_bytes else 0
         self.units = memory[: capacity * unit_bytes].view(capacity, unit_bytes)
-        self.count = 0
+        self.count = self.reserved = 0  # The reserved units are the outermost, and are counted.
+        self.companion: Tensor | None = None  # uint8 [units, bytes]: more of each unit, which moves with it.
         self._tables, self._kernels = tables, kernels
         self._from_end = from_end
         self._owners = np.empty(capacity, dtype=np.int64)  # By depth: distance from this stack's end.
@@ -44,24 +47,40 @@ class Stack:
         """Frees the cells' units and moves the innermost live ones into the holes."""
         freed = self._flip(self._tables.values[cells].astype(np.int64))
         self._tables.set(cells, -1)
-        self.count -= len(cells)
-        holes = freed[freed < self.count]
-        if len(holes):
-            movers = np.setdiff1d(np.arange(self.count, self.count + len(cells)), freed)
-            self._assign(holes, self._owners[movers])
-            self._move(self._flip(movers), self._flip(holes))
+        self._close(freed)
 
-    def warm(self) -> None:
+    def reserve(self, units: int) -> None:
+        """Takes the outermost units for another use, and moves those that were live inwards."""
+        movers = np.arange(min(units, self.count))
+        self._move(movers, movers + max(units, self.count))
+        self.count, self.reserved = self.count + units, units
+
+    def unreserve(self) -> None:
+        self._close(np.arange(self.reserved))
+        self.reserved = 0
+
+    def warm(self, units: Tensor) -> None:
         """Moves nothing, so that the kernel is compiled before a request has to wait for it."""
-        if len(self.units):
-            self._move(np.full(1, -1), np.full(1, -1))
+        if units.numel():
+            self._copy(units, np.full(1, -1), np.full(1, -1))
+
+    def _close(self, freed: np.ndarray) -> None:
+        end, self.count = self.count, self.count - len(freed)
+        if len(holes := freed[freed < self.count]):
+            self._move(np.setdiff1d(np.arange(self.count, end), freed), holes)
 
     def _move(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        store, most = RowStore.raw(self.units), max(_MOVE_BYTES // self.units.shape[1], 1)
+        self._assign(targets, self._owners[sources])
+        for units in (self.units, self.companion):
+            if units is not None:
+                self._copy(units, self._flip(sources), self._flip(targets))
+
+    def _copy(self, units: Tensor, sources: np.ndarray, targets: np.ndarray) -> None:
+        store, most = RowStore.raw(units), max(_MOVE_BYTES // units.shape[1], 1)
         for first in range(0, len(sources), most):
             # Each list is its own allocation: one of another alignment would need another kernel.
             lists = (side[first : first + most].astype(np.int32) for side in (sources, targets))
-            self._kernels.copy_rows(store, store, *(upload(side, self.units.device) for side in lists))
+            self._kernels.copy_rows(store, store, *(upload(side, units.device) for side in lists))
 
     def _assign(self, depths: np.ndarray, cells: np.ndarray) -> None:
         self._owners[depths] = cells
@@ -73,22 +92,50 @@ class Stack:
 
 
 class Arena:
-    def __init__(self, geometry: Geometry, memory: Tensor, tables: Tables, kernels: Kernels) -> None:
-        self.capacity_bytes = len(memory) // 16 * 16
-        memory = memory[: self.capacity_bytes]
+    def __init__(self, sizing: Sizing, memory: Tensor, tables: Tables, kernels: Kernels) -> None:
+        geometry = sizing.geometry
+        self.capacity_bytes = len(memory)
+        memory = memory[: len(memory) // 16 * 16]  # Units are multiples of this, so none is lost.
         self.pages = Stack(memory, geometry.page_bytes, tables, kernels, from_end=False)
         # The last block ends with the arena, so the only gap is the one between the two stacks.
-        self.blocks = Stack(
-            memory[len(memory) % geometry.block_bytes :], geometry.block_bytes, tables, kernels, from_end=True
-        )
+        blocks = memory[len(memory) - sizing.blocks * geometry.block_bytes :]
+        self.blocks = Stack(blocks, geometry.block_bytes, tables, kernels, from_end=True)
+        self.spill_area = SpillArea(geometry, geometry.settings.max_requests, sizing.blocks, Carver(memory))
+        self.spill_area_bytes = sizing.spill_area_bytes
+        self._spill_pages = self.spill_area_bytes // max(geometry.page_bytes, 1)
+        self._slot_tables = self.spill_area.slot_of.flatten(1).view(torch.uint8)
         self._layout = geometry.layout
         if memory.is_cuda:
-            self.pages.warm()
-            self.blocks.warm()
+            self.warm()
 
     @property
     def free_bytes(self) -> int:
         return self.capacity_bytes - self.pages.used_bytes - self.blocks.used_bytes
+
+    @property
+    def spilling(self) -> bool:
+        """Whether the spill area is in use as such, and holds no pages."""
+        return self.pages.reserved > 0
+
+    @property
+    def bytes_to_begin_spilling(self) -> int:
+        return (self._spill_pages - self.pages.reserved) * self.pages.units.shape[1]
+
+    def begin_spilling(self) -> None:
+        """Moves the pages out of the spill area, and leaves every hot buffer empty."""
+        if not self.spilling:
+            self.pages.reserve(self._spill_pages)
+            self.spill_area.clear()
+            self.blocks.companion = self._slot_tables
+
+    def end_spilling(self) -> None:
+        self.blocks.companion = None
+        self.pages.unreserve()
+
+    def warm(self) -> None:
+        self.pages.warm(self.pages.units)
+        self.blocks.warm(self.blocks.units)
+        self.blocks.warm(self._slot_tables)
 
     def group_stores(self) -> dict[int, RowStore]:
         """The pages of each selection group."""
@@ -105,9 +152,3 @@ class Arena:
             return None
         start = self._layout.block_offsets()[0][layer.index]
         return RowStore(self.blocks.units[:, None, start:], *part)
-
-    def slot_of(self, groups: int) -> Tensor:
-        """int32 [blocks, groups, rows]. Keeping it in the blocks makes it grow with the request."""
-        start = self._layout.block_offsets()[1]
-        table = self.blocks.units[:, start : start + groups * PAGE_ROWS * 4]
-        return table.view(torch.int32).unflatten(1, (groups, PAGE_ROWS))

@@ -35,7 +35,6 @@ class Geometry(Struct, frozen=True):
             hot_rows = _hot_rows(layout, settings)
         if settings.offload == "auto" and pages <= ceil_div(hot_rows, PAGE_ROWS):
             hot_rows = 0  # Every request is smaller than a hot buffer.
-        slot_of_bytes = len(layout.groups) * PAGE_ROWS * 4 if hot_rows else 0
         # Room for a whole history lets a prefill chunk fetch each row once.
         staging = settings.staging_rows or max(
             min(pages * PAGE_ROWS, MAX_DEFAULT_STAGING_ROWS), 16 * layout.top_k
@@ -49,7 +48,7 @@ class Geometry(Struct, frozen=True):
             staging_rows=staging,
             table_pages=pages,
             page_bytes=layout.page_bytes,
-            block_bytes=layout.block_bytes(slot_of_bytes),
+            block_bytes=layout.block_bytes(),
         )
 
     @property

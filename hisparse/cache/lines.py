@@ -6,22 +6,28 @@ import torch
 from torch import Tensor
 
 from hisparse.cache.geometry import ROLLBACK_TOKENS, Geometry
+from hisparse.cache.settings import MAX_HOT_ROWS
 from hisparse.cache.step import step_words
 from hisparse.kernels.resolve import COUNTERS
-from hisparse.layout.layout import CompressorLayout
+from hisparse.layout.layout import PAGE_ROWS, CompressorLayout
 from hisparse.units import round_up
 
 ALIGNMENT = 256
 
 
 class Carver:
-    """Cuts aligned tensors from the front of one allocation. Over a meta tensor it only counts."""
+    """Cuts aligned tensors from the front of one allocation."""
 
     def __init__(self, memory: Tensor) -> None:
         self._memory = memory
         self._offset = 0
         self.tensors = 0
         self.payload_bytes = 0
+
+    @classmethod
+    def counting(cls) -> "Carver":
+        """One that only counts."""
+        return cls(torch.empty(1 << 60, dtype=torch.uint8, device="meta"))
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -33,18 +39,15 @@ class Carver:
 
 
 class Lines:
-    """Every tensor here is proportional to `count`, which lets `sizing` price one request."""
+    """Every tensor here is proportional to `count`, which lets `sizing` price one request.
+
+    A line has the same size in every offload mode.
+    """
 
     def __init__(self, geometry: Geometry, count: int, carver: Carver) -> None:
         layout = geometry.layout
-        groups = len(layout.groups)
-        hot_groups = groups if geometry.offloads else 0
-
-        self.tables = carver.take(torch.int32, count * (3 * geometry.table_pages + geometry.hot_pages))
-        self.position_of = carver.take(torch.int32, hot_groups, count, geometry.hot_rows)
-        self.age = carver.take(torch.int32, hot_groups, count, geometry.hot_rows)
-        self.clock = carver.take(torch.int32, hot_groups, count)
-        self.counters = carver.take(torch.int64, hot_groups, count, len(COUNTERS))
+        self.tables = carver.take(torch.int32, count * (3 * geometry.table_pages + MAX_HOT_ROWS // PAGE_ROWS))
+        self.counters = carver.take(torch.int64, len(layout.groups), count, len(COUNTERS))
         self.step = carver.take(torch.int32, count * step_words(geometry))
         window_bytes = layout.row_format.page_bytes(geometry.window_ring) if layout.window_tokens else 0
         self.windows = carver.take(torch.uint8, len(layout.layers), count, window_bytes)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hisparse.cache import snapshots
-from hisparse.cache.geometry import ROLLBACK_TOKENS, Geometry
+from hisparse.cache.geometry import ROLLBACK_TOKENS
 from hisparse.cache.layer import LayerCache
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request, Snapshot
@@ -43,7 +43,7 @@ class KVManager:
         self.kernels = kernels or kernels_for(self.device)
         with torch.inference_mode(False):  # So that the cache can be used in either mode.
             # For the rest of this package; it is not part of the public API.
-            self.pools = Pools(Sizing.of(Geometry.of(layout, settings)), self.device, self.kernels)
+            self.pools = Pools(Sizing.of(layout, settings).fitted(), self.device, self.kernels)
             self._layers = {layer.index: LayerCache(self.pools, layer) for layer in layout.layers}
         self._residency = Residency(self.pools)
         self._stepper = Stepper(self.pools)

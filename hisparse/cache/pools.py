@@ -20,9 +20,10 @@ from hisparse.transport.extents import Extents
 
 
 class Pools:
-    """The GPU side is one allocation of exactly the budget: staging, the lines, then the arena."""
+    """The GPU side is one allocation of exactly the budget: the lines, then the arena."""
 
     def __init__(self, sizing: Sizing, device: torch.device, kernels: Kernels) -> None:
+        sizing.check_budget()
         geometry = self.geometry = sizing.geometry
         layout, arena_bytes = geometry.layout, sizing.arena_bytes
         smallest = min(geometry.block_bytes, geometry.page_bytes or geometry.block_bytes)
@@ -33,21 +34,16 @@ class Pools:
         self.memory = allocate_device(sizing.gpu_bytes, device)
         self.host = HostPool(geometry, sizing.host_pages, device)
         carver = Carver(self.memory)
-        staging = carver.take(torch.uint8, sizing.staging_pages, 1, layout.row_format.page_bytes(PAGE_ROWS))
-        self.staging = RowStore(staging, layout.row_format, PAGE_ROWS)
         self.lines = Lines(geometry, geometry.settings.max_requests, carver)
         self.tables = Tables(geometry, self.lines.tables)
-        self.arena = Arena(geometry, carver.take(torch.uint8, arena_bytes), self.tables, kernels)
+        self.arena = Arena(sizing, carver.take(torch.uint8, arena_bytes), self.tables, kernels)
         self.stores = self.arena.group_stores()
-        self.block_rows = self.arena.blocks.units[:, : layout.block_offsets()[1]]  # Without their tables.
-        self.hot = HotState(
-            self.arena.slot_of(len(self.lines.age)),
-            self.lines.position_of,
-            self.lines.age.zero_(),
-            self.lines.clock.zero_(),
-            self.lines.counters.zero_(),
-        )
-        self.meter = Meter(layout, self.hot.counters, verifies=geometry.verified_rows > 0)
+        self.block_rows = self.arena.blocks.units[:, : layout.block_offsets()[1]]  # Without their padding.
+        area = self.arena.spill_area
+        self.staging = area.staging
+        counters = self.lines.counters[: len(area.age)].zero_()
+        self.hot = HotState(area.slot_of, area.position_of, area.age, area.clock, counters)
+        self.meter = Meter(layout, counters, verifies=geometry.verified_rows > 0)
         self.write_back = WriteBack(device) if geometry.settings.spill_transport == "nixl" else None
 
     def close(self) -> None:

@@ -4,11 +4,15 @@ A request gets all its pages when it is admitted, so nothing can run out later. 
 pages are on the GPU, and it has a hot buffer unless that is all of them. Every row of an offloaded
 request is written to the host as it is appended, so a spill only drops the GPU's copy.
 
+Requests fit if they fit whole, or if their least needs do beside the arena's spill area. So whatever
+fits without offload fits under "auto", and nothing is spilled to admit it.
+
 With the NIXL spill transport, resident pages have no entry in the host table instead. Appends to them
 then stay on the GPU, and a spill writes them back.
 """
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,15 +24,30 @@ from hisparse.errors import CapacityError
 from hisparse.units import ceil_div, format_bytes
 
 
+class _Need(NamedTuple):
+    """Bytes of the arena for some requests: with every page resident, and with all spilled that can be."""
+
+    whole: int = 0
+    least: int = 0
+
+    def plus(self, other: "_Need", sign: int = 1) -> "_Need":
+        return _Need(self.whole + sign * other.whole, self.least + sign * other.least)
+
+
 class Residency:
     def __init__(self, pools: Pools) -> None:
         self._pools = pools
         self._geometry = pools.geometry
+        self._always_spills = pools.geometry.offloads and pools.geometry.settings.offload == "always"
         self._free_lines = list(range(pools.geometry.settings.max_requests))[::-1]
         self._requests: dict[int, Request] = {}
-        self.reserved_bytes = 0
+        self._need = _Need()
         self.spilled_pages = 0
         self.promoted_pages = 0
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self._gpu_bytes(self._need)
 
     def choose_offload(self, max_tokens: int, shared_pages: int, without: Collection[Request] = ()) -> bool:
         """Whether a new request would be offloaded. Raises CapacityError if it would not fit at all.
@@ -49,22 +68,22 @@ class Residency:
     def admit(self, max_tokens: int, offloaded: bool, shared_pages: np.ndarray) -> Request:
         """`offloaded` is what `choose_offload` said."""
         geometry, pools = self._geometry, self._pools
-        reserved = geometry.arena_bytes(geometry.layout.pages(max_tokens), offloaded)
-        self._make_room(reserved)
         request = Request(self._free_lines.pop(), max_tokens, geometry.layout.pages(max_tokens), offloaded)
-        self.reserved_bytes += reserved
+        own = self._need_of(request.pages, offloaded)
+        self._need = self._need.plus(own)
+        if not self._all_fit_whole:
+            self._make_room(own.least)
+        elif own.whole > pools.arena.free_bytes:
+            self._bring_all_back()
         self._requests[request.line] = request
         pools.arena.blocks.allocate(self._cells("blocks", request, 0, request.pages))
         if offloaded:
-            # Stamps left by an earlier owner would make miss counts depend on the past.
-            blocks = pools.tables.pages("blocks", request.line, 0, request.pages)
-            pools.hot.slot_of.index_fill_(0, upload(blocks, pools.device), 0)
-            own = pools.host.allocate(request.pages - len(shared_pages))
-            request.host_pages = np.concatenate([pools.host.share(shared_pages), own])
+            fresh = pools.host.allocate(request.pages - len(shared_pages))
+            request.host_pages = np.concatenate([pools.host.share(shared_pages), fresh])
             pools.tables.set(self._cells("host", request, 0, request.pages), request.host_pages)
         if geometry.page_bytes:
             # NIXL moves whole pages, so even under "always" a new prompt is gathered on the GPU first.
-            spilled = geometry.settings.offload == "always" and (not pools.write_back or len(shared_pages))
+            spilled = self._always_spills and (not pools.write_back or len(shared_pages))
             self._place(request, 0 if spilled else self._resident_within(request, self._free_pages))
         return request
 
@@ -76,27 +95,32 @@ class Residency:
         if request.offloaded:
             pools.host.free(request.host_pages)
             pools.tables.set(self._cells("host", request, 0, request.pages), -1)
-        self.reserved_bytes -= self._geometry.arena_bytes(request.pages, request.offloaded)
+        self._need = self._need.plus(self._need_of(request.pages, request.offloaded), -1)
         del self._requests[request.line]
         self._free_lines.append(request.line)
+        if not self._requests:
+            pools.arena.end_spilling()
 
     def promote(self) -> None:
         """Brings back some pages of the request that lacks the fewest, if there is room."""
-        geometry, budget = self._geometry, self._geometry.settings.promote_pages
-        if geometry.settings.offload != "auto" or not geometry.offloads or not budget or not self._free_pages:
+        budget = self._geometry.settings.promote_pages
+        if self._always_spills or not self._pools.arena.spilling or not budget:
             return
-        if spilled := [request for request in self._requests.values() if request.has_hot_buffer]:
+        spilled = [request for request in self._requests.values() if request.has_hot_buffer]
+        if spilled and self._free_pages:
             request = min(spilled, key=lambda request: request.pages - request.resident)
             room = self._held_pages(request) + self._free_pages
             # Pages that are still empty cost no copy, so they do not count against the budget.
             if self._written_pages(request) > request.resident + budget:
                 room = min(room, self._held_pages(request) + budget)
             self._place(request, self._resident_within(request, room))
+        elif self._all_fit_whole:
+            self._bring_all_back()
 
     def end_prefill(self, requests: list[Request], counts: list[int]) -> None:
         """Under "always", spills what the requests that now decode have gathered on the GPU."""
         geometry = self._geometry
-        if self._pools.write_back and geometry.settings.offload == "always":
+        if self._pools.write_back and self._always_spills:
             for request, count in zip(requests, counts, strict=True):
                 if request.resident and count <= geometry.settings.max_queries:
                     self._make_room((geometry.hot_pages - self._held_pages(request)) * geometry.page_bytes)
@@ -106,27 +130,36 @@ class Residency:
     def _free_pages(self) -> int:
         return self._pools.arena.free_bytes // self._geometry.page_bytes
 
+    @property
+    def _all_fit_whole(self) -> bool:
+        return not self._always_spills and self._need.whole <= self._pools.arena.capacity_bytes
+
+    def _need_of(self, pages: int, offloaded: bool) -> _Need:
+        return _Need(self._geometry.arena_bytes(pages, False), self._geometry.arena_bytes(pages, offloaded))
+
+    def _gpu_bytes(self, need: _Need) -> int:
+        spilling = need.least + self._pools.arena.spill_area_bytes
+        return spilling if self._always_spills and need.least else min(need.whole, spilling)
+
     def _refusal(
         self, max_tokens: int, offloaded: bool, shared_pages: int, without: Collection[Request]
     ) -> CapacityError | None:
         geometry, host, capacity = self._geometry, self._pools.host, self._pools.arena.capacity_bytes
         pages, page = geometry.layout.pages(max_tokens), geometry.layout.host_page_bytes
-        reserved = self.reserved_bytes - sum(geometry.arena_bytes(r.pages, r.offloaded) for r in without)
-        needs = {"host": pages * page * offloaded, "gpu": geometry.arena_bytes(pages, offloaded)}
-        for pool, room, permanent in (
-            ("host", host.pages * page, True),
-            ("gpu", capacity, True),
-            ("host", (host.free_pages + shared_pages) * page, False),
-            ("gpu", capacity - reserved, False),
+        own, others, on_host = self._need_of(pages, offloaded), self._need, pages * page * offloaded
+        for request in without:
+            others = others.plus(self._need_of(request.pages, request.offloaded), -1)
+        reserved = self._gpu_bytes(others)
+        for pool, size, room, permanent in (
+            ("host", on_host, host.pages * page, True),
+            ("gpu", self._gpu_bytes(own), capacity, True),
+            ("host", on_host, (host.free_pages + shared_pages) * page, False),
+            ("gpu", self._gpu_bytes(others.plus(own)) - reserved, capacity - reserved, False),
         ):
-            if needs[pool] > room:
-                need = (
-                    f"a request of {max_tokens:,} tokens needs {format_bytes(needs[pool])} of the {pool} pool"
-                )
-                excess = (
-                    f"{format_bytes(needs[pool] - room)} more than {'it holds' if permanent else 'is free'}"
-                )
-                return CapacityError(f"{need}, {excess}", pool, permanent, needs[pool] - room)
+            if size > room:
+                need = f"a request of {max_tokens:,} tokens needs {format_bytes(size)} of the {pool} pool"
+                excess = f"{format_bytes(size - room)} more than {'it holds' if permanent else 'is free'}"
+                return CapacityError(f"{need}, {excess}", pool, permanent, size - room)
         if not self._free_lines and not without:
             return CapacityError(
                 f"the requests pool is full: max_requests is {len(self._requests)}", "requests"
@@ -134,17 +167,31 @@ class Residency:
         return None
 
     def _make_room(self, size: int) -> None:
-        """Spills until `size` bytes are free. Requests that already miss go first, then the largest."""
+        """Spills until `size` bytes are free beside the spill area.
+
+        Requests that already miss go first, then the largest.
+        """
         geometry, arena = self._geometry, self._pools.arena
-        if arena.free_bytes >= size:
-            return
-        for request in sorted(
-            self._requests.values(), key=lambda r: (r.has_hot_buffer, r.resident), reverse=True
-        ):
-            held, least = self._held_pages(request), geometry.least_pages(request.pages, request.offloaded)
-            if arena.free_bytes < size and held > least:
-                kept = max(held - ceil_div(size - arena.free_bytes, geometry.page_bytes), least)
-                self._place(request, self._resident_within(request, kept))
+        size += arena.bytes_to_begin_spilling
+        if arena.free_bytes < size:
+            for request in sorted(
+                self._requests.values(), key=lambda r: (r.has_hot_buffer, r.resident), reverse=True
+            ):
+                held, least = (
+                    self._held_pages(request),
+                    geometry.least_pages(request.pages, request.offloaded),
+                )
+                if arena.free_bytes < size and held > least:
+                    kept = max(held - ceil_div(size - arena.free_bytes, geometry.page_bytes), least)
+                    self._place(request, self._resident_within(request, kept))
+        arena.begin_spilling()
+
+    def _bring_all_back(self) -> None:
+        """The pages that are still spilled take the place of the spill area."""
+        self._pools.arena.end_spilling()
+        for request in self._requests.values():
+            if request.has_hot_buffer:
+                self._place(request, request.pages)
 
     def _held_pages(self, request: Request) -> int:
         return request.resident + request.has_hot_buffer * self._geometry.hot_pages
@@ -170,7 +217,7 @@ class Residency:
             pages.free(hot)
         elif needs_hot_buffer and not request.has_hot_buffer:
             pages.allocate(hot)
-            self._pools.hot.position_of[:, request.line].fill_(-1)
+            self._empty_hot_buffer(request)
         pages.allocate(self._cells("resident", request, before, resident))
         request.resident, request.has_hot_buffer = resident, needs_hot_buffer
         change = min(resident, written) - min(before, written)
@@ -180,6 +227,14 @@ class Residency:
             pools, end = self._pools, before + change
             target = pools.tables.pages("resident", request.line, before, end)
             pools.pages_to_device(request.host_pages[before:end], target)
+
+    def _empty_hot_buffer(self, request: Request) -> None:
+        pools = self._pools
+        if pools.arena.spilling:  # Otherwise that is about to begin, which empties them all.
+            pools.hot.position_of[:, request.line].fill_(-1)
+            # Stamps left by an earlier owner would make miss counts depend on the past.
+            blocks = pools.tables.pages("blocks", request.line, 0, request.pages)
+            pools.hot.slot_of.index_fill_(0, upload(blocks, pools.device), 0)
 
     def _cells(self, table: TableName, request: Request, first: int, end: int) -> np.ndarray:
         return self._pools.tables.cells(table, request.line, np.arange(first, end))

@@ -2,69 +2,60 @@
 
 import bisect
 
-import torch
 from msgspec import Struct, structs
 
 from hisparse.cache.geometry import Geometry
 from hisparse.cache.lines import ALIGNMENT, Carver, Lines
-from hisparse.cache.settings import MAX_HOT_ROWS
+from hisparse.cache.settings import MAX_HOT_ROWS, CacheSettings
+from hisparse.cache.spill_area import spill_area_bytes
 from hisparse.errors import CapacityError
-from hisparse.layout.layout import PAGE_ROWS
-from hisparse.units import ceil_div, format_bytes
+from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.units import format_bytes
 
-_MOST_SELECTIONS = (
-    8  # That a hot buffer grows to hold. Beyond, resolving costs more than the few misses left.
-)
+# That a hot buffer grows to hold. Beyond, resolving costs more than the few misses left.
+_MOST_SELECTIONS = 8
 
 
 class Sizing(Struct, frozen=True):
-    """GPU memory is `shared_bytes`, `line_bytes` for each of `max_requests`, and the arena."""
+    """GPU memory is padding, `line_bytes` for each of `max_requests`, and the arena with its spill area."""
 
     geometry: Geometry
     line_bytes: int
-    staging_pages: int
-    shared_bytes: int
+    padding_bytes: int
+    shared_bytes: int  # What is paid once.
+    request_gpu_bytes: int  # What a request of `max_tokens` needs, all tables included.
 
     @classmethod
-    def of(cls, geometry: Geometry) -> "Sizing":
+    def of(cls, layout: Layout, settings: CacheSettings) -> "Sizing":
+        geometry, counter = Geometry.of(layout, settings), Carver.counting()
+        Lines(geometry, 1, counter)
+        line, padding = counter.payload_bytes, (counter.tensors + 1) * ALIGNMENT
+        shared, with_one = (spill_area_bytes(geometry, n, n * geometry.table_pages) for n in (0, 1))
+        request = line + with_one - shared + geometry.arena_bytes(geometry.table_pages, geometry.offloads)
+        return cls(geometry, line, padding, padding + shared, request)
+
+    def fitted(self) -> "Sizing":
         """Fits the geometry to the GPU budget, if there is one.
 
-        Under "auto" nothing is offloaded if staging and hot buffers would cost more requests than they gain.
-        Under "always" no page is resident, so what the budget leaves over goes to larger hot buffers.
+        Under "auto" nothing is offloaded if there is no room for the spill area. Under "always" no page is
+        resident, so what the budget leaves over goes to larger hot buffers.
         """
-        sizing, settings, layout = cls._exactly(geometry), geometry.settings, geometry.layout
+        geometry, settings, layout = self.geometry, self.geometry.settings, self.geometry.layout
         if not (budget := settings.gpu_bytes) or not geometry.offloads:
-            return sizing
-        if settings.offload == "auto":
-            host_bytes = sizing.host_pages * layout.host_page_bytes  # Snapshots still need it.
-            never = structs.replace(settings, offload="never", host_bytes=host_bytes)
-            resident = cls._exactly(Geometry.of(layout, never))
-            gains = sizing._requests_under_auto(budget) >= resident.requests_on_gpu(budget)
-            return sizing if gains else resident
-        if settings.hot_rows:
-            return sizing
-
-        def grown(pages: int) -> "Sizing":
-            return cls._exactly(structs.replace(geometry, hot_rows=pages * PAGE_ROWS))
-
+            return self
+        if settings.offload == "auto" and budget < self._floor_bytes:
+            host_bytes = self.host_pages * layout.host_page_bytes  # Snapshots still need it.
+            return self._with(offload="never", host_bytes=host_bytes)
+        if settings.offload == "auto" or settings.hot_rows:
+            return self
         most = min(_MOST_SELECTIONS * layout.top_k, MAX_HOT_ROWS, geometry.table_pages * PAGE_ROWS)
-        pages = range(geometry.hot_pages + 1, most // PAGE_ROWS + 1)
-        fitting = bisect.bisect(pages, budget, key=lambda count: grown(count).least_gpu_bytes)
-        return grown(pages[fitting - 1]) if fitting else sizing
+        sizes = range((geometry.hot_pages + 1) * PAGE_ROWS, most + 1, PAGE_ROWS)
+        fitting = bisect.bisect(sizes, budget, key=lambda rows: self._with(hot_rows=rows).least_gpu_bytes)
+        return self._with(hot_rows=sizes[fitting - 1]) if fitting else self
 
-    @classmethod
-    def _exactly(cls, geometry: Geometry) -> "Sizing":
-        counter = Carver(torch.empty(1 << 60, dtype=torch.uint8, device="meta"))
-        Lines(geometry, 1, counter)
-        staging_pages = ceil_div(geometry.staging_rows, PAGE_ROWS) if geometry.offloads else 0
-        staging_bytes = staging_pages * geometry.layout.row_format.page_bytes(PAGE_ROWS)
-        padding = (counter.tensors + 1) * ALIGNMENT
-        return cls(geometry, counter.payload_bytes, staging_pages, staging_bytes + padding)
-
-    @property
-    def request_gpu_bytes(self) -> int:
-        """What a request of `max_tokens` needs of the GPU, all tables included."""
-        return self.line_bytes + self.geometry.arena_bytes(self.geometry.table_pages, self.geometry.offloads)
+    def resident(self) -> "Sizing":
+        """The same cache without offload."""
+        return self._with(offload="never")
 
     @property
     def request_host_bytes(self) -> int:
@@ -83,17 +74,18 @@ class Sizing(Struct, frozen=True):
 
     @property
     def arena_bytes(self) -> int:
-        requests = self.geometry.settings.max_requests
-        fixed = self.shared_bytes + requests * self.line_bytes
-        least = fixed + self.geometry.block_bytes + self.geometry.page_bytes
-        if self.gpu_bytes < least:
-            raise CapacityError(
-                f"the gpu pool has {format_bytes(self.gpu_bytes)}, but {format_bytes(least)} is needed for "
-                f"the fixed state of {requests} requests and one page",
-                "gpu",
-                permanent=True,
-            )
-        return self.gpu_bytes - fixed
+        return self.gpu_bytes - self.padding_bytes - self.geometry.settings.max_requests * self.line_bytes
+
+    @property
+    def blocks(self) -> int:
+        """The most that can be in use at once."""
+        geometry = self.geometry
+        wanted = geometry.settings.max_requests * geometry.table_pages
+        return min(wanted, max(self.arena_bytes, 0) // geometry.block_bytes)
+
+    @property
+    def spill_area_bytes(self) -> int:
+        return spill_area_bytes(self.geometry, self.geometry.settings.max_requests, self.blocks)
 
     @property
     def host_pages(self) -> int:
@@ -103,11 +95,28 @@ class Sizing(Struct, frozen=True):
             least if settings.host_bytes is None else settings.host_bytes
         ) // self.geometry.layout.host_page_bytes
 
-    def requests_on_gpu(self, gpu_bytes: int) -> int:
-        return max(gpu_bytes - self.shared_bytes, 0) // self.request_gpu_bytes
+    def limits(self, gpu_bytes: int | None, host_bytes: int | None = None) -> dict[str, int]:
+        """The requests of `max_tokens` that each budget holds, by pool. One that is no limit is left out."""
+        limits = {}
+        if gpu_bytes is not None:
+            limits["gpu"] = max(gpu_bytes - self.shared_bytes, 0) // self.request_gpu_bytes
+        if host_bytes is not None and self.request_host_bytes:
+            limits["host"] = host_bytes // self.request_host_bytes
+        return limits
 
-    def _requests_under_auto(self, gpu_bytes: int) -> int:
-        """With a host pool too small for any request that is worth offloading, all stay whole."""
-        geometry = self.geometry
-        arena_bytes = geometry.arena_bytes(geometry.table_pages, geometry.worth_offloading(self.host_pages))
-        return max(gpu_bytes - self.shared_bytes, 0) // (self.line_bytes + arena_bytes)
+    def check_budget(self) -> None:
+        if self.gpu_bytes < (floor := self._floor_bytes):
+            raise CapacityError(
+                f"the gpu pool has {format_bytes(self.gpu_bytes)}, but at least {format_bytes(floor)} is "
+                f"needed for the fixed state of {self.geometry.settings.max_requests} requests and one page",
+                "gpu",
+                permanent=True,
+            )
+
+    @property
+    def _floor_bytes(self) -> int:
+        fixed = self.gpu_bytes - self.arena_bytes + self.spill_area_bytes
+        return fixed + self.geometry.block_bytes + self.geometry.page_bytes
+
+    def _with(self, **changes: object) -> "Sizing":
+        return Sizing.of(self.geometry.layout, structs.replace(self.geometry.settings, **changes))

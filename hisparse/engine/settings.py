@@ -86,21 +86,36 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
 
 def fit_to_machine(layout: Layout, settings: CacheSettings, device: torch.device) -> CacheSettings:
     """Fills in the budgets, and lowers `max_requests` to what the GPU budget is worth."""
-    sizing = Sizing.of(Geometry.of(layout, settings))
-    geometry, gpu_bytes, host_bytes = sizing.geometry, settings.gpu_bytes, settings.host_bytes
-    whole_request = sizing.line_bytes + geometry.arena_bytes(geometry.table_pages, offloaded=False)
+    sizing, gpu_bytes, host_bytes = Sizing.of(layout, settings), settings.gpu_bytes, settings.host_bytes
+    resident = sizing.resident()
+    whole_request = resident.request_gpu_bytes
     if gpu_bytes is None:
         free = available_bytes(device)
         spare = free // 4 if device.type == "cpu" else max(free - _ACTIVATION_BYTES, free // 2)
         wanted = sizing.request_gpu_bytes if settings.offload == "always" else whole_request
         gpu_bytes = min(sizing.shared_bytes + settings.max_requests * wanted, spare)
-    # A request's fixed state is paid for whether or not it runs. Beyond as many longest requests as
-    # fit, shorter ones may take a quarter of the budget, so long as one longest request still fits.
-    beside_longest = gpu_bytes - sizing.shared_bytes - sizing.request_gpu_bytes + sizing.line_bytes
-    short_requests = min(gpu_bytes // 4, beside_longest) // sizing.line_bytes
-    requests = min(max(sizing.requests_on_gpu(gpu_bytes), short_requests, 1), settings.max_requests)
+    if settings.offload != "auto":
+        requests = _requests_worth(sizing, gpu_bytes)
+    elif min(sizing.limits(gpu_bytes, host_bytes).values()) < resident.limits(gpu_bytes)["gpu"]:
+        requests = _requests_worth(resident, gpu_bytes)  # Further lines would only crowd out whole requests.
+    else:
+        requests = max(_requests_worth(way, gpu_bytes) for way in (sizing, resident))
+    requests = min(requests, settings.max_requests)
     if host_bytes is None:
         # Each request's pages, and room for its snapshots: a few states, each smaller than a line.
         one = 2 * whole_request + 4 * max(sizing.line_bytes, layout.host_page_bytes)
         host_bytes = min((requests + 1) * one, max(_USUAL_HOST_BYTES, one), available_host_bytes() // 2)
     return structs.replace(settings, max_requests=requests, gpu_bytes=gpu_bytes, host_bytes=host_bytes)
+
+
+def _requests_worth(sizing: Sizing, gpu_bytes: int) -> int:
+    """A request's fixed state is paid for whether or not it runs.
+
+    Beyond as many longest requests as fit, shorter ones may take a quarter of the budget, so long as one
+    longest request still fits.
+    """
+    geometry = sizing.geometry
+    longest = geometry.arena_bytes(geometry.table_pages, geometry.offloads)
+    beside_longest = (gpu_bytes - sizing.shared_bytes - longest) // (sizing.request_gpu_bytes - longest)
+    short = min(gpu_bytes // 4 // sizing.line_bytes, beside_longest)
+    return max(sizing.limits(gpu_bytes)["gpu"], short, 1)

@@ -106,9 +106,8 @@ class Layout(Struct, frozen=True):
                 end = round_up(end + part[1] * part[0].row_bytes, 16)
         return offsets, end
 
-    def block_bytes(self, table_bytes: int = 0) -> int:
-        """One block, with `table_bytes` of the cache's own tables after its rows."""
-        return round_up(max(self.block_offsets()[1] + table_bytes, 1), FLASHMLA_ALIGNMENT)
+    def block_bytes(self) -> int:
+        return round_up(max(self.block_offsets()[1], 1), FLASHMLA_ALIGNMENT)
 
     def pages(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_tokens)

@@ -16,15 +16,16 @@ LAYOUT = build_layout(CONFIG, "fp8")
 
 
 class Attending:
-    def __init__(self, device, layout=LAYOUT):
+    def __init__(self, device, layout=LAYOUT, positions=1024):
         attention = AttentionConfig.of(CONFIG)
-        weights, rope = RandomWeights(torch.bfloat16, device), RopeTables.build(attention, 1024, device)
+        weights, rope = RandomWeights(torch.bfloat16, device), RopeTables.build(attention, positions, device)
         self._model = AttentionStack(attention, layout, weights, rope)
         self._inputs = torch.randn(1024, attention.hidden_size).to(device, torch.bfloat16)
         self._device, self._layout = device, layout
 
     def cache(self, offload, kernels=None, **options):
-        settings = CacheSettings(max_requests=3, max_tokens=1024, max_queries=2, offload=offload, **options)
+        options = {"max_requests": 3, "max_tokens": 1024, "max_queries": 2} | options
+        settings = CacheSettings(offload=offload, **options)
         return KVManager(self._layout, settings, self._device, kernels)
 
     def run(self, cache, request, counts):

@@ -70,10 +70,12 @@ def test_a_request_at_the_far_end_of_huge_pools_is_exact(triton_device):
     counts = [4, 1] if device.type == "cpu" else [301, 1, 1, 1]  # The interpreter is slow.
     if available_bytes(device) < 10 * GIB or available_host_bytes() < 6 * GIB:
         pytest.skip("needs 10 GiB of free memory")
-    model = Attending(device, layout)
-    with model.cache("always", TRITON, gpu_bytes=8300 * MIB, host_bytes=4200 * MIB, hot_rows=18) as cache:
-        pools, near = cache.pools, (1 << 32) // layout.page_bytes + 1
-        pools.arena.pages.count = near
+    model = Attending(device, layout, 1 << 16)
+    sizes = {"gpu_bytes": 9000 * MIB, "host_bytes": 4200 * MIB, "max_requests": 4096, "max_tokens": 1 << 16}
+    with model.cache("always", TRITON, hot_rows=18, **sizes) as cache:
+        pools = cache.pools
+        pools.arena.begin_spilling()
+        pools.arena.pages.count = (1 << 32) // layout.page_bytes + 1
         pools.host.allocate((1 << 32) // layout.host_page_bytes + 1)
         cache.admit("a", 1024)
         found = [model.run(cache, "a", counts[:1])]

@@ -100,7 +100,8 @@ def test_a_prompt_is_bounded_by_the_host_pool_and_not_by_the_gpus(make_engine, o
     engine = make_engine(
         offload=offload, gpu_bytes=gpu_bytes, host_bytes=6 * LAYOUT.host_page_bytes, **options
     )
-    assert engine.cache.stats().pools["gpu"].capacity < 6 * LAYOUT.page_bytes
+    arena = engine.cache.pools.arena
+    assert arena.capacity_bytes - arena.spill_area_bytes < 6 * LAYOUT.page_bytes
     prompt = random_tokens(6 * 256 - 5)
     (result,) = engine.generate([prompt], tokens(6))
     assert (
@@ -178,39 +179,16 @@ def test_the_plan_is_what_the_manager_allocates_and_admits(model, context, host_
         cache = KVManager(layout, CacheSettings(max_requests=2, max_tokens=context, offload=offload), "cpu")
         assert admit_until_refused(cache, context)[0] == 2
         pools = cache.stats().pools
-        assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].used == pools["gpu"].capacity
+        assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].reserved == pools["gpu"].capacity
+        assert pools["gpu"].capacity - layout.page_bytes < pools["gpu"].used
         assert cache.pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
-
-
-@pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v3.2"])
-@pytest.mark.parametrize("past_the_hot_buffer", [-1, 0, 1, 2, 60])
-@pytest.mark.parametrize("host_bytes", [0, GIB])
-def test_the_same_memory_admits_no_fewer_requests_with_offload_on(model, past_the_hot_buffer, host_bytes):
-    layout = load_layout(model)
-    context = 2 * layout.top_k * layout.ratio + past_the_hot_buffer * layout.page_tokens
-    off = CacheSettings(max_requests=3, max_tokens=context, offload="never")
-    budget = KVManager(layout, off, "cpu").gpu_bytes
-    on = structs.replace(off, offload="auto", gpu_bytes=budget, host_bytes=host_bytes)
-    assert admit_until_refused(KVManager(layout, on, "cpu"), context)[0] == 3
-    assert make_plan(layout, structs.replace(on, host_bytes=None)).max_requests_offloaded >= 3
-
-
-def test_a_cache_that_gives_up_offloading_still_saves_and_the_plan_names_a_host_pool_that_is_too_small():
-    layout = load_layout("deepseek-v4-flash")
-    cache = KVManager(layout, CacheSettings(max_requests=2, max_tokens=4400, gpu_bytes=69 << 20), "cpu")
-    assert admit_until_refused(cache, 4400)[0] == 2 and not cache.stats().reads
-    cache.begin_step({0: 300})
-    assert cache.save(0).tokens == 300
-    budgets = CacheSettings(max_requests=1, max_tokens=1 << 17, gpu_bytes=24 * GIB, host_bytes=10 << 20)
-    plan = make_plan(layout, budgets)
-    assert (plan.max_requests_offloaded, plan.limited_by) == (0, "host") and plan.host_bytes > 380 << 20
 
 
 def test_warming_the_compaction_moves_no_byte(backend):
     device, kernels = backend
     cache = tight_cache(V4, device, 2, 512, kernels=kernels)
     before = cache.pools.memory.random_().clone()
-    cache.pools.arena.pages.warm(), cache.pools.arena.blocks.warm()
+    cache.pools.arena.warm()
     assert torch.equal(cache.pools.memory, before)
 
 

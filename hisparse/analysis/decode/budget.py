@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from hisparse.analysis.decode.rig import SPARE_TOKENS
-from hisparse.cache.geometry import Geometry
 from hisparse.cache.settings import CacheSettings, Offload, Policy
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import CapacityError
@@ -22,9 +21,7 @@ class Budget(Struct, frozen=True):
     def largest(self, context: int, offload: Offload) -> tuple[CacheSettings, str]:
         """The cache with the largest batch that fits, and the pool that sets it."""
         sizing = self._sizing(context, offload, 1)
-        limits = {"gpu": sizing.requests_on_gpu(self.gpu_bytes)}
-        if sizing.request_host_bytes:
-            limits["host"] = self.host_bytes // sizing.request_host_bytes
+        limits = sizing.limits(self.gpu_bytes, self.host_bytes)
         if not limits[pool := min(limits, key=limits.__getitem__)]:
             size = format_bytes(sizing.least_gpu_bytes if pool == "gpu" else sizing.request_host_bytes)
             raise CapacityError(
@@ -37,8 +34,7 @@ class Budget(Struct, frozen=True):
         """Caches under "auto" and "never" that both keep the largest light batch resident."""
         batch = min(max(LIGHT_BATCHES), self.largest(context, "never")[0].max_requests)
         resident = self._sizing(context, "never", batch).least_gpu_bytes
-        with_tables = resident * 9 // 8 + self._sizing(context, "auto", batch).shared_bytes
-        return self._settings(context, "auto", batch, with_tables), self._settings(context, "never", batch)
+        return self._settings(context, "auto", batch, resident), self._settings(context, "never", batch)
 
     def _settings(
         self, context: int, offload: Offload, batch: int, gpu_bytes: int | None = None
@@ -52,4 +48,4 @@ class Budget(Struct, frozen=True):
         )
 
     def _sizing(self, context: int, offload: Offload, batch: int) -> Sizing:
-        return Sizing.of(Geometry.of(self.layout, self._settings(context, offload, batch)))
+        return Sizing.of(self.layout, self._settings(context, offload, batch))

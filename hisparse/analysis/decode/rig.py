@@ -50,9 +50,8 @@ class Rig:
         self._batch, self._fetching = dict.fromkeys(range(batch), 1), fetching
         self._chosen = torch.empty(self.shape(batch)[:3], dtype=torch.int32, device=cache.device)
         self._runner = GraphRunner(self._forward)
-        hot = cache.pools.hot  # An earlier run may have seen the very steps that this one times.
-        hot.position_of.fill_(-1)
-        hot.slot_of[-cache.pools.arena.blocks.count :].zero_()
+        if cache.pools.arena.spilling:  # An earlier run may have seen the very steps that this one times.
+            cache.pools.arena.spill_area.clear()
         step = cache.begin_step(self._batch)
         self._lines = step.tokens.line.clone()
         for rows in warm_up if cache.pools.geometry.offloads else ():

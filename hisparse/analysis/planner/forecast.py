@@ -8,7 +8,6 @@ from hisparse.analysis.planner.costs import Costs
 from hisparse.analysis.planner.fetch import fetch_ms
 from hisparse.analysis.planner.misses import MOST_STEPS, MissRates, miss_rates
 from hisparse.analysis.trace import WARMUP_STEPS, Trace
-from hisparse.cache.geometry import Geometry
 from hisparse.cache.settings import MAX_HOT_ROWS, CacheSettings
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import CapacityError
@@ -66,8 +65,9 @@ class Planner:
         self._layout, self._settings, self._costs = layout, settings, costs
         self._gpu_bytes = DEFAULT_GPU_BYTES if settings.gpu_bytes is None else settings.gpu_bytes
         self._selected_rows = min(layout.top_k, settings.max_tokens // layout.ratio)
-        never = Sizing.of(Geometry.of(layout, structs.replace(settings, offload="never")))
-        self._resident = self._load(min(never.requests_on_gpu(self._gpu_bytes), settings.max_requests), 0, 0)
+        self._never = Sizing.of(layout, structs.replace(settings, offload="never"))
+        whole = self._never.limits(self._gpu_bytes)["gpu"]
+        self._resident = self._load(min(whole, settings.max_requests), 0, 0)
 
     def forecast(self, traces: Sequence[Trace], warmup: int | None = None, track: Track = silent) -> Forecast:
         layout, settings, resident = self._layout, self._settings, self._resident
@@ -121,15 +121,14 @@ class Planner:
     def _capacity(self, hot_rows: int) -> tuple[int, int, str]:
         """The requests that fit, how many of them are offloaded, and what keeps out another."""
         sizing, settings = self._sizing(hot_rows), self._settings
-        limits = {"requests": settings.max_requests, "gpu": sizing.requests_on_gpu(self._gpu_bytes)}
-        if settings.host_bytes is not None and sizing.request_host_bytes:
-            limits["host"] = settings.host_bytes // sizing.request_host_bytes
+        limits = {"requests": settings.max_requests} | sizing.limits(self._gpu_bytes, settings.host_bytes)
         requests = limits[pool := min(limits, key=limits.__getitem__)]
         offloaded = requests if sizing.geometry.offloads else 0
         if pool == "host":  # Further requests are admitted whole.
             left = self._gpu_bytes - sizing.shared_bytes - requests * sizing.request_gpu_bytes
-            whole = sizing.line_bytes + sizing.geometry.arena_bytes(sizing.geometry.table_pages, False)
-            requests = min(requests + left // whole, settings.max_requests)
+            requests = min(requests + left // self._never.request_gpu_bytes, settings.max_requests)
+        if requests < self._resident.requests:  # The spill area would cost more than it gains.
+            return self._resident.requests, 0, pool
         return requests, offloaded, pool
 
     def _load(self, requests: int, offloaded: int, miss_rate: float) -> Load:
@@ -156,10 +155,8 @@ class Planner:
         return miss_rate * self._selected_rows * self._row_bytes
 
     def _sizing(self, hot_rows: int) -> Sizing:
-        settings = structs.replace(
-            self._settings, offload="auto", hot_rows=hot_rows, max_requests=1, gpu_bytes=None
-        )
-        return Sizing.of(Geometry.of(self._layout, settings))
+        settings = structs.replace(self._settings, offload="auto", hot_rows=hot_rows, max_requests=1)
+        return Sizing.of(self._layout, settings)
 
     def _assumptions(self, traces: Sequence[Trace]) -> list[str]:
         layout, settings, notes = self._layout, self._settings, []

@@ -13,7 +13,6 @@ from hisparse.analysis.transfer.contents import digest
 from hisparse.analysis.transfer.decoder import IMPORTED, Decode, Import, clock
 from hisparse.analysis.transfer.prefiller import Prefiller, Route
 from hisparse.cache import shipping
-from hisparse.cache.geometry import Geometry
 from hisparse.cache.manager import KVManager
 from hisparse.cache.settings import CacheSettings
 from hisparse.cache.sizing import Sizing
@@ -144,7 +143,7 @@ def bench_transfer(settings: TransferBenchSettings, track: Track = silent) -> Tr
 def _roomy(layout: Layout, requests: int, tokens: int) -> CacheSettings:
     """With host memory for a snapshot beside the requests."""
     settings = CacheSettings(max_requests=requests, max_tokens=tokens, offload="always")
-    sizing = Sizing.of(Geometry.of(layout, settings))
+    sizing = Sizing.of(layout, settings)
     host_bytes = (requests + 1) * sizing.request_host_bytes + 2 * sizing.request_gpu_bytes
     return structs.replace(settings, host_bytes=host_bytes)
 
