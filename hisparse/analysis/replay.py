@@ -137,12 +137,15 @@ def _fit_layout(trace: Trace, layout: Layout, top_k: int | None) -> Layout:
 
 
 def _count_wrong_rows(cache: KVManager, step: Step, selected: Tensor, expected: Tensor) -> Tensor:
-    wrong, stored = [], iter(expected.view(torch.int32))
+    found, slots, wanted = [], [], []
     for rows, (group, layers) in zip(selected, cache.layout.groups.items(), strict=True):
         selection = cache.layer(group).select(step, rows)
         for layer in layers:
-            ((_, store, slots),) = cache.layer(layer).read(selection)
-            found = store.read(slots[0])[:, 0].view(torch.int32)
-            differs = (found != next(stored).index_select(0, rows[0].clamp_min(0))).any(1)
-            wrong.append(torch.where(rows[0] >= 0, differs | (slots[0] < 0), slots[0] >= 0))
-    return torch.cat(wrong).sum()
+            ((_, store, own),) = cache.layer(layer).read(selection)
+            differences = store.read(own[0])[:, 0].view(torch.int32)
+            differences ^= expected[len(found)].index_select(0, rows[0].clamp_min(0)).view(torch.int32)
+            found.append(differences.amax(1) | differences.amin(1))  # Several times faster than `any`.
+            slots.append(own[0])
+            wanted.append(rows[0])
+    differs, present = torch.cat(found) != 0, torch.cat(slots) >= 0
+    return torch.where(torch.cat(wanted) >= 0, differs | ~present, present).sum()

@@ -72,10 +72,11 @@ def append_torch(rows: Tensor, target: Target, mirror: Target | None = None) -> 
     _check(rows, target)
     stored = (target[1].maximum(mirror[1]) if mirror else target[1]).ge(0).nonzero()[:, 0]
     if len(stored):
-        packed = encode(rows[stored], target[0].format)[:, None]
+        packed = encode(rows.index_select(0, stored), target[0].format)[:, None]
         for store, slots in (target, mirror) if mirror else (target,):
-            slots = slots[stored]
-            store.write(slots[slots >= 0], packed[slots >= 0])
+            slots = slots.index_select(0, stored)
+            own = slots.ge(0).nonzero()[:, 0]
+            store.write(slots.index_select(0, own), packed.index_select(0, own))
 
 
 def _check(rows: Tensor, target: Target) -> None:

@@ -202,7 +202,7 @@ def copy_rows_torch(
     moved = (source_slots >= 0) & (target_slots >= 0)
     if counts is not None:
         moved &= torch.arange(moved.shape[-1], device=moved.device) < counts.view(*moved.shape[:-1], 1)
-    target.write(target_slots[moved], source.read(source_slots[moved]))
+    target.write(target_slots.masked_select(moved), source.read(source_slots.masked_select(moved)))
 
 
 def _check(source: RowStore, target: RowStore) -> None:

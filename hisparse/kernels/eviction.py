@@ -78,6 +78,7 @@ def choose_victims(
     """`list_victims` over the last axis: a mask of the victims, and the new ages."""
     older = (ages + tick).clamp_max_(FREE_AGE - 1)
     age = older.masked_fill(positions >= first_new_row, 0).masked_fill_(positions < 0, FREE_AGE)
-    oldest = age.masked_fill_(ages < 0, -1).argsort(descending=True, stable=True)
+    hit = ages < 0
+    oldest = age.masked_fill_(hit, -1).argsort(descending=True, stable=True)
     goes = torch.arange(ages.shape[-1], device=ages.device) < wanted
-    return torch.empty_like(goes).scatter_(-1, oldest, goes), older
+    return torch.empty_like(goes).scatter_(-1, oldest, goes), torch.where(hit, ~ages, older)

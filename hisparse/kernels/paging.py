@@ -1,5 +1,6 @@
 """Page-table translation, in torch and inside kernels."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -20,9 +21,18 @@ class PagedRows(NamedTuple):
 
 def translate(table: Tensor, line: Tensor, rows: Tensor, page_rows: int = PAGE_ROWS) -> Tensor:
     """Slots of `rows` [..., n, k], each through its `line` [n] of the table; -1 where row or page is -1."""
-    index = rows.clamp_min(0) // page_rows
-    page = table.take(line.long()[:, None] * table.shape[1] + index)
-    return ((page - index) * page_rows + rows).masked_fill_((rows | page) < 0, -1)
+    (slots,) = look_up((table,), line.long()[:, None], rows.clamp_min(0), page_rows)
+    return slots.masked_fill_((rows | slots) < 0, -1)
+
+
+def look_up(tables: Sequence[Tensor], line: Tensor, rows: Tensor, page_rows: int = PAGE_ROWS) -> list[Tensor]:
+    """`translate` through tables of one shape, for int64 `line` [n, 1] and rows that are not negative.
+
+    A slot is negative where its page is -1.
+    """
+    index = rows // page_rows
+    entry, offset = index.add(line, alpha=tables[0].shape[1]), rows.sub(index, alpha=page_rows)
+    return [offset.add(table.take(entry), alpha=page_rows) for table in tables]
 
 
 @triton.jit

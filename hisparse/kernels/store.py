@@ -104,18 +104,17 @@ class RowStore:
 
     def read(self, slots: Tensor) -> Tensor:
         """Packed rows (body, then tail) as uint8 [*slots.shape, layers, row bytes]. -1 reads slot 0."""
-        page, row = self._split(slots.clamp_min(0))
-        parts = [part[page, row] for part in self._parts]
-        return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).view(torch.uint8)
+        places = self._places(slots.flatten().clamp_min(0))
+        parts = [part.index_select(0, place) for part, place in zip(self._parts, places, strict=True)]
+        words = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        return words.view(torch.uint8).view(*slots.shape, self.layers, self.format.row_bytes)
 
     def write(self, slots: Tensor, packed: Tensor) -> None:
         """The inverse of `read`. No slot may be -1."""
-        page, row = self._split(slots)
         words = packed.to(self.pages.device).view(torch.int32)
-        for part, values in zip(
-            self._parts, words.split([p.shape[-1] for p in self._parts], -1), strict=True
-        ):
-            part[page, row] = values
+        values = words.split_with_sizes([part.shape[2] for part in self._parts], -1)
+        for part, place, own in zip(self._parts, self._places(slots), values, strict=True):
+            part.index_put_((place,), own)
 
     @cached_property
     def argument(self) -> StoreArgument:
@@ -128,17 +127,25 @@ class RowStore:
             tl.constexpr(max(next_power_of_two(self.format.elements), 16)),
         )
 
-    def _split(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def _places(self, slots: Tensor) -> list[Tensor]:
+        """The rows' indices in each of `_parts`."""
         slots = slots.to(self.pages.device, torch.int64)
-        return slots // self.page_rows, slots % self.page_rows
+        page = slots // self.page_rows
+        first, row = page * (self.pages.stride(0) // 4), slots.sub(page, alpha=self.page_rows)
+        return [first.add(row, alpha=part.shape[2]) for part in self._parts]
 
     @cached_property
     def _parts(self) -> list[Tensor]:
-        """Bodies and tails as int32 [pages, rows, layers, words]."""
-        parts, start = [], 0
+        """Bodies and tails as int32 [places, layers, words], with a place at every word.
+
+        Selecting along one axis copies whole rows, which is several times faster than indexing along two.
+        """
+        parts, start, (page_stride, layer_stride, _) = [], 0, self.pages.stride()
         for size in filter(None, (self.format.body_bytes, self.format.tail_bytes)):
             words = self.pages[:, :, start : start + self.page_rows * size].view(torch.int32)
-            parts.append(words.unflatten(2, (self.page_rows, size // 4)).transpose(1, 2))
+            last = (len(words) - 1) * page_stride + (self.page_rows - 1) * size
+            places = last // 4 + 1 if len(words) else 0
+            parts.append(words.as_strided((places, self.layers, size // 4), (1, layer_stride // 4, 1)))
             start += self.page_rows * size
         return parts
 
