@@ -2,20 +2,22 @@
 
 import bisect
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from hisparse.cache.manager import KVManager
 from hisparse.cache.request import Snapshot
 
+_ROOT = b""
+
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int], page_tokens: int) -> None:
     """Adds a hash for each further whole page. It covers all tokens up to that page's end."""
     for first in range(len(hashes) * page_tokens, len(tokens) - page_tokens + 1, page_tokens):
         page = np.array(tokens[first : first + page_tokens], dtype=np.int32).tobytes()
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + page).digest())
+        hashes.append(hashlib.sha256((hashes[-1] if hashes else _ROOT) + page).digest())
 
 
 def common_pages(first: list[bytes], second: list[bytes]) -> int:
@@ -33,8 +35,10 @@ class PrefixIndex:
 
     def __init__(self, cache: KVManager) -> None:
         self._cache = cache
-        self._snapshots: dict[bytes, tuple[Snapshot, list[bytes]]] = {}  # Least recently used first.
-        self._pages: Counter[bytes] = Counter()
+        self._snapshots: dict[bytes, Snapshot] = {}  # Least recently used first.
+        # The tree of all their pages' hashes, in which every leaf is a snapshot's key.
+        self._parents: dict[bytes, bytes] = {}
+        self._children: dict[bytes, dict[bytes, None]] = {}
         self._host = cache.pools.host
         self._references = np.zeros_like(self._host.references)  # Those that this index holds.
 
@@ -47,41 +51,43 @@ class PrefixIndex:
         return int(((self._references == self._host.references) & (self._references > 0)).sum())
 
     def add(self, hashes: list[bytes], snapshot: Snapshot) -> None:
-        key = hashes[-1] + (b"+" if snapshot.tokens % self._cache.layout.page_tokens else b"")
-        self.remove(key)
-        self._snapshots[key] = (snapshot, hashes)
-        self._pages.update(hashes)
+        path = [_ROOT, *hashes]
+        if snapshot.tokens % self._cache.layout.page_tokens:
+            path.append(hashes[-1] + b"+")
+        self.remove(path[-1])
+        self._snapshots[path[-1]] = snapshot
         self._references[snapshot.pages] += 1
+        for child, parent in pairwise(reversed(path)):
+            if child in self._parents:
+                break
+            self._parents[child] = parent
+            self._children.setdefault(parent, {})[child] = None
 
     def find(self, hashes: list[bytes]) -> Snapshot | None:
         """The snapshot of the longest prefix, which becomes the most recently used."""
-        for key in reversed(hashes):
-            if key in self._snapshots:
-                self._snapshots[key] = self._snapshots.pop(key)
-                return self._snapshots[key][0]
-        return None
+        return next((self._use(key) for key in reversed(hashes) if key in self._snapshots), None)
 
     def known_pages(self, hashes: list[bytes]) -> int:
         """How many leading pages some snapshot holds, whether or not one ends there."""
-        return next((count for count, key in enumerate(hashes) if key not in self._pages), len(hashes))
+        return next((count for count, key in enumerate(hashes) if key not in self._parents), len(hashes))
 
     def lender(self, hashes: list[bytes]) -> tuple[Snapshot | None, int]:
-        """The snapshot that holds the most leading pages, and how many. It becomes the most recently used."""
-        if pages := self.known_pages(hashes):
-            for key, (snapshot, own) in reversed(self._snapshots.items()):
-                if own[pages - 1 : pages] == hashes[pages - 1 : pages]:
-                    self._snapshots[key] = self._snapshots.pop(key)
-                    return snapshot, pages
-        return None, 0
+        """A snapshot that holds the most leading pages, and how many. It becomes the most recently used."""
+        if not (pages := self.known_pages(hashes)):
+            return None, 0
+        key = hashes[pages - 1]
+        while key not in self._snapshots:
+            key = next(reversed(self._children[key]))
+        return self._use(key), pages
 
-    def remove(self, last_hash: bytes) -> None:
-        if entry := self._snapshots.pop(last_hash, None):
-            self._references[entry[0].pages] -= 1
-            self._cache.drop(entry[0])
-            for key in entry[1]:
-                self._pages[key] -= 1
-                if not self._pages[key]:
-                    del self._pages[key]
+    def remove(self, key: bytes) -> None:
+        if snapshot := self._snapshots.pop(key, None):
+            self._references[snapshot.pages] -= 1
+            self._cache.drop(snapshot)
+            while key != _ROOT and key not in self._snapshots and not self._children.get(key):
+                self._children.pop(key, None)
+                child, key = key, self._parents.pop(key)
+                del self._children[key][child]
 
     def make_room(self, pages: int, keep: Snapshot | None = None) -> bool:
         """Evicts until `pages` host pages are free. If that cannot be done, it evicts nothing."""
@@ -103,7 +109,11 @@ class PrefixIndex:
 
     def evict(self, keep: Snapshot | None = None) -> bool:
         """Drops the least recently used snapshot other than `keep`, if there is one."""
-        oldest = next((key for key, (snapshot, _) in self._snapshots.items() if snapshot is not keep), None)
+        oldest = next((key for key, snapshot in self._snapshots.items() if snapshot is not keep), None)
         if oldest is not None:
             self.remove(oldest)
         return oldest is not None
+
+    def _use(self, key: bytes) -> Snapshot:
+        self._snapshots[key] = self._snapshots.pop(key)
+        return self._snapshots[key]

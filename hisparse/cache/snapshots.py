@@ -48,7 +48,7 @@ def save(pools: Pools, request: Request) -> Snapshot:
         write_back(pools, request)
     copied = host.allocate(new_rows, rotated=False)
     pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
-    runs = [BlockRun(run.blocks, host.share(run.pages)) for run in runs]
+    host.share(np.concatenate([rows, *(run.pages for run in runs)]))
     block_pages, state_pages = (host.allocate(size, rotated=False) for size in sizes)
     places = [host.extents(block_pages).cut(0, blocks.nbytes), host.extents(state_pages).cut(0, state.nbytes)]
     move = pools.write_back.write if pools.write_back else copy
@@ -56,7 +56,9 @@ def save(pools: Pools, request: Request) -> Snapshot:
     pools.meter.state_bytes_out += blocks.nbytes + state.nbytes
     if first_block < pages:
         runs.append(BlockRun(pages - first_block, block_pages))
-    snapshot = Snapshot(request.tokens, np.concatenate([host.share(rows), copied]), runs, state_pages, pools)
+    snapshot = Snapshot(request.tokens, np.concatenate([rows, copied]), runs, state_pages, pools)
+    for earlier in request.snapshots:  # One array for all, or their lists would grow as the length squared.
+        earlier.rows = snapshot.rows[: len(earlier.rows)]
     request.snapshots.append(snapshot)
     # Its rows so far may now be another request's too.
     request.oldest_rollback = request.saved_tokens = request.tokens

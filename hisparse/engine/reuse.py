@@ -77,7 +77,7 @@ class PrefixReuse:
         """Keeps an imported prompt, so that the next turn of its conversation need not send it again."""
         if sequence.hashes:
             self._cache.pools.host.share(imported.pages)
-            self.index.add(list(sequence.hashes), dataclasses.replace(imported))
+            self.index.add(sequence.hashes, dataclasses.replace(imported))
 
     def forget(self, sequence: Sequence) -> None:
         """A sequence has left the GPU, so its reply's latest snapshot stays."""
