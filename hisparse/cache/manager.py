@@ -45,10 +45,10 @@ class KVManager:
             # For the rest of this package; it is not part of the public API.
             self.pools = Pools(Sizing.of(layout, settings).fitted(), self.device, self.kernels)
             self._layers = {layer.index: LayerCache(self.pools, layer) for layer in layout.layers}
-        self._residency = Residency(self.pools)
+        self._requests: dict[Hashable, Request] = {}
+        self._residency = Residency(self.pools, self._requests.values())
         self._stepper = Stepper(self.pools)
         self._has_rings = bool(layout.window_tokens or self.pools.lines.rings)
-        self._requests: dict[Hashable, Request] = {}
         self._step: Step | None = None
         self._closed = False
 
@@ -170,7 +170,7 @@ class KVManager:
         if wait:
             pools.meter.publish()
             pools.meter.wait()
-        reads = pools.meter.reads()
+        reads, checks = pools.meter.reads(), pools.meter.checks()
         return CacheStats(
             pools={
                 "gpu": PoolUsage(
@@ -180,8 +180,8 @@ class KVManager:
                 "requests": PoolUsage(self.settings.max_requests, len(self._requests), len(self._requests)),
             },
             reads=reads,
-            link=pools.meter.link(reads),
-            checks=pools.meter.checks(),
+            link=pools.meter.link(reads, checks),
+            checks=checks,
             spilled_pages=residency.spilled_pages,
             promoted_pages=residency.promoted_pages,
         )

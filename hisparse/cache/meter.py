@@ -82,9 +82,7 @@ class Meter:
 
     def lines_with_wrong_rows(self) -> set[int]:
         """Those whose present request has failed a check. It waits for all work launched so far."""
-        self.publish()
-        self.wait()
-        return set(self._seen_verdicts[:, _OWN_WRONG].nonzero()[0].tolist())
+        return set(self.verdicts.cpu().numpy()[:, _OWN_WRONG].nonzero()[0].tolist())
 
     def checks(self) -> CheckCounts:
         return CheckCounts(*self._seen_verdicts[:, :_OWN_WRONG].sum(0).tolist())
@@ -93,7 +91,7 @@ class Meter:
         counts = self._seen_counters.sum(1).tolist()
         return {group: ReadCounts(*own) for group, own in zip(self._groups, counts, strict=False)}
 
-    def link(self, reads: dict[int, ReadCounts]) -> LinkStats:
+    def link(self, reads: dict[int, ReadCounts], checks: CheckCounts) -> LinkStats:
         row = self._layout.row_format.row_bytes
         every_layer, totals = row * self._layout.offloadable_layers, self._seen_totals.tolist()
         return LinkStats(
@@ -102,7 +100,7 @@ class Meter:
                 "prefill": row * totals[_STAGED],
                 "pages": every_layer * PAGE_ROWS * self.pages_in,
                 "state": self.state_bytes_in,
-                "verify": row * self.checks().checked,
+                "verify": row * checks.checked,
             },
             device_to_host_bytes={
                 "append": every_layer * self.appended_rows,

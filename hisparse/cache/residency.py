@@ -35,12 +35,14 @@ class _Need(NamedTuple):
 
 
 class Residency:
-    def __init__(self, pools: Pools) -> None:
+    """`requests` is a live view. A request joins it after `admit`, and leaves it before `release`."""
+
+    def __init__(self, pools: Pools, requests: Collection[Request]) -> None:
         self._pools = pools
         self._geometry = pools.geometry
         self._always_spills = pools.geometry.offloads and pools.geometry.settings.offload == "always"
         self._free_lines = list(range(pools.geometry.settings.max_requests))[::-1]
-        self._requests: dict[int, Request] = {}
+        self._requests = requests
         self._need = _Need()
         self.spilled_pages = 0
         self.promoted_pages = 0
@@ -75,7 +77,6 @@ class Residency:
             self._make_room(own.least)
         elif own.whole > pools.arena.free_bytes:
             self._bring_all_back()
-        self._requests[request.line] = request
         pools.arena.blocks.allocate(self._cells("blocks", request, 0, request.pages))
         if offloaded:
             fresh = pools.host.allocate(request.pages - len(shared_pages))
@@ -96,7 +97,6 @@ class Residency:
             pools.host.free(request.host_pages)
             pools.tables.set(self._cells("host", request, 0, request.pages), -1)
         self._need = self._need.plus(self._need_of(request.pages, request.offloaded), -1)
-        del self._requests[request.line]
         self._free_lines.append(request.line)
         if not self._requests:
             pools.arena.end_spilling()
@@ -106,7 +106,7 @@ class Residency:
         budget = self._geometry.settings.promote_pages
         if self._always_spills or not self._pools.arena.spilling or not budget:
             return
-        spilled = [request for request in self._requests.values() if request.has_hot_buffer]
+        spilled = [request for request in self._requests if request.has_hot_buffer]
         if spilled and self._free_pages:
             request = min(spilled, key=lambda request: request.pages - request.resident)
             room = self._held_pages(request) + self._free_pages
@@ -175,7 +175,7 @@ class Residency:
         size += arena.bytes_to_begin_spilling
         if arena.free_bytes < size:
             for request in sorted(
-                self._requests.values(), key=lambda r: (r.has_hot_buffer, r.resident), reverse=True
+                self._requests, key=lambda r: (r.has_hot_buffer, r.resident), reverse=True
             ):
                 held, least = (
                     self._held_pages(request),
@@ -189,7 +189,7 @@ class Residency:
     def _bring_all_back(self) -> None:
         """The pages that are still spilled take the place of the spill area."""
         self._pools.arena.end_spilling()
-        for request in self._requests.values():
+        for request in self._requests:
             if request.has_hot_buffer:
                 self._place(request, request.pages)
 
