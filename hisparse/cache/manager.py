@@ -187,7 +187,7 @@ class KVManager:
         )
 
     def corrupted(self) -> list[Hashable]:
-        """The requests in which `verify_rows` has found a wrong row, and those that share their host pages.
+        """The requests in which `verify_rows` has found a wrong row, and all that read their host pages.
 
         The host's copy may be the bad one, and a request that has fetched it sees no difference. If the
         check is on, this waits for the device.
@@ -198,7 +198,7 @@ class KVManager:
         if found := [r for r in self._requests.values() if r.line in lines and not r.suspect]:
             suspect[np.concatenate([request.host_pages for request in found])] = True
             for request in self._requests.values():
-                request.suspect |= bool(suspect[request.host_pages].any())
+                request.suspect |= bool(suspect[np.append(request.host_pages, request.start_pages)].any())
         return [request_id for request_id, request in self._requests.items() if request.suspect]
 
     def take_misses(self) -> dict[Hashable, int]:

@@ -36,9 +36,11 @@ class Request:
     pages: int
     offloaded: bool  # It has host pages. Otherwise it stays resident.
     host_pages: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    # Those of the snapshot that it began with. It holds no reference to the ones that it only copied.
+    start_pages: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
     resident: int = 0
     has_hot_buffer: bool = False
-    suspect: bool = False  # It has read a wrong row, or shares host pages with a request that has.
+    suspect: bool = False  # It has read a wrong row, or the host pages of a request that has.
     tokens: int = 0
     oldest_rollback: int = 0
     saved_tokens: int = 0  # Those of its last snapshot, whose rows are certainly on the host.

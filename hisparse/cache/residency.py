@@ -174,9 +174,7 @@ class Residency:
         geometry, arena = self._geometry, self._pools.arena
         size += arena.bytes_to_begin_spilling
         if arena.free_bytes < size:
-            for request in sorted(
-                self._requests, key=lambda r: (r.has_hot_buffer, r.resident), reverse=True
-            ):
+            for request in sorted(self._requests, key=lambda r: (r.has_hot_buffer, r.resident), reverse=True):
                 held, least = (
                     self._held_pages(request),
                     geometry.least_pages(request.pages, request.offloaded),

@@ -70,7 +70,7 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
     layout, host, tables, line = pools.geometry.layout, pools.host, pools.tables, request.line
     request.tokens = request.oldest_rollback = request.saved_tokens = snapshot.tokens
     request.snapshots.append(snapshot)
-    request.suspect = bool(host.suspect[snapshot.rows].any())
+    request.start_pages, request.suspect = snapshot.rows, bool(host.suspect[snapshot.rows].any())
     if request.offloaded:  # A last page that is partly written will diverge, so the request gets a copy.
         whole = snapshot.tokens // layout.page_tokens
         own = request.host_pages[whole : len(snapshot.rows)]
