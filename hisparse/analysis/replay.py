@@ -137,13 +137,13 @@ def _fit_layout(trace: Trace, layout: Layout, top_k: int | None) -> Layout:
 
 
 def _count_wrong_rows(cache: KVManager, step: Step, selected: Tensor, expected: Tensor) -> Tensor:
-    found, slots, wanted = [], [], []
+    found, slots, wanted, stored = [], [], [], iter(expected.view(torch.int32))
     for rows, (group, layers) in zip(selected, cache.layout.groups.items(), strict=True):
         selection = cache.layer(group).select(step, rows)
         for layer in layers:
             ((_, store, own),) = cache.layer(layer).read(selection)
             differences = store.read(own[0])[:, 0].view(torch.int32)
-            differences ^= expected[len(found)].index_select(0, rows[0].clamp_min(0)).view(torch.int32)
+            differences ^= next(stored).index_select(0, rows[0].clamp_min(0))
             found.append(differences.amax(1) | differences.amin(1))  # Several times faster than `any`.
             slots.append(own[0])
             wanted.append(rows[0])
