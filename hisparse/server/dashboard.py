@@ -14,6 +14,7 @@ from starlette.routing import Route
 from hisparse.metrics.dashboard.routes import dashboard_routes
 from hisparse.metrics.dashboard.watch import Watch, polling
 from hisparse.server.app import guarded_app
+from hisparse.server.http import http_config, url_of
 
 _log = logging.getLogger(__name__)
 
@@ -24,25 +25,13 @@ def serving(
 ) -> Iterator[threading.Event]:
     """Serves from other threads. Use it on the main one; SIGINT and SIGTERM set the event that it yields."""
     routes = [Route("/", RedirectResponse("dashboard")), *dashboard_routes(watches, bool(api_key))]
-    config = uvicorn.Config(
-        guarded_app(routes, api_key),
-        lifespan="off",
-        http="h11",
-        ws="none",
-        log_config=None,
-        log_level="warning",
-        timeout_graceful_shutdown=1,
-    )
-    server, stopped = uvicorn.Server(config), threading.Event()
+    server, stopped = uvicorn.Server(http_config(guarded_app(routes, api_key), 1)), threading.Event()
     thread = threading.Thread(target=server.run, args=([listener],), name="hisparse-dashboard", daemon=True)
     handlers = {n: signal.signal(n, lambda *_: stopped.set()) for n in (signal.SIGINT, signal.SIGTERM)}
-    host, port = listener.getsockname()[:2]
     thread.start()
     try:
         with polling(watches):
-            _log.info(
-                "The dashboard is at http://%s:%d/dashboard", f"[{host}]" if ":" in host else host, port
-            )
+            _log.info("The dashboard is at %s/dashboard", url_of(listener))
             yield stopped
     finally:
         server.should_exit = True

@@ -13,14 +13,13 @@ from hisparse.errors import HisparseError
 from hisparse.metrics.collector import EngineCollector
 from hisparse.metrics.dashboard.watch import Watch, polling
 from hisparse.server.app import make_app
+from hisparse.server.http import http_config, url_of
 from hisparse.server.protocol import ApiError
 from hisparse.server.settings import ServerSettings
 from hisparse.server.worker import Worker
 from hisparse.transport.exporter import listen
 from hisparse.transport.settings import TransferSettings, is_loopback
 
-# Longer than routers keep an idle connection, or they would send requests into one that is closing.
-_KEEP_ALIVE_SECONDS = 120
 _LAST_REPLY_SECONDS = 5
 _log = logging.getLogger(__name__)
 
@@ -56,24 +55,13 @@ def run_server(engine: Engine, settings: ServerSettings) -> None:
         closing(Worker(engine, stop)) as worker,
         polling([watch]),
     ):
-        config = uvicorn.Config(
-            make_app(worker, settings, watch),
-            lifespan="off",
-            http="h11",  # Unlike httptools, it bounds the size of headers.
-            ws="none",
-            log_config=None,
-            log_level="warning",
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.drain_seconds + _LAST_REPLY_SECONDS,
-        )
+        config = http_config(make_app(worker, settings, watch), settings.drain_seconds + _LAST_REPLY_SECONDS)
         server = _Server(config, worker, settings.drain_seconds)
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has drained.
             signal.signal(number, stop)
         if not settings.api_key and not is_loopback(settings.host):
             _log.warning("There is no API key, so anyone who can reach %s may use this server", settings.host)
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        _log.info("Serving at http://%s:%d, role %s", host, listener.getsockname()[1], engine.settings.role)
+        _log.info("Serving at %s, role %s", url_of(listener), engine.settings.role)
         server.run([listener])
     if worker.failure:
         raise HisparseError(worker.failure)
