@@ -37,6 +37,10 @@ class RequestError(HisparseError, ValueError):
     """A call does not fit the state of a request or a step. Nothing was changed."""
 
 
+class ContextError(RequestError):
+    """A prompt, or a prompt with its reply, is longer than the context."""
+
+
 class CapacityError(HisparseError):
     """A pool is too small. Nothing was changed.
 

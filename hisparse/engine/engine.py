@@ -27,7 +27,7 @@ from hisparse.engine.settings import EngineSettings, fit_to_machine
 from hisparse.engine.source import ModelSource
 from hisparse.engine.status import EngineStatus
 from hisparse.engine.vocabulary import Prompt
-from hisparse.errors import RequestError, check_range
+from hisparse.errors import ContextError, RequestError, check_range
 from hisparse.kernels.backend import choose_device
 from hisparse.layout.builder import build_layout
 from hisparse.metrics.snapshot import Metrics
@@ -100,7 +100,10 @@ class Engine:
         With `export` it ends after one token, and its result has a ticket. Another engine that is
         given the same request and that `ticket` takes the cache from this one, and continues.
         """
-        sampling, tokens = sampling or Sampling(), self.vocabulary.encode(prompt)
+        sampling, tokens = (
+            sampling or Sampling(),
+            self.vocabulary.encode(prompt, self.cache.settings.max_tokens),
+        )
         if not isinstance(sampling, Sampling):
             raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         check_range("priority", priority, -(1 << 63), (1 << 63) - 1, RequestError)
@@ -275,4 +278,4 @@ class Engine:
 def check_context(prompt_tokens: int, sampling: Sampling, limit: int) -> None:
     if prompt_tokens + sampling.max_tokens > limit:
         asked = f"{prompt_tokens:,} prompt tokens and {sampling.max_tokens:,} new ones"
-        raise RequestError(f"{asked} exceed the context of {limit:,}")
+        raise ContextError(f"{asked} exceed the context of {limit:,}")

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from tokenizers.decoders import DecodeStream
 
 from hisparse.checkpoint.tokenizer import TOKENIZER, failing_as, load_tokenizer
-from hisparse.errors import RequestError
+from hisparse.errors import ContextError, RequestError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import ModelConfig
 from hisparse.layout.source import read_json_object
@@ -43,9 +43,10 @@ class Vocabulary:
             )
         self.end_ids = frozenset(ends if isinstance(ends, list) else [ends])
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, context: int | None = None) -> list[int]:
+        """A text far longer than `context`, by default the model's, is refused after a part of it."""
         if isinstance(prompt, str):
-            self.check_length(prompt, self._positions)
+            self._check_length(prompt, context or self._positions)
             prompt = self._tokenize(prompt)
         elif hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
@@ -62,15 +63,15 @@ class Vocabulary:
                 )
         return list(map(int, prompt))
 
-    def check_length(self, text: str, context: int) -> None:
+    def _check_length(self, text: str, context: int) -> None:
         """Refuses a text that is far too long, in pieces: tokenizing takes hundreds of bytes a token."""
         if len(text) > MAX_PROMPT_CHARACTERS:
-            raise RequestError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters")
+            raise ContextError(f"the prompt is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters")
         if self._tokenizer and len(text.encode(errors="replace")) > max(4 * context, _PIECE_CHARACTERS):
             pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
             # A cut adds a few tokens at most, so a text that fits stays well below twice the context.
             if any(count > 2 * context for count in accumulate(map(len, map(self._tokenize, pieces)))):
-                raise RequestError(
+                raise ContextError(
                     f"the prompt is more than twice as long as the context of {context:,} tokens"
                 )
 

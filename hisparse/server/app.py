@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hisparse.errors import CapacityError, HisparseError, RequestError
+from hisparse.errors import CapacityError, ContextError, HisparseError, RequestError
 from hisparse.metrics.collector import EngineCollector
 from hisparse.metrics.dashboard.routes import PAGE_PATHS, dashboard_routes
 from hisparse.metrics.dashboard.watch import Watch
@@ -97,6 +97,8 @@ async def _fail(request: Request, error: Exception) -> Response:
         case HTTPException():
             message = f"{error.detail}: {request.method} {request.scope['path']!r:.200}"
             return json_response(ApiError(error.status_code, message).body, error.status_code, error.headers)
+        case ContextError():
+            return error_response(ApiError(400, str(error), "context_length_exceeded", "prompt"))
         case RequestError() | CapacityError():
             return error_response(ApiError(400, str(error)))
         case ClientDisconnect():

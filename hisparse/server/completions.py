@@ -1,8 +1,8 @@
 """`POST /v1/completions`: the limits on a request, and its life from the body to the last byte."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -10,7 +10,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from hisparse.engine.engine import check_context
-from hisparse.errors import RequestError
+from hisparse.errors import ContextError
 from hisparse.server.protocol import ApiError, CompletionRequest
 from hisparse.server.reply import Reply
 from hisparse.server.responses import json_response
@@ -104,16 +104,11 @@ class Completions:
             raise ApiError(400, "the model has no tokenizer, so stop strings cannot be found", param="stop")
         for prompt in asked.prompts:
             if isinstance(prompt, str) and len(prompt) > (most := CHARACTERS_PER_TOKEN * context):
-                message = f"the prompt is longer than the limit of {most:,} characters"
-                raise ApiError(400, message, "context_length_exceeded", "prompt")
-            if isinstance(prompt, str):
-                with _context_error():
-                    engine.vocabulary.check_length(prompt, context)
-            tokens = engine.vocabulary.encode(prompt)
+                raise ContextError(f"the prompt is longer than the limit of {most:,} characters")
+            tokens = engine.vocabulary.encode(prompt, context)
             for sample in range(asked.n):
                 sampling, first = asked.sampling(self._settings.sampling, sample), not submissions
-                with _context_error():
-                    check_context(len(tokens), sampling, context)
+                check_context(len(tokens), sampling, context)
                 export, ticket = first and params.do_remote_decode, params.ticket() if first else None
                 submissions.append(Submission(tokens, sampling, -asked.priority, export, ticket))
         return submissions
@@ -128,11 +123,3 @@ class Completions:
 def _check_size(body_bytes: int, limit: int) -> None:
     if body_bytes > limit:
         raise ApiError(413, f"the body is larger than the limit of {limit:,} bytes", "body_too_large")
-
-
-@contextmanager
-def _context_error() -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise ApiError(400, str(error), "context_length_exceeded", "prompt") from error
