@@ -2,10 +2,12 @@
 
 import gc
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.caches", "tests.engines")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -70,6 +72,30 @@ def folder(tmp_path_factory):
     from tests.support import TINY_MODEL, write_model
 
     return write_model(tmp_path_factory.mktemp("model"), HAS_GPU, **TINY_MODEL)
+
+
+@pytest.fixture
+def make_engine(folder, device):
+    """Makes engines that compute in float32."""
+    from hisparse import Engine, EngineSettings
+    from tests.engines import EXACT
+
+    return lambda **changes: Engine(folder, EngineSettings(**EXACT | {"device": device.type} | changes))
+
+
+@pytest.fixture
+def engine(folder, device):
+    """Makes engines that offload and hand over in small chunks, and closes them after the test."""
+    from hisparse import Engine, EngineSettings, TransferSettings
+
+    with ExitStack() as stack:
+
+        def engine(role="both", model=folder, transfer=(), **changes):
+            options = {"max_context": 1100, "offload": "always", "device": device.type} | changes
+            chunks = TransferSettings(**{"chunk_bytes": 16384, "path": "staged"} | dict(transfer))
+            return stack.enter_context(Engine(model, EngineSettings(role=role, transfer=chunks, **options)))
+
+        yield engine
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.support import ROOT, wait_until
 
 KEY = "test-key"
+EXPORT = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 TOOLS = Path(sys.executable).parent
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -144,3 +145,7 @@ def token_ids(reply):
 
 def cached_tokens(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def exported(prefill, prompt):
+    return {"kv_transfer_params": prefill.complete(prompt, **EXPORT)["kv_transfer_params"]}

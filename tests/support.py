@@ -1,11 +1,13 @@
 """Small models, and helpers that several test files share."""
 
+import base64
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from hisparse.cache.memory import HostMemory
@@ -121,3 +123,14 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < end, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def sglang_reply(layers=2, prompt=40, new=6, **changes):
+    """A reply and its array. Prompt tokens hold zeros, as after a dense prefill."""
+    random = np.random.default_rng(prompt)
+    topk = np.zeros((prompt + new - 1, layers, 8), "<i4")
+    topk[prompt:] = random.random((new - 1, layers, 10)).argsort()[..., :8]
+    topk[prompt:, :, -1] = -1
+    text = base64.b64encode(topk.tobytes()).decode()
+    meta = {"id": "a", "prompt_tokens": prompt, "completion_tokens": new, "indexer_topk": text}
+    return {"text": "naïve", "output_ids": [1] * new, "meta_info": meta | changes}, topk

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.servers import Endpoint, Process, Server, cached_tokens, free_port, router, token_ids
+from tests.servers import Endpoint, Process, Server, cached_tokens, exported, free_port, router, token_ids
 from tests.support import ROOT, TINY_MODEL, random_tokens, wait_until, write_model
 
 # The openai client marks the completions API so.
@@ -30,7 +30,6 @@ COMMON = (
     1,
 )
 FAULT_TOKENS = 1150
-EXPORT = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 
 
 class Cluster:
@@ -74,10 +73,6 @@ class Cluster:
         prompt = self.new_prompt(300)
         self.assert_right(decode.complete(prompt, **exported(prefill, prompt)), prompt)
         prefill.assert_idle(), decode.assert_idle()
-
-
-def exported(prefill, prompt):
-    return {"kv_transfer_params": prefill.complete(prompt, **EXPORT)["kv_transfer_params"]}
 
 
 @pytest.fixture(scope="module")

@@ -10,42 +10,13 @@ import torch
 from hisparse import CapacityError, Engine, EngineSettings, RequestError, Sampling
 from hisparse.engine.sampling import sample
 from tests import oracle
-from tests.support import TINY_MODEL, random_tokens, small_layout, write_model
-
-LAYOUT = small_layout()
-every_mode = pytest.mark.parametrize("offload", ["always", "auto", "never"])
+from tests.engines import LAYOUT, assert_nothing_leaked, every_mode, finish, tokens
+from tests.support import TINY_MODEL, random_tokens, write_model
 
 
 @pytest.fixture(scope="module")
 def reference(folder):
     return oracle.load_reference(folder)
-
-
-@pytest.fixture
-def make_engine(folder, device):
-    def make_engine(**changes):
-        exact = {"dtype": "float32", "kv_format": "float32", "max_context": 1024, "device": device.type}
-        return Engine(folder, EngineSettings(**exact | changes))
-
-    return make_engine
-
-
-def tokens(count, **options):
-    return Sampling(max_tokens=count, ignore_eos=True, **options)
-
-
-def finish(engine):
-    for _ in range(5000):
-        engine.step()
-        if not engine.unfinished:
-            return
-    pytest.fail("the engine hangs")
-
-
-def assert_nothing_leaked(engine):
-    while engine._scheduler.reuse.index.evict():
-        pass
-    assert [pool.used for pool in engine.cache.stats().pools.values()] == [0, 0, 0]
 
 
 def test_chunked_and_mixed_batches_give_transformers_tokens(make_engine, reference, device):

@@ -1,13 +1,16 @@
 import json
+import os
 import shutil
+import threading
 
 import pytest
 import torch
 from tokenizers import Tokenizer
 
+from hisparse.engine.prompts import read_prompts
 from tests import oracle
 from tests.hub import hub_serving
-from tests.support import TINY_MODEL, assert_one_line, random_tokens, run_python, write_model
+from tests.support import ROOT, TINY_MODEL, assert_one_line, random_tokens, run_python, write_model
 
 EXACT = ["--dtype", "float32", "--kv-format", "float32", "--ignore-eos"]
 
@@ -143,3 +146,19 @@ def test_flashs_real_dimensions_give_the_same_tokens_offloaded_after_a_32k_prefi
     )
     assert offloaded == resident and [result["cached_tokens"] for result in resident] == [0, 0, 32_768]
     assert all(len(set(result["token_ids"])) > 32 for result in resident)
+
+
+def test_a_named_pipe_may_get_its_writer_after_its_reader(tmp_path):
+    os.mkfifo(path := tmp_path / "prompts")
+    writer = threading.Timer(0.3, path.write_text, ['{"prompt": "late"}'])
+    writer.daemon = True
+    writer.start()
+    assert [prompt for _, prompt in read_prompts(path)] == ["late"]
+
+
+def test_prompts_may_come_through_a_pipe():
+    source, sink = os.pipe()
+    with open(source, "rb"):
+        with open(sink, "wb") as file:
+            file.write(b'{"prompt": [1]}')
+        assert [prompt for _, prompt in read_prompts(ROOT / f"/dev/fd/{source}")] == [[1]]

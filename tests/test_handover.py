@@ -1,36 +1,13 @@
 """Prefill in one engine and decode in another, over real NIXL. The oracle is an engine that does both."""
 
-from contextlib import ExitStack
-
 import pytest
 from msgspec import structs
 
-from hisparse import Engine, EngineSettings, RequestError, TransferSettings
+from hisparse import RequestError
 from hisparse.transport.ring import Slot
 from tests.conftest import HAS_GPU
-from tests.support import TINY_MODEL, random_tokens, small_layout, wait_until, write_model
-from tests.test_engine import assert_nothing_leaked, finish, tokens
-
-PAGE_BYTES = small_layout(kv_format="fp8").host_page_bytes
-
-
-@pytest.fixture
-def engine(folder, device):
-    with ExitStack() as stack:
-
-        def engine(role="both", model=folder, transfer=(), **changes):
-            options = {"max_context": 1100, "offload": "always", "device": device.type} | changes
-            chunks = TransferSettings(**{"chunk_bytes": 16384, "path": "staged"} | dict(transfer))
-            return stack.enter_context(Engine(model, EngineSettings(role=role, transfer=chunks, **options)))
-
-        yield engine
-
-
-def prefill(engine, prompt, sampling):
-    result = engine.submit(prompt, sampling, export=True)
-    finish(engine)
-    assert len(result.token_ids) == 1
-    return result.ticket
+from tests.engines import FP8_PAGE_BYTES, assert_settled, finish, prefill, tokens
+from tests.support import TINY_MODEL, random_tokens, write_model
 
 
 def decode(engine, prompt, sampling, ticket):
@@ -42,12 +19,6 @@ def decode(engine, prompt, sampling, ticket):
 
 def hand_over(first, second, prompt, sampling):
     return decode(second, prompt, sampling, prefill(first, prompt, sampling))
-
-
-def assert_settled(*engines):
-    for engine in engines:
-        wait_until(lambda e=engine: not (e.step() or e._exports.hold_memory or e._imports.hold_memory))
-        assert_nothing_leaked(engine)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +67,7 @@ def test_pages_that_the_decoder_holds_are_not_sent(engine):
         assert result.token_ids == single.generate([base[:768]], tokens(6))[0].token_ids
         assert result.cached_tokens == 768
     page = sent[3] - sent[2]
-    assert page > PAGE_BYTES and sent[3] - sent[1] == 2 * page
+    assert page > FP8_PAGE_BYTES and sent[3] - sent[1] == 2 * page
     assert_settled(first, second)
 
 
@@ -129,7 +100,7 @@ def test_a_ticket_for_anything_else_ends_in_a_recompute(engine, tmp_path, differ
 
 
 def test_tight_host_pools_make_hand_overs_wait_their_turn(engine):
-    tight = {"host_bytes": 40 * PAGE_BYTES, "dtype": "float32", "max_requests": 3}
+    tight = {"host_bytes": 40 * FP8_PAGE_BYTES, "dtype": "float32", "max_requests": 3}
     first, second = engine("prefill", offload="auto", **tight), engine("decode", **tight)
     prompts = [random_tokens(500 + number, seed=number) for number in range(8)]
     exported, results = [first.submit(prompt, export=True) for prompt in prompts], []
@@ -149,7 +120,7 @@ def test_tight_host_pools_make_hand_overs_wait_their_turn(engine):
 
 
 def test_a_host_pool_too_small_for_a_snapshot_ends_in_a_recompute(engine):
-    roomy, small, prompt = engine(), engine(offload="never", host_bytes=PAGE_BYTES), random_tokens(300)
+    roomy, small, prompt = engine(), engine(offload="never", host_bytes=FP8_PAGE_BYTES), random_tokens(300)
     result = small.submit(prompt, export=True)
     finish(small)
     assert result.ticket is None and "no room" in result.transfer_error

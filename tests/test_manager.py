@@ -1,8 +1,5 @@
-import random
-
 import pytest
 import torch
-from msgspec import structs
 
 from hisparse import (
     CacheSettings,
@@ -17,53 +14,11 @@ from hisparse import (
 from hisparse.analysis.plan import make_plan
 from hisparse.cache.headroom import available_host_bytes
 from hisparse.engine.graphs import GraphRunner
+from hisparse.kernels import copy
 from hisparse.units import GIB, MIB
+from tests.caches import GLM, LAYOUTS, V4, churn, tight_cache
 from tests.driver import Driver
-from tests.support import REAL_ROWS, SMALL_GLM, ints, small_layout
-
-LAYOUTS = {
-    "v4-fp8": small_layout(kv_format="fp8", **REAL_ROWS),
-    "v4-bfloat16": small_layout(kv_format="bfloat16"),
-    "v4-float32": small_layout(),
-    "glm-fp8": small_layout(SMALL_GLM, "fp8", kv_lora_rank=512, qk_rope_head_dim=64),
-}
-V4, GLM = LAYOUTS["v4-float32"], small_layout(SMALL_GLM)
-
-
-def tight_cache(layout, device, requests, tokens, spare_pages=0, kernels=None, **options):
-    """A cache with the least GPU memory for its requests, and `spare_pages` more."""
-    settings = CacheSettings(max_requests=requests, max_tokens=tokens, **options)
-    least = KVManager(layout, settings, "cpu").gpu_bytes
-    cache = KVManager(
-        layout, structs.replace(settings, gpu_bytes=least + spare_pages * layout.page_bytes), device, kernels
-    )
-    cache.pools.arena.pages.units.fill_(255)
-    return cache
-
-
-def churn(driver, rounds, tokens, run=None):
-    """Random admissions, prefills, mixed and padded batches, rollbacks and releases."""
-    cache, rng, live = driver.cache, random.Random(1), {}
-    for number in range(rounds):
-        if len(live) < cache.settings.max_requests and rng.random() < 0.3:
-            live[number] = rng.randint(tokens // 4, tokens)
-            driver.admit(number, live[number])
-        counts = {}
-        for request in rng.sample(sorted(live), len(live)):
-            left, prefill = live[request] - cache.length(request), cache.length(request) < live[request] - 40
-            counts[request] = (
-                min(rng.randint(1, tokens // 2), left - 40) if prefill else min(rng.randint(1, 3), left)
-            )
-        step = driver.step(counts, pad_to=cache.settings.max_requests, run=run)
-        driver.check_whole_histories(step, counts)
-        for request, count in counts.items():
-            if cache.length(request) == live[request] or rng.random() < 0.02:
-                cache.release(request)
-                del live[request]
-            elif rng.random() < 0.3:
-                cache.rollback(request, rng.randint(0, min(count, 8)))
-    for request in live:
-        cache.release(request)
+from tests.support import ints, small_layout
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -120,14 +75,6 @@ def test_rows_that_a_token_cannot_see_are_none(backend):
             step, layer = driver.step({"a": count}), driver.cache.layer(1)
             rows = ints([[5, 6, 1 << 30, -7, -1, 64, 16, 4]] * count, device)
             assert layer.gather(layer.select(step, rows))[-1].any(1).tolist() == [False] * 7 + [True]
-
-
-def admit_until_refused(cache, tokens):
-    for count in range(100_000):
-        try:
-            cache.admit(count, tokens)
-        except CapacityError as error:
-            return count, error
 
 
 def test_a_refusal_names_the_pool_says_if_waiting_helps_and_changes_nothing():
@@ -283,3 +230,27 @@ def test_a_cache_made_in_inference_mode_works_outside_it(device):
     driver.admit("a", 100)
     driver.step({"a": 50}), driver.step({"a": 1})
     assert cache.stats().total_reads.misses == 16
+
+
+def test_warming_the_compaction_moves_no_byte(backend):
+    device, kernels = backend
+    cache = tight_cache(V4, device, 2, 512, kernels=kernels)
+    before = cache.pools.memory.random_().clone()
+    cache.pools.arena.warm()
+    assert torch.equal(cache.pools.memory, before)
+
+
+@pytest.mark.gpu
+def test_no_release_waits_for_a_compilation():
+    def compiled():
+        return sum(len(kernels) for kernels, *_ in copy._copy_rows_kernel.device_caches.values())
+
+    layout = small_layout(num_hidden_layers=7, compress_ratios=[4] * 7)  # Sizes that no other test has.
+    before = compiled()
+    cache = KVManager(layout, CacheSettings(max_requests=5, max_tokens=1280, offload="never"), "cuda")
+    warmed = compiled()
+    for pages in range(1, 6):
+        cache.admit(pages, pages * 256)
+    for pages in range(1, 6):
+        cache.release(pages)
+    assert before < warmed == compiled()

@@ -6,19 +6,16 @@ from collections import Counter
 
 import pytest
 import torch
-from prometheus_client import CollectorRegistry
 
 from hisparse import CacheSettings, Engine, EngineSettings, KVManager
 from hisparse.cache import snapshots
 from hisparse.engine.graphs import GraphRunner
 from hisparse.histogram import Histogram
 from hisparse.kernels import backend
-from hisparse.metrics.collector import EngineCollector
 from tests.driver import Driver
+from tests.engines import LAYOUT, finish, scraper, tokens
 from tests.support import SMALL_GLM, TINY_MODEL, random_tokens, small_layout, write_model
-from tests.test_engine import finish, tokens
 
-LAYOUT = small_layout()
 ROW_BYTES, TOP_K, LAYERS = 32 * 4, 8, ("1", "3")  # Of the tiny model in float32.
 
 
@@ -29,12 +26,6 @@ def make_engine(folder):
         return Engine(folder, EngineSettings(**usual | changes))
 
     return make_engine
-
-
-def scraper(engine):
-    registry = CollectorRegistry()
-    registry.register(EngineCollector(engine.metrics))
-    return lambda name, **labels: registry.get_sample_value(f"hisparse_{name}", labels)
 
 
 def test_reads_equal_a_count_by_sets_and_a_shared_selection_moves_every_layers_row(device):

@@ -3,14 +3,13 @@
 import pytest
 import torch
 
-from hisparse import CacheSettings, ConfigError, Engine, EngineSettings, KVManager
+from hisparse import CacheSettings, ConfigError, KVManager
 from hisparse.engine.graphs import GraphRunner
 from hisparse.kernels.backend import TORCH
 from tests import oracle
 from tests.driver import Driver
+from tests.engines import assert_nothing_leaked, finish, scraper, tokens
 from tests.support import SMALL_GLM, SMALL_V4, ints, random_tokens, small_layout
-from tests.test_engine import assert_nothing_leaked, finish, tokens
-from tests.test_metrics import scraper
 
 TOP_K = 8
 
@@ -86,9 +85,8 @@ def test_a_fraction_of_the_rows_is_checked_and_each_in_its_turn(backend):
 
 
 @pytest.fixture
-def engine(folder, device):
-    exact = {"dtype": "float32", "kv_format": "float32", "max_context": 1024, "device": device.type}
-    with Engine(folder, EngineSettings(offload="always", max_requests=4, verify_rows=1, **exact)) as engine:
+def engine(make_engine):
+    with make_engine(offload="always", max_requests=4, verify_rows=1) as engine:
         yield engine
 
 

@@ -4,7 +4,6 @@ import json
 from contextlib import closing
 
 import pytest
-import torch
 
 from hisparse import CacheSettings, CapacityError, KVManager
 from hisparse.cache import shipping
@@ -13,9 +12,9 @@ from hisparse.transport.importer import Importer
 from hisparse.transport.mover import NixlMover
 from hisparse.transport.ring import Slot
 from hisparse.transport.settings import TransferSettings
+from tests.caches import churn, read_everything, tight_cache
 from tests.driver import Driver
 from tests.support import SMALL_GLM, assert_one_line, small_layout
-from tests.test_manager import churn, tight_cache
 
 V4, GLM = small_layout(kv_format="fp8"), small_layout(SMALL_GLM)
 both_models = pytest.mark.parametrize("layout", [V4, GLM], ids=["v4", "glm"])
@@ -46,16 +45,6 @@ def ship(sender, receiver, request, *lent):
     sender.cache.drop(original)
     receiver.written = sender.written
     return blank.snapshot, importer.stats().bytes
-
-
-def read_everything(driver, request):
-    rows, k = driver.cache.length(request) // driver.layout.ratio, driver.layout.top_k
-    starts = iter(range(1 << 20))
-    step = driver.step(
-        {request: rows // k + 1},
-        choose=lambda _: (next(starts) // len(driver.layout.groups) * k + torch.arange(k)) % rows,
-    )
-    driver.check_whole_histories(step, [request])
 
 
 @both_models

@@ -16,6 +16,7 @@ from tests.support import (
     TINY_MODEL,
     assert_one_line,
     random_tokens,
+    sglang_reply,
     small_layout,
     write_model,
 )
@@ -90,17 +91,6 @@ def test_a_recording_that_fails_loses_nothing(generate, run, folder, tmp_path, m
     status, out, error = run(*short, "--max-tokens", 5)
     assert status == 1 and "token_ids" in out and "No space left" in error
     assert [*tmp_path.iterdir()] == [path] and path.read_text() == "old"
-
-
-def sglang_reply(layers=2, prompt=40, new=6, **changes):
-    """A reply and its array. Prompt tokens hold zeros, as after a dense prefill."""
-    random = np.random.default_rng(prompt)
-    topk = np.zeros((prompt + new - 1, layers, 8), "<i4")
-    topk[prompt:] = random.random((new - 1, layers, 10)).argsort()[..., :8]
-    topk[prompt:, :, -1] = -1
-    text = base64.b64encode(topk.tobytes()).decode()
-    meta = {"id": "a", "prompt_tokens": prompt, "completion_tokens": new, "indexer_topk": text}
-    return {"text": "naïve", "output_ids": [1] * new, "meta_info": meta | changes}, topk
 
 
 @pytest.mark.parametrize("prompt", [40, 41, 42])  # Each ends at another place in a base64 quartet.

@@ -12,10 +12,10 @@ from hisparse.kernels.backend import TRITON
 from hisparse.kernels.store import RowStore
 from hisparse.layout import formats
 from hisparse.units import GIB, MIB
+from tests.caches import GLM, LAYOUTS, V4, tight_cache
 from tests.driver import Driver
 from tests.faults.attending import LAYOUT, Attending
 from tests.support import ints, poisoned_store
-from tests.test_manager import GLM, LAYOUTS, V4, tight_cache
 
 
 @pytest.mark.parametrize("layout", [GLM, LAYOUTS["glm-fp8"]], ids=["float32", "fp8"])

@@ -4,17 +4,15 @@ import random
 from functools import partial
 
 import pytest
-import torch
 from msgspec import structs
 
 from hisparse import CacheSettings, CapacityError, KVManager, load_layout
 from hisparse.analysis.plan import make_plan
-from hisparse.kernels import copy
 from hisparse.units import GIB
+from tests.caches import V4, admit_until_refused
 from tests.driver import Driver
+from tests.engines import EXACT, LAYOUT, assert_nothing_leaked, every_mode, finish, tokens
 from tests.support import TINY_MODEL, random_tokens, small_layout, write_model
-from tests.test_engine import LAYOUT, assert_nothing_leaked, every_mode, finish, tokens
-from tests.test_manager import V4, admit_until_refused, tight_cache
 
 
 @every_mode
@@ -79,7 +77,7 @@ def test_overload_with_priorities_and_aborts_queues_and_ends_right(
 def test_a_hundred_long_requests_pass_through_a_host_pool_that_holds_two(engine, tmp_path):
     one_layer = {"num_hidden_layers": 1, "compress_ratios": [4]}
     model = write_model(tmp_path, True, **TINY_MODEL | one_layer)
-    make_engine = partial(engine, model=model, dtype="float32", kv_format="float32", max_context=1024)
+    make_engine = partial(engine, model=model, **EXACT)
     tight = make_engine(host_bytes=5 * small_layout(**one_layer).host_page_bytes, prefix_interval=0)
     prompts = [random_tokens(257 + number, seed=number) for number in range(4)]
     before = tight.cache.stats().pools
@@ -182,27 +180,3 @@ def test_the_plan_is_what_the_manager_allocates_and_admits(model, context, host_
         assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].reserved == pools["gpu"].capacity
         assert pools["gpu"].capacity - layout.page_bytes < pools["gpu"].used
         assert cache.pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
-
-
-def test_warming_the_compaction_moves_no_byte(backend):
-    device, kernels = backend
-    cache = tight_cache(V4, device, 2, 512, kernels=kernels)
-    before = cache.pools.memory.random_().clone()
-    cache.pools.arena.warm()
-    assert torch.equal(cache.pools.memory, before)
-
-
-@pytest.mark.gpu
-def test_no_release_waits_for_a_compilation():
-    def compiled():
-        return sum(len(kernels) for kernels, *_ in copy._copy_rows_kernel.device_caches.values())
-
-    layout = small_layout(num_hidden_layers=7, compress_ratios=[4] * 7)  # Sizes that no other test has.
-    before = compiled()
-    cache = KVManager(layout, CacheSettings(max_requests=5, max_tokens=1280, offload="never"), "cuda")
-    warmed = compiled()
-    for pages in range(1, 6):
-        cache.admit(pages, pages * 256)
-    for pages in range(1, 6):
-        cache.release(pages)
-    assert before < warmed == compiled()

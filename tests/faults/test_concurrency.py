@@ -11,8 +11,8 @@ from hisparse.analysis.plan import make_plan
 from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.settings import fit_to_machine
 from hisparse.units import GIB, MIB
+from tests.caches import GLM, V4, admit_until_refused
 from tests.driver import Driver
-from tests.test_manager import GLM, V4, admit_until_refused
 
 
 def both_ways(layout, off, device="cpu", **options):

@@ -19,15 +19,13 @@ from hisparse.kernels.backend import TRITON, kernels_for
 from hisparse.layout import formats
 from hisparse.transport import agent, extents, importer
 from hisparse.units import GIB
+from tests.caches import V4, read_everything
 from tests.driver import Driver
+from tests.engines import tokens
 from tests.faults.attending import LAYOUT, Attending
 from tests.faults.link import Link
-from tests.servers import Server, cached_tokens, token_ids
+from tests.servers import Server, cached_tokens, exported, token_ids
 from tests.support import host_store, ints, poisoned_store, random_tokens
-from tests.test_disaggregation import exported
-from tests.test_engine import tokens
-from tests.test_manager import V4
-from tests.test_shipping import read_everything
 
 
 def test_a_huge_pool_is_pinned_in_chunks_and_released_in_chunks_once_the_gpu_is_idle(monkeypatch):

@@ -14,13 +14,12 @@ from hisparse.transport.extents import Extents
 from hisparse.transport.mover import LocalMover
 from hisparse.transport.reader import Reader
 from hisparse.transport.ring import Slot
+from tests.engines import EXACT, FP8_PAGE_BYTES, assert_settled, prefill, tokens
 from tests.faults.attending import LAYOUT, Attending
 from tests.faults.link import Link
 from tests.support import random_tokens, wait_until
-from tests.test_engine import tokens
-from tests.test_handover import PAGE_BYTES, assert_settled, prefill
 
-EXACT = {"dtype": "float32", "kv_format": "float32", "max_context": 1024, "prefix_interval": 0}
+NO_REUSE = EXACT | {"prefix_interval": 0}
 
 
 def scatter(cache, stride):
@@ -131,7 +130,7 @@ def test_others_decode_while_the_last_chunk_is_late(engine, monkeypatch, ending)
     if ending == "aborted":
         second.abort(result.id)
         second.step()
-        assert second.status().pools["host"].used > 3 * PAGE_BYTES  # The import may still write there.
+        assert second.status().pools["host"].used > 3 * FP8_PAGE_BYTES  # The import may still write there.
     released.set()
     wait_until(lambda: not (second.step() or second.unfinished))
     assert result.token_ids == (
@@ -141,11 +140,11 @@ def test_others_decode_while_the_last_chunk_is_late(engine, monkeypatch, ending)
 
 
 def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine, device):
-    first, second = engine("prefill", **EXACT), engine("decode", max_requests=3, **EXACT)
+    first, second = engine("prefill", **NO_REUSE), engine("decode", max_requests=3, **NO_REUSE)
     cases = [
         (random_tokens(length, seed=length), tokens(3 + length % 5)) for length in (9, 62, 130, 253, 256)
     ]
-    resident = engine(offload="never", **EXACT)
+    resident = engine(offload="never", **NO_REUSE)
     expected = [resident.generate([prompt], sampling)[0].token_ids for prompt, sampling in cases]
 
     def serve(rounds):
@@ -171,11 +170,11 @@ def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine
 @pytest.fixture
 def blocked(engine):
     """A decoder whose import fits the host pool only once that is empty. Its oracle is a resident run."""
-    first, prompt = engine("prefill", **EXACT), random_tokens(700)
+    first, prompt = engine("prefill", **NO_REUSE), random_tokens(700)
     pools = first.cache.pools
     pages = shipping.blank_pages(pools, 700) + 1
-    second = engine("decode", host_bytes=pages * first.cache.layout.host_page_bytes, **EXACT)
-    (expected,) = engine(offload="never", **EXACT).generate([prompt], tokens(4))
+    second = engine("decode", host_bytes=pages * first.cache.layout.host_page_bytes, **NO_REUSE)
+    (expected,) = engine(offload="never", **NO_REUSE).generate([prompt], tokens(4))
     ticket = prefill(first, prompt, tokens(4))
     return second, lambda **options: second.submit(prompt, tokens(4), ticket=ticket, **options), expected
 

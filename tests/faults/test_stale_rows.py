@@ -6,9 +6,9 @@ import torch
 from hisparse import CacheSettings, KVManager
 from hisparse.cache import pools
 from hisparse.engine.graphs import GraphRunner
+from tests.caches import GLM, V4, tight_cache
 from tests.driver import Driver
 from tests.support import small_layout
-from tests.test_manager import GLM, V4, tight_cache
 
 
 def test_rows_written_by_decode_survive_a_spill_and_come_back(device):

@@ -2,12 +2,10 @@
 
 import io
 import json
-import os
 import shutil
 import socket
 import struct
 import sys
-import threading
 import zipfile
 
 import msgspec
@@ -33,8 +31,7 @@ from hisparse.models.deepseek_v4.rope import RopeTables
 from hisparse.transport import wire
 from hisparse.transport.deadline import Deadline
 from tests.hostile.fuzzing import accepted_or_refused, changed_bytes, changed_values, examples
-from tests.support import ROOT, SMALL_GLM, TINY_MODEL, small_layout, write_model
-from tests.test_trace_sources import sglang_reply
+from tests.support import ROOT, SMALL_GLM, TINY_MODEL, sglang_reply, small_layout, write_model
 
 CPU = torch.device("cpu")
 YARN = SMALL_MODEL["rope_scaling"] | {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -252,19 +249,3 @@ def test_a_message_of_the_side_channel(listener, content):
             assert error.fault in ("protocol", "connection", "refused") and "\n" not in str(error)
         else:
             assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message)) == message
-
-
-def test_a_named_pipe_may_get_its_writer_after_its_reader(tmp_path):
-    os.mkfifo(path := tmp_path / "prompts")
-    writer = threading.Timer(0.3, path.write_text, ['{"prompt": "late"}'])
-    writer.daemon = True
-    writer.start()
-    assert [prompt for _, prompt in read_prompts(path)] == ["late"]
-
-
-def test_prompts_may_come_through_a_pipe():
-    source, sink = os.pipe()
-    with open(source, "rb"):
-        with open(sink, "wb") as file:
-            file.write(b'{"prompt": [1]}')
-        assert [prompt for _, prompt in read_prompts(ROOT / f"/dev/fd/{source}")] == [[1]]
