@@ -54,7 +54,8 @@ def test_the_tokens_would_show_a_lost_chunk(engine, monkeypatch, dtype):
 
 
 def test_pages_that_the_decoder_holds_are_not_sent(engine):
-    first, second, single = (engine(role, dtype="float32") for role in ("prefill", "decode", "both"))
+    first, second = (engine(role, dtype="float32") for role in ("prefill", "decode"))
+    single = engine(dtype="float32", offload="never")
     base, sent = random_tokens(1000), []
     # An import that ends inside a page, a longer one, one that parts from them, and an unrelated one.
     for prompt in (base[:600], base[:856], base[:256] + random_tokens(600, 1), random_tokens(856, 2)):
@@ -113,7 +114,7 @@ def test_tight_host_pools_make_hand_overs_wait_their_turn(engine):
             results.append(
                 second.submit(prompts[len(results)], tokens(20), ticket=exported[len(results)].ticket)
             )
-    expected = engine(dtype="float32").generate(prompts, tokens(20))
+    expected = engine(dtype="float32", offload="never").generate(prompts, tokens(20))
     assert [result.token_ids for result in results] == [result.token_ids for result in expected]
     assert second.computed_tokens == 8 * 19
     assert_settled(first, second)

@@ -15,12 +15,29 @@ from tests.engines import EXACT, LAYOUT, assert_nothing_leaked, every_mode, fini
 from tests.support import TINY_MODEL, random_tokens, small_layout, write_model
 
 
+@pytest.fixture(scope="module")
+def known_replies():
+    return {}
+
+
+@pytest.fixture
+def resident_replies(make_engine, known_replies, device):
+    """The tokens of an engine that neither offloads nor reuses. A test's cases share one run."""
+
+    def resident_replies(prompts, sampling, **options):
+        if (key := (device, repr(prompts), repr(sampling))) not in known_replies:
+            results = make_engine(offload="never", prefix_interval=0, **options).generate(prompts, sampling)
+            known_replies[key] = [result.token_ids for result in results]
+        return known_replies[key]
+
+    return resident_replies
+
+
 @every_mode
 @pytest.mark.parametrize("steps", [1, 5, 6])
-def test_a_preempted_request_resumes_without_recomputing(make_engine, offload, steps):
-    options = {"offload": offload, "max_requests": 1, "max_batch_tokens": 151}
+def test_a_preempted_request_resumes_without_recomputing(make_engine, resident_replies, offload, steps):
     prompts, sampling = [random_tokens(378), random_tokens(300, 1)], tokens(12, temperature=1, seed=3)
-    engine = make_engine(**options)
+    engine = make_engine(offload=offload, max_requests=1, max_batch_tokens=151)
     low = engine.submit(prompts[0], sampling)
     for _ in range(steps):
         engine.step()
@@ -29,22 +46,15 @@ def test_a_preempted_request_resumes_without_recomputing(make_engine, offload, s
         assert engine.step() in ([], [high])
     finish(engine)
     assert (low.preemptions, equal.preemptions, engine.computed_tokens) == (1, 0, 378 + 300 + 1 + 3 * 11)
-    alone = make_engine(**options).generate(prompts, sampling)
-    assert [low.token_ids, high.token_ids] == [result.token_ids for result in alone]
+    assert [low.token_ids, high.token_ids] == resident_replies(prompts, sampling)
     assert_nothing_leaked(engine)
 
 
-@pytest.fixture(scope="module")
-def replies_alone():
-    """By device. Every case of the next test has the same prompts."""
-    return {}
-
-
 @pytest.mark.parametrize(
-    ("offload", "host_pages"), [("always", 9), ("always", 60), ("auto", 9), ("never", 0), ("never", 12)]
+    ("offload", "host_pages"), [("always", 9), ("always", 60), ("auto", 60), ("never", 0), ("never", 12)]
 )
 def test_overload_with_priorities_and_aborts_queues_and_ends_right(
-    make_engine, replies_alone, device, offload, host_pages
+    make_engine, resident_replies, offload, host_pages
 ):
     rng = random.Random(2)
     gpu_bytes = make_engine(offload="never", max_requests=1).cache.gpu_bytes * 5 // 2
@@ -63,14 +73,11 @@ def test_overload_with_priorities_and_aborts_queues_and_ends_right(
             engine.abort(results[number - 2].id)
     finish(engine)
     assert sum(result.finish_reason == "length" for result in results) >= 18
+    assert (engine.cache.stats().total_reads.misses > 0) == (offload != "never")
+    assert (engine.cache.stats().spilled_pages > 0) == (offload == "auto")
     assert any(result.preemptions for result in results) or host_pages < 10
-    if device not in replies_alone:
-        replies_alone[device] = make_engine(offload="never", prefix_interval=0).generate(prompts, tokens(6))
-    for result, expected in zip(results, replies_alone[device], strict=True):
-        assert (
-            result.token_ids
-            == expected.token_ids[: 6 if result.finish_reason != "abort" else len(result.token_ids)]
-        )
+    for result, expected in zip(results, resident_replies(prompts, tokens(6)), strict=True):
+        assert result.token_ids == expected[: len(result.token_ids) if result.finish_reason == "abort" else 6]
     assert_nothing_leaked(engine)
 
 
@@ -92,18 +99,17 @@ def test_a_hundred_long_requests_pass_through_a_host_pool_that_holds_two(engine,
 
 
 @pytest.mark.parametrize("offload", ["always", "auto"])
-def test_a_prompt_is_bounded_by_the_host_pool_and_not_by_the_gpus(make_engine, offload):
+def test_a_prompt_is_bounded_by_the_host_pool_and_not_by_the_gpus(make_engine, resident_replies, offload):
     options = {"max_context": 2048, "max_requests": 1, "max_batch_tokens": 512, "prefix_interval": 0}
     gpu_bytes = make_engine(offload="always", **options).cache.gpu_bytes
     engine = make_engine(
-        offload=offload, gpu_bytes=gpu_bytes, host_bytes=6 * LAYOUT.host_page_bytes, **options
+        offload=offload, gpu_bytes=gpu_bytes, host_bytes=7 * LAYOUT.host_page_bytes, **options
     )
-    arena = engine.cache.pools.arena
-    assert arena.capacity_bytes - arena.spill_area_bytes < 6 * LAYOUT.page_bytes
-    prompt = random_tokens(6 * 256 - 5)
+    assert engine.cache.pools.arena.capacity_bytes < 7 * (LAYOUT.page_bytes + LAYOUT.block_bytes())
+    prompt = random_tokens(7 * 256 - 5)
     (result,) = engine.generate([prompt], tokens(6))
-    assert (
-        result.token_ids == make_engine(offload="never", **options).generate([prompt], tokens(6))[0].token_ids
+    assert result.fetched_rows and [result.token_ids] == resident_replies(
+        [prompt], tokens(6), max_context=2048
     )
     with pytest.raises(CapacityError, match=r"of the host pool, .* more than it holds") as refusal:
         engine.submit(prompt, tokens(7))
@@ -138,6 +144,7 @@ def test_every_short_request_that_is_admitted_can_be_written_to_its_end(device, 
         for request in rng.sample(sorted(live), len(live) // 2):
             cache.release(request)
             del live[request]
+    assert (cache.stats().spilled_pages > 0) == (offload == "auto")
 
 
 @pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v3.2", "glm-5.2"])

@@ -1,8 +1,11 @@
 """Imports that land in the wrong place, too early, too late or never."""
 
+import gc
+import mmap
 import os
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from hisparse.transport.extents import Extents
 from hisparse.transport.mover import LocalMover
 from hisparse.transport.reader import Reader
 from hisparse.transport.ring import Slot
+from hisparse.units import MIB
 from tests.engines import EXACT, FP8_PAGE_BYTES, assert_settled, prefill, tokens
 from tests.faults.attending import LAYOUT, Attending
 from tests.faults.link import Link
@@ -133,10 +137,22 @@ def test_others_decode_while_the_last_chunk_is_late(engine, monkeypatch, ending)
         assert second.status().pools["host"].used > 3 * FP8_PAGE_BYTES  # The import may still write there.
     released.set()
     wait_until(lambda: not (second.step() or second.unfinished))
-    assert result.token_ids == (
-        first.generate([prompt], tokens(5))[0].token_ids if ending == "arrives" else []
-    )
+    if ending == "arrives":
+        (expected,) = engine(offload="never", dtype="float32").generate([prompt], tokens(5))
+        assert (result.token_ids, result.transfer_error) == (expected.token_ids, None)
+    else:
+        assert result.token_ids == []
     assert_settled(first, second)
+
+
+def threads_and_descriptors():
+    return np.array([threading.active_count(), len(os.listdir("/proc/self/fd"))])
+
+
+def host_and_gpu_bytes(device):
+    gc.collect()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return resident, torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
 
 def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine, device):
@@ -147,8 +163,10 @@ def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine
     resident = engine(offload="never", **NO_REUSE)
     expected = [resident.generate([prompt], sampling)[0].token_ids for prompt, sampling in cases]
 
-    def serve(rounds):
-        """Returns what the process holds afterwards."""
+    rounds = 10 if device.type == "cuda" else 1
+
+    def serve():
+        """Returns the memory that the process holds afterwards."""
         results = []
         for prompt, sampling in cases * rounds:
             results.append(second.submit(prompt, sampling, ticket=prefill(first, prompt, sampling)))
@@ -159,11 +177,14 @@ def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine
         assert [result.token_ids for result in results] == expected * rounds
         assert not any(result.transfer_error for result in results)
         assert_settled(first, second)
-        return [threading.active_count(), len(os.listdir("/proc/self/fd"))]
+        return host_and_gpu_bytes(device)
 
-    before, rounds = serve(1), 50 if device.type == "cuda" else 4
-    # A few threads may still be closing their sockets, but not one for every other import.
-    assert max(np.subtract(serve(rounds), before)) < rounds * len(cases) / 2
+    memory, before = [serve()], threads_and_descriptors()
+    memory += [serve() for _ in range(4)]
+    wait_until(lambda: (threads_and_descriptors() <= before).all())  # Some may still be closing.
+    # A leak shows in every stretch. A graph's capture, or an allocator's growth, shows in one or two.
+    host, gpu = np.sort(np.diff(memory, axis=0), axis=0)[1] / (rounds * len(cases))
+    assert host < MIB and gpu < 512  # For each import. Torch allocates no less than that on a GPU.
     assert (second._runner.replays > 100) == (device.type == "cuda")
 
 
