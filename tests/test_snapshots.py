@@ -8,12 +8,13 @@ from tests.support import REAL_ROWS, SMALL_GLM, small_layout
 V4 = small_layout(kv_format="fp8", **REAL_ROWS)
 
 
-def driver_for(layout, device, offload, host_pages=200):
+def driver_for(layout, device, offload, host_pages=200, pages=80, **options):
     settings = CacheSettings(
         max_requests=3,
-        max_tokens=80 * layout.page_tokens,
+        max_tokens=pages * layout.page_tokens,
         offload=offload,
         host_bytes=host_pages * layout.host_page_bytes,
+        **options,
     )
     return Driver(KVManager(layout, settings, device))
 
@@ -24,7 +25,7 @@ def driver_for(layout, device, offload, host_pages=200):
 @pytest.mark.parametrize("offload", ["always", "auto", "never"])
 @pytest.mark.parametrize("past_the_edge", [0, 7])
 def test_requests_from_one_snapshot_see_its_rows_and_not_each_others(device, layout, offload, past_the_edge):
-    driver, page = driver_for(layout, device, offload, 400), layout.page_tokens
+    driver, page = driver_for(layout, device, offload, 400, pages=6, staging_rows=64), layout.page_tokens
     cache, snapshots = driver.cache, []
     driver.admit("a", 6 * page)
     for tokens in (page, page, page + past_the_edge):
@@ -40,6 +41,7 @@ def test_requests_from_one_snapshot_see_its_rows_and_not_each_others(device, lay
         driver.check_whole_histories(driver.step(counts), counts)
     for first in range(3 * page // layout.ratio - 8, 3 * page // layout.ratio + 8, 8):
         driver.step({"b": 1, "c": 1}, choose=lambda visible, first=first: torch.arange(first, first + 8))
+    assert (cache.stats().total_reads.misses > 0) == (offload != "never")
     cache.release("b"), cache.release("c")
     assert [pool.used for pool in cache.stats().pools.values()] == [0, 0, 0]
 

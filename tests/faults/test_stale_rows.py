@@ -57,29 +57,37 @@ def test_the_smallest_hot_buffer_returns_no_stale_draft_row(backend, layout, que
 
 
 @pytest.mark.parametrize("layout", [V4, GLM], ids=["v4", "glm"])
-@pytest.mark.parametrize("offload", ["always", "auto"])
+@pytest.mark.parametrize(("offload", "spill"), [("always", "before"), ("auto", "before"), ("auto", "after")])
 @pytest.mark.parametrize("past", [-1, 0, 1])
-def test_rejected_drafts_leave_no_row_in_any_tier_at_the_hot_buffers_size(device, layout, offload, past):
-    """The hot buffer ends at a page edge, and the kept history has `past` more rows than it does."""
+def test_rejected_drafts_leave_no_row_in_any_tier_at_the_hot_buffers_size(
+    device, layout, offload, spill, past
+):
+    """The hot buffer ends at a page edge, and the kept history has `past` more rows than it does.
+
+    Under "auto", a second request spills the first, before or after its drafts. Its release undoes that.
+    """
     page, kept = layout.page_tokens, (128 + past) * layout.ratio
     cache = tight_cache(layout, device, 2, 4 * page, offload=offload, max_queries=8, hot_rows=128)
     driver = Driver(cache)
 
-    def read_the_edge():
-        driver.step({"a": 1}, choose=lambda visible: torch.arange(124, 132))
+    def reads_from_pages(count, choose=lambda visible: torch.arange(124, 132)):
+        before = cache.stats().total_reads
+        driver.step({"a": count}, choose=choose)
+        return (cache.stats().total_reads - before).resident
 
     driver.admit("a", 4 * page)
     driver.step({"a": kept - 1})
-    driver.step({"a": 8}, choose=lambda visible: torch.arange(visible - 8, visible))
+    if spill == "before":
+        driver.admit("b", 4 * page)
+    drafted = reads_from_pages(8, lambda visible: torch.arange(visible - 8, visible))
     cache.rollback("a", 7)
     driver.step({"a": 20})  # A prefill writes past the hot buffer.
-    read_the_edge()
-    driver.admit("b", 4 * page)  # Under "auto" this spills the pages, and the release brings them back.
-    read_the_edge()
+    assert bool(drafted) == bool(reads_from_pages(1)) == (spill == "after")
+    if spill == "after":
+        driver.admit("b", 4 * page)
+    assert reads_from_pages(1) == 0
     cache.release("b")
-    read_the_edge()
-    stats = cache.stats()
-    assert stats.total_reads.misses and bool(stats.promoted_pages) == (offload == "auto")
+    assert bool(reads_from_pages(1)) == bool(cache.stats().promoted_pages) == (offload == "auto")
 
 
 @pytest.mark.parametrize(("queries", "hot_rows"), [(1, 29), (3, 43)])
