@@ -35,7 +35,8 @@ MODEL = SMALL_MODEL | {"hidden_size": 64, "head_dim": 32, "qk_rope_head_dim": 8,
 MODEL |= {"q_lora_rank": 32, "o_lora_rank": 16, "moe_intermediate_size": 32}
 MODEL |= {"sliding_window": 16, "index_topk": 8, "n_routed_experts": 2, "num_attention_heads": 2}
 CONTEXT, LONGEST_REPLY, LINES, CLIENTS = 768, 24, 6, 18
-GPU_BYTES, HOST_BYTES = 0.6 * MIB, 3 * MIB
+ABANDONED_TOKENS = CONTEXT - 8  # What the last client asks for. It leaves after one.
+GPU_BYTES, HOST_BYTES = 0.73 * MIB, 3 * MIB  # The GPU has room for every line, but for only four whole.
 MOST_RSS_GROWTH_MIB = 16
 ENOUGH_FOR_ALL_EVENTS = 200  # Fewer requests may happen to cause no spill or no preemption.
 PATIENCE_SECONDS = 120  # For the server to start and to end. It gets a tenth of that to fall idle.
@@ -156,6 +157,25 @@ async def read_leaks(client: httpx.AsyncClient) -> dict[str, int]:
     }
 
 
+async def wait_until_idle(client: httpx.AsyncClient) -> dict[str, int]:
+    """Returns the leaks that waiting did not end."""
+    end = time.monotonic() + PATIENCE_SECONDS / 10
+    while any((leaks := await read_leaks(client)).values()) and time.monotonic() < end:
+        await asyncio.sleep(0.1)
+    return leaks
+
+
+async def abandon_a_stream(client: httpx.AsyncClient) -> dict[str, int]:
+    """The server must be idle, so that every token that it generates meanwhile is this stream's."""
+    body = {"prompt": [5, 6], "max_tokens": ABANDONED_TOKENS, "stream": True}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    before = (await read_metrics(client))["generated_tokens_total"]
+    await send(Visit("leaves_midway", body, [], None, 1), client)
+    await wait_until_idle(client)
+    after = (await read_metrics(client))["generated_tokens_total"]
+    return {"asked": ABANDONED_TOKENS, "generated": after - before}
+
+
 async def soak(visits: list[Visit], client: httpx.AsyncClient, pid: int) -> dict[str, Any]:
     pending, rss_mib = (visits[number] for number in track(range(len(visits)), "Soaking")), []
 
@@ -166,14 +186,13 @@ async def soak(visits: list[Visit], client: httpx.AsyncClient, pid: int) -> dict
                 rss_mib.append(int(found[1]) / 1024)
 
     await asyncio.gather(*(keep_visiting() for _ in range(CLIENTS)))
-    end = time.monotonic() + PATIENCE_SECONDS / 10
-    while any((leaks := await read_leaks(client)).values()) and time.monotonic() < end:
-        await asyncio.sleep(0.1)
+    leaks = await wait_until_idle(client)
     now, size = await read_metrics(client), len(rss_mib) // 4
     counts = "generated_tokens spilled_pages promoted_pages cache_misses preemptions prefix_hit_tokens"
     return {
         "server": {name: now[f"{name}_total"] for name in counts.split()},
         "leaked": leaks,
+        "abandoned_stream": await abandon_a_stream(client),
         "rss_mib_by_quarter": [round(statistics.median(rss_mib[i * size :][:size]), 1) for i in range(4)],
     }
 
@@ -183,8 +202,9 @@ def judge(visits: list[Visit], figures: dict[str, Any], log: str) -> list[str]:
     failures += [f"leaked {count} {name}" for name, count in figures["leaked"].items() if count]
     if len(visits) >= ENOUGH_FOR_ALL_EVENTS:
         failures += [f"the load caused no {name}" for name, count in figures["server"].items() if not count]
-    if figures["server"]["generated_tokens"] >= sum(len(visit.expected) for visit in visits):
-        failures.append("the server went on generating for clients that had left")
+    asked, generated = (figures["abandoned_stream"][name] for name in ("asked", "generated"))
+    if not 0 < generated < asked / 2:
+        failures.append(f"a stream that was left after one token got {generated} of its {asked}")
     _, warm, _, last = figures["rss_mib_by_quarter"]
     if last - warm > MOST_RSS_GROWTH_MIB:
         failures.append(f"the server's memory grew from {warm} to {last} MiB")

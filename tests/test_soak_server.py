@@ -16,6 +16,7 @@ def test_a_short_soak_passes_and_its_judge_notices_each_fault(capsys):
 
     wrong = soak_server.Visit("leaves_midway", {}, [1, 2, 3], None, 2, received=[1, 9])
     figures |= {"leaked": {"lines": 1}, "rss_mib_by_quarter": [400, 400, 450, 500], "exit_status": -9}
+    figures["abandoned_stream"] = {"asked": 700, "generated": 700}
     failures = soak_server.judge([wrong], figures, "Traceback")
-    causes = ["got [1, 9]", "leaked 1 lines", "went on generating", "grew", "status -9", "logged an error"]
+    causes = ["got [1, 9]", "leaked 1 lines", "700 of its 700", "grew", "status -9", "logged an error"]
     assert all(cause in failure for cause, failure in zip(causes, failures, strict=True))
