@@ -1,18 +1,24 @@
-"""Runs the command line, with a fault in the middle of the next transfer whenever a file names one."""
+"""Runs the command line with the faults that files order, and logs what it releases as it ends."""
 
 import os
 import signal
 import sys
 from pathlib import Path
 
+from hisparse.cache.pools import Pools
 from hisparse.cli.main import main
+from hisparse.kernels import backend
+from hisparse.transport.exporter import Exporter
+from hisparse.transport.importer import Importer
 from hisparse.transport.ring import Slot
 
-if __name__ == "__main__":
-    order, honest, chunks = Path(sys.argv[1]), Slot.checksum, 0
+
+def break_transfers(order):
+    """Whenever the file names a fault, the next transfer has it in its middle."""
+    honest, chunks = Slot.checksum, 0
 
     def checksum(slot, size):
-        global chunks
+        nonlocal chunks
         value = honest(slot, size)
         if order.exists() and (chunks := chunks + 1) % 2 == 0:
             fault = order.read_text()
@@ -25,4 +31,34 @@ if __name__ == "__main__":
         return value
 
     Slot.checksum = checksum
+
+
+def break_fetches(order):
+    """While the file exists, decode steps on the CPU fetch nothing."""
+    honest = backend.TORCH.copy_rows
+
+    def copy_rows(source, target, source_slots, target_slots, counts=None, **options):
+        if counts is None or not order.exists():
+            honest(source, target, source_slots, target_slots, counts, **options)
+
+    backend.TORCH = backend.TORCH._replace(copy_rows=copy_rows)
+
+
+def report_release(kind, released=lambda self: True):
+    honest = kind.close
+
+    def close(self):
+        honest(self)
+        if released(self):
+            print(f"Released {kind.__name__}", flush=True)
+
+    kind.close = close
+
+
+if __name__ == "__main__":
+    order = Path(sys.argv[1])
+    break_transfers(order)
+    break_fetches(order.with_suffix(".fetch"))
+    report_release(Exporter), report_release(Importer)
+    report_release(Pools, lambda pools: not pools.host.memory.close.alive)
     sys.exit(main(sys.argv[2:]))

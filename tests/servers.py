@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support import ROOT, wait_until
@@ -112,6 +113,18 @@ class Server(Process):
 
     def fail_in_next_transfer(self, fault):
         self._order.write_text(fault)
+
+    @contextmanager
+    def skipping_fetches(self):
+        (order := self._order.with_suffix(".fetch")).touch()
+        try:
+            yield
+        finally:
+            order.unlink()
+
+    def released(self):
+        """The classes whose memory it has released, in order."""
+        return re.findall(r"Released (\w+)", self.log.read_text())
 
     def assert_idle(self):
         """Waits until it holds no request, lease or slot, and no host page but those of unused prefixes."""

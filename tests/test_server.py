@@ -30,7 +30,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     limits = ("--max-queue", 4, "--max-requests", 2, "--max-body-mib", 1, "--allow-peer", "127.0.0.1")
-    with Server(folder, folder.parent, "--device", "cpu", "--offload", "always", *limits) as server:
+    flags = ("--device", "cpu", "--offload", "always", "--verify-rows", 0.1)
+    with Server(folder, folder.parent, *flags, *limits) as server:
         yield server.ready()
         server.assert_idle()
         assert "Traceback" not in server.log.read_text()
@@ -47,6 +48,21 @@ def post(server, body):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
     connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {KEY}"})
     return closing(connection)
+
+
+def test_a_wrong_row_is_status_500_or_a_streams_last_event_and_the_server_goes_on(server, engine):
+    prompt = random_tokens(100, seed=9)
+    body = {"prompt": prompt, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+    with server.skipping_fetches():
+        status, whole = server.request("/v1/completions", body)
+        stream_status, stream = server.request("/v1/completions", body | {"stream": True})
+    *chunks, last, done = (event.removeprefix(b"data: ") for event in stream.strip().split(b"\n\n"))
+    assert (status, stream_status, done) == (500, 200, b"[DONE]")
+    for reply in (whole, json.loads(last)):
+        assert reply["error"]["type"] == "server_error" and "host copy" in reply["error"]["message"]
+    (expected,) = engine.generate([prompt], Sampling(max_tokens=8, ignore_eos=True))
+    assert [token_ids(json.loads(chunk)) for chunk in chunks] == [expected.token_ids[:1]]  # The prefill's.
+    assert token_ids(server.complete(prompt)) == expected.token_ids
 
 
 def test_the_openai_client_gets_the_engines_text_whole_and_streamed(server, engine):

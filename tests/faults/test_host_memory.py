@@ -80,10 +80,17 @@ def test_pages_across_the_edges_of_small_chunks_are_exact(device, monkeypatch, p
         assert cache.stats().total_reads.misses
 
 
-def test_a_bulk_write_across_pinned_chunks_is_exact(device):
-    data = torch.randint(1, 256, (20_000,), dtype=torch.uint8)
-    with closing(HostMemory(1 << 15, device, chunk_bytes=8192)) as pool:
+def test_a_bulk_write_across_pinned_chunks_is_exact_and_no_copy_spans_two(device, monkeypatch):
+    data, copy, spans = torch.randint(1, 256, (20_000,), dtype=torch.uint8), torch.Tensor.copy_, []
+
+    def watched(target, source, **options):
+        spans.append((target.storage_offset(), target.storage_offset() + len(target)))
+        return copy(target, source, **options)
+
+    with closing(HostMemory(1 << 15, device, chunk_bytes=8192)) as pool, monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "copy_", watched)
         pool.write(5000, data.to(device))
+    assert spans == list(pairwise([5000, 8192, 16384, 24576, 25_000]))
     assert torch.equal(pool.tensor[5000:25_000], data) and pool.tensor.count_nonzero() == len(data)
 
 
@@ -179,6 +186,8 @@ def test_sigterm_in_the_middle_of_a_transfer_drains_and_leaves_no_shared_memory(
         server.fail_in_next_transfer("SIGTERM")
         reply = server.complete(prompt, **ticket)
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
+    *ends, last = server.released() or [None]
+    assert (sorted(ends), last) == (["Exporter", "Importer"], "Pools")  # Transfers use the pools.
     assert cached_tokens(reply) == 600
     assert token_ids(reply) == make_engine(offload="never").generate([prompt], tokens(8))[0].token_ids
     assert not any(map(os.path.exists, files)) and not segments_of(pid)
