@@ -12,8 +12,9 @@ import msgspec
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from prometheus_client.core import Metric
 
 from hisparse import CacheSettings, CheckpointError, ConfigError, TransferError
 from hisparse.analysis.plan import make_plan
@@ -25,9 +26,11 @@ from hisparse.engine.prompts import read_prompts
 from hisparse.engine.source import ModelSource
 from hisparse.layout.builder import build_layout, load_layout
 from hisparse.layout.config import load_config
+from hisparse.metrics.dashboard.reading import MAX_LABEL_CHARACTERS, Reading
 from hisparse.models.deepseek_v4.config import AttentionConfig, BodyConfig
 from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL
 from hisparse.models.deepseek_v4.rope import RopeTables
+from hisparse.server.protocol import ApiError, CompletionRequest, TransferParams
 from hisparse.transport import wire
 from hisparse.transport.deadline import Deadline
 from tests.hostile.fuzzing import accepted_or_refused, changed_bytes, changed_values, examples
@@ -249,3 +252,77 @@ def test_a_message_of_the_side_channel(listener, content):
             assert error.fault in ("protocol", "connection", "refused") and "\n" not in str(error)
         else:
             assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=type(message)) == message
+
+
+TICKET = wire.Ticket("127.0.0.1", 5000, "worker", "lease")
+PARAMS = msgspec.to_builtins(TransferParams.of(TICKET))
+
+
+@examples(100)
+@given(params=changed_json(PARAMS))
+@example(params=encoded(PARAMS))
+def test_the_ticket_of_a_completion_request(params):
+    """It is only parsed: nothing connects to the host that it names."""
+    try:
+        asked = CompletionRequest.parse(b'{"prompt": [1], "kv_transfer_params": %s}' % params)
+        ticket = asked.kv_transfer_params.ticket()
+    except ApiError as error:
+        assert error.status == 400 and len(msgspec.json.encode(error.body)) < 2000
+        assert params != encoded(PARAMS)
+    else:
+        assert (ticket is not None) == asked.kv_transfer_params.do_remote_prefill
+        assert msgspec.msgpack.decode(msgspec.msgpack.encode(ticket), type=wire.Ticket | None) == ticket
+        assert ticket == TICKET or params != encoded(PARAMS)
+
+
+def scrape(samples):
+    family = Metric("scrape", "", "untyped")
+    for sample in samples:
+        family.add_sample(*sample)
+    return Reading.of([family], 0)
+
+
+TIMES = "time_per_token_seconds"
+NAMES = [f"hisparse_{TIMES}_bucket", "vllm:inter_token_latency_seconds_bucket"]
+NAMES += ["hisparse_worker_info", "vllm:prompt_tokens_by_source_total", "hisparse_", "other"]
+BOUNDS = st.sampled_from(["0", "0.1", "0.10", "2", "+Inf", "1e999", "-1", "1e30", "", "é" * 300])
+LABELS = st.dictionaries(st.sampled_from(["layer", "role", "source", "model_name"]), BOUNDS, max_size=2)
+COUNTS = st.sampled_from([0, 1, 7, 9e29]) | st.floats(allow_subnormal=False)
+
+
+@examples(200)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(NAMES), LABELS, COUNTS)
+        | st.tuples(st.sampled_from(NAMES[:2]), st.fixed_dictionaries({"le": BOUNDS}), COUNTS),
+        max_size=6,
+    )
+)
+def test_the_samples_of_a_scrape(samples):
+    with accepted_or_refused():
+        reading = scrape(samples)
+        assert len(reading.about) <= 2 * MAX_LABEL_CHARACTERS + 3 and reading.follows(reading)
+        for own in reading.values.values():
+            assert all(len(key) <= MAX_LABEL_CHARACTERS and 0 <= value < np.inf for key, value in own.items())
+        for share in (0.5, 0.99):
+            assert (found := reading.quantile(TIMES, share)) is None or np.isfinite(found)
+
+
+@pytest.mark.xfail(strict=True, reason="quantile trusts a histogram's bounds, and its rank may underflow")
+@pytest.mark.parametrize(
+    "buckets", [{"-Inf": 1}, {"-Inf": 0, "1": 1}, {"1e308": 9e29}, {"1": 0, "2": 5e-324}], ids=str
+)
+def test_a_histogram_at_the_limits_of_floats(buckets):
+    with accepted_or_refused():
+        found = scrape((NAMES[0], {"le": le}, count) for le, count in buckets.items()).quantile(TIMES, 0.5)
+        assert found is None or np.isfinite(found)
+
+
+@examples(60)
+@given(st.lists(st.floats(0.001, 20), min_size=1, max_size=9), st.sampled_from([0.5, 0.99]))
+def test_a_quantile_lies_in_the_bucket_of_the_true_one(times, share):
+    bounds = [10, 0.5, np.inf, 2]  # Out of order, as numbers and as text.
+    reading = scrape((NAMES[0], {"le": str(le)}, sum(time <= le for time in times)) for le in bounds)
+    true = np.quantile(times, share, method="inverted_cdf")
+    low, high = max(le for le in [0, *bounds] if le < true), min(le for le in bounds if le >= true)
+    assert low <= reading.quantile(TIMES, share) <= min(high, 10)

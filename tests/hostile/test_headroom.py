@@ -1,6 +1,7 @@
 """The memory that a host pool may take, in mock trees of /proc and /sys."""
 
 import mmap
+from resource import RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA
 
 import pytest
 import torch
@@ -55,13 +56,34 @@ TREES = {
 }
 
 
+def write_tree(root, files):
+    for path, text in (files | {"proc/meminfo": "MemFree: 1 kB\nMemAvailable:  10 kB"}).items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(f"{text}\n")
+    return root
+
+
 @pytest.mark.parametrize("name", TREES)
 def test_the_tightest_limit_counts(tmp_path, name):
     files, expected = TREES[name]
-    for path, text in (files | {"proc/meminfo": "MemFree: 1 kB\nMemAvailable:  10 kB"}).items():
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(f"{text}\n")
-    assert available_host_bytes(tmp_path) == expected
+    assert available_host_bytes(write_tree(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("soft_limits", "expected"),
+    [
+        ({RLIMIT_DATA: 3000}, 3000 - 2048),
+        ({RLIMIT_DATA: 2000}, 0),
+        ({RLIMIT_DATA: 99999}, 10240),
+        ({RLIMIT_DATA: 9000, RLIMIT_AS: 9000}, 9000 - 5120),
+    ],
+)
+def test_a_ulimit_counts_less_what_the_process_has_of_its_kind(tmp_path, monkeypatch, soft_limits, expected):
+    monkeypatch.setattr(
+        "resource.getrlimit", lambda kind: (soft_limits.get(kind, RLIM_INFINITY), RLIM_INFINITY)
+    )
+    status = {"proc/self/status": "Name:\tpython\nVmSize:\t5 kB\nVmRSS:\t1 kB\nVmData:\t2 kB"}
+    assert available_host_bytes(write_tree(tmp_path, status)) == expected
 
 
 def test_a_pool_is_refused_before_it_is_mapped_or_pinned(monkeypatch):
