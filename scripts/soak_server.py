@@ -157,12 +157,11 @@ async def read_leaks(client: httpx.AsyncClient) -> dict[str, int]:
     }
 
 
-async def wait_until_idle(client: httpx.AsyncClient) -> dict[str, int]:
-    """Returns the leaks that waiting did not end."""
+async def wait_until_idle(client: httpx.AsyncClient) -> None:
+    """Gives up without an error: what is left counts as leaked."""
     end = time.monotonic() + PATIENCE_SECONDS / 10
-    while any((leaks := await read_leaks(client)).values()) and time.monotonic() < end:
+    while any((await read_leaks(client)).values()) and time.monotonic() < end:
         await asyncio.sleep(0.1)
-    return leaks
 
 
 async def abandon_a_stream(client: httpx.AsyncClient) -> dict[str, int]:
@@ -186,13 +185,14 @@ async def soak(visits: list[Visit], client: httpx.AsyncClient, pid: int) -> dict
                 rss_mib.append(int(found[1]) / 1024)
 
     await asyncio.gather(*(keep_visiting() for _ in range(CLIENTS)))
-    leaks = await wait_until_idle(client)
+    await wait_until_idle(client)
     now, size = await read_metrics(client), len(rss_mib) // 4
+    abandoned = await abandon_a_stream(client)
     counts = "generated_tokens spilled_pages promoted_pages cache_misses preemptions prefix_hit_tokens"
     return {
         "server": {name: now[f"{name}_total"] for name in counts.split()},
-        "leaked": leaks,
-        "abandoned_stream": await abandon_a_stream(client),
+        "leaked": await read_leaks(client),  # On a slow machine, a stream that goes on shows here.
+        "abandoned_stream": abandoned,
         "rss_mib_by_quarter": [round(statistics.median(rss_mib[i * size :][:size]), 1) for i in range(4)],
     }
 
@@ -203,7 +203,7 @@ def judge(visits: list[Visit], figures: dict[str, Any], log: str) -> list[str]:
     if len(visits) >= ENOUGH_FOR_ALL_EVENTS:
         failures += [f"the load caused no {name}" for name, count in figures["server"].items() if not count]
     asked, generated = (figures["abandoned_stream"][name] for name in ("asked", "generated"))
-    if not 0 < generated < asked / 2:
+    if not 0 < generated < asked / 4:
         failures.append(f"a stream that was left after one token got {generated} of its {asked}")
     _, warm, _, last = figures["rss_mib_by_quarter"]
     if last - warm > MOST_RSS_GROWTH_MIB:
