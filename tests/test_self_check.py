@@ -135,6 +135,22 @@ def test_all_that_shares_its_host_pages_fails_too_whether_it_runs_is_preempted_o
     assert_nothing_leaked(engine)
 
 
+def test_a_resident_request_that_copied_a_bad_host_page_fails_too(make_engine):
+    engine, stem = make_engine(hot_rows=128, verify_rows=1), random_tokens(256)
+    engine.generate([[*stem, 9]], tokens(1))
+    long = engine.submit(stem + random_tokens(300, 1), tokens(30))
+    while not long.token_ids:
+        engine.step()
+    page = engine.cache._requests[long.id].host_pages[0]
+    for store in engine.cache.pools.host.stores.values():
+        store.pages[page * 64 :][:64] = 0
+    short, stranger = engine.submit([*stem, 5], tokens(12)), engine.submit(random_tokens(20, 2), tokens(12))
+    engine.step()
+    assert short.cached_tokens == 256 and not engine.cache._requests[short.id].offloaded
+    finish(engine)
+    assert [result.finish_reason for result in (long, short, stranger)] == ["error", "error", "length"]
+
+
 def test_a_step_that_raises_does_not_lose_the_wrong_row_that_it_found(engine, monkeypatch):
     def out_of_memory(*arguments):
         raise torch.OutOfMemoryError

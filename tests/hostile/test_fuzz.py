@@ -308,7 +308,6 @@ def test_the_samples_of_a_scrape(samples):
             assert (found := reading.quantile(TIMES, share)) is None or np.isfinite(found)
 
 
-@pytest.mark.xfail(strict=True, reason="quantile trusts a histogram's bounds, and its rank may underflow")
 @pytest.mark.parametrize(
     "buckets", [{"-Inf": 1}, {"-Inf": 0, "1": 1}, {"1e308": 9e29}, {"1": 0, "2": 5e-324}], ids=str
 )

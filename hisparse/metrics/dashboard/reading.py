@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from prometheus_client.core import Metric
@@ -92,7 +93,7 @@ class Reading(NamedTuple):
             return None
         rank, low, below = share * buckets[-1][1], 0.0, 0.0
         for bound, count in buckets:
-            if count >= rank and bound < math.inf:
+            if count >= rank and count > below and bound < math.inf:
                 return low + (bound - low) * (rank - below) / (count - below)
             if bound < math.inf:
                 low, below = bound, count
@@ -104,7 +105,7 @@ def _short(label: str) -> str:
 
 
 def _bound(label: str) -> float:
-    try:
-        return float(label)
-    except ValueError:
-        raise Unreadable(f"a histogram has the bound {label!r}") from None
+    with suppress(ValueError):
+        if abs(bound := float(label)) < _LARGEST or bound == math.inf:
+            return bound
+    raise Unreadable(f"a histogram has the bound {label!r}")
