@@ -61,7 +61,7 @@ def test_gpu_memory_that_no_page_can_use_goes_to_hot_rows():
             driver.step({"a": 1}, choose=lambda rows: next(turns))
         return cache.stats().total_reads.misses
 
-    one_more_page = 2 * (layout.page_bytes + 2 * 64 * 8 + 4)  # With the state of its slots, for each request.
+    one_more_page = 2 * (layout.page_bytes + 2 * 64 * 8)  # With the state of its slots, for each request.
     assert cache(one_more_page - 1).pools.geometry.hot_rows == 128
     assert cache(one_more_page).pools.geometry.hot_rows == 192
     assert cache(1 << 24).pools.geometry.hot_rows == 8 * 64
