@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import torch
 import typer
 
 from hisparse.analysis import replay as analysis
@@ -32,6 +33,7 @@ def replay(
     traces = load_traces(trace, layout)
     if len(traces) > 1:
         raise TraceError(f"{trace}: it holds {len(traces)} replies, and replay takes one")
+    torch.set_num_threads(1)  # The tensors are so small that waking further threads costs more than it saves.
     result = analysis.replay(traces[0], layout, settings, track)
     if json:
         print_json(result)
