@@ -167,22 +167,20 @@ class Residency:
         return None
 
     def _make_room(self, size: int) -> None:
-        """Spills until `size` bytes are free beside the spill area.
-
-        Requests that already miss go first, then the largest.
-        """
-        geometry, arena = self._geometry, self._pools.arena
-        size += arena.bytes_to_begin_spilling
-        if arena.free_bytes < size:
-            for request in sorted(self._requests, key=lambda r: (r.has_hot_buffer, r.resident), reverse=True):
-                held, least = (
-                    self._held_pages(request),
-                    geometry.least_pages(request.pages, request.offloaded),
-                )
-                if arena.free_bytes < size and held > least:
-                    kept = max(held - ceil_div(size - arena.free_bytes, geometry.page_bytes), least)
-                    self._place(request, self._resident_within(request, kept))
+        """Frees `size` bytes beside the spill area."""
+        arena = self._pools.arena
+        if arena.free_bytes < (size := size + arena.bytes_to_begin_spilling):
+            self._spill(size)
         arena.begin_spilling()
+
+    def _spill(self, size: int) -> None:
+        """Spills until `size` bytes are free. Requests that already miss go first, then the largest."""
+        geometry, arena = self._geometry, self._pools.arena
+        for request in sorted(self._requests, key=lambda r: (r.has_hot_buffer, r.resident), reverse=True):
+            held, least = self._held_pages(request), geometry.least_pages(request.pages, request.offloaded)
+            if arena.free_bytes < size and held > least:
+                kept = max(held - ceil_div(size - arena.free_bytes, geometry.page_bytes), least)
+                self._place(request, self._resident_within(request, kept))
 
     def _bring_all_back(self) -> None:
         """The pages that are still spilled take the place of the spill area."""
