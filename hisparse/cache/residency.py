@@ -70,13 +70,13 @@ class Residency:
     def admit(self, max_tokens: int, offloaded: bool, shared_pages: np.ndarray) -> Request:
         """`offloaded` is what `choose_offload` said."""
         geometry, pools = self._geometry, self._pools
-        request = Request(self._free_lines.pop(), max_tokens, geometry.layout.pages(max_tokens), offloaded)
-        own = self._need_of(request.pages, offloaded)
-        self._need = self._need.plus(own)
-        if not self._all_fit_whole:
+        pages = geometry.layout.pages(max_tokens)
+        own = self._need_of(pages, offloaded)
+        if not self._fits_whole(need := self._need.plus(own)):
             self._make_room(own.least)
         elif own.whole > pools.arena.free_bytes:
             self._bring_all_back()
+        request, self._need = Request(self._free_lines.pop(), max_tokens, pages, offloaded), need
         pools.arena.blocks.allocate(self._cells("blocks", request, 0, request.pages))
         if offloaded:
             fresh = pools.host.allocate(request.pages - len(shared_pages))
@@ -102,7 +102,10 @@ class Residency:
             pools.arena.end_spilling()
 
     def promote(self) -> None:
-        """Brings back some pages of the request that lacks the fewest, if there is room."""
+        """Brings back some pages of the request that lacks the fewest, if there is room.
+
+        The last pages, which fit only in the spill area, all come back at once.
+        """
         budget = self._geometry.settings.promote_pages
         if self._always_spills or not self._pools.arena.spilling or not budget:
             return
@@ -114,7 +117,7 @@ class Residency:
             if self._written_pages(request) > request.resident + budget:
                 room = min(room, self._held_pages(request) + budget)
             self._place(request, self._resident_within(request, room))
-        elif self._all_fit_whole:
+        elif self._fits_whole(self._need):
             self._bring_all_back()
 
     def end_prefill(self, requests: list[Request], counts: list[int]) -> None:
@@ -130,9 +133,8 @@ class Residency:
     def _free_pages(self) -> int:
         return self._pools.arena.free_bytes // self._geometry.page_bytes
 
-    @property
-    def _all_fit_whole(self) -> bool:
-        return not self._always_spills and self._need.whole <= self._pools.arena.capacity_bytes
+    def _fits_whole(self, need: _Need) -> bool:
+        return not self._always_spills and need.whole <= self._pools.arena.capacity_bytes
 
     def _need_of(self, pages: int, offloaded: bool) -> _Need:
         return _Need(self._geometry.arena_bytes(pages, False), self._geometry.arena_bytes(pages, offloaded))
@@ -170,7 +172,12 @@ class Residency:
         """Frees `size` bytes beside the spill area."""
         arena = self._pools.arena
         if arena.free_bytes < (size := size + arena.bytes_to_begin_spilling):
-            self._spill(size)
+            try:
+                self._spill(size)
+            except BaseException:  # A write-back can fail, and no hot buffer may exist without its tables.
+                if not arena.spilling:
+                    self._bring_all_back()
+                raise
         arena.begin_spilling()
 
     def _spill(self, size: int) -> None:
