@@ -151,6 +151,23 @@ def test_a_resident_request_that_copied_a_bad_host_page_fails_too(make_engine):
     assert [result.finish_reason for result in (long, short, stranger)] == ["error", "error", "length"]
 
 
+def test_a_request_is_not_failed_for_a_page_that_was_reused_after_it_copied_it(device):
+    settings = CacheSettings(max_requests=2, max_tokens=384, hot_rows=128, verify_rows=1, gpu_bytes=1 << 23)
+    driver = Driver(cache := KVManager(small_layout(SMALL_GLM), settings, device))
+    driver.admit("a", 128)
+    driver.step({"a": 70})
+    snapshot = cache.save("a")
+    cache.release("a")
+    driver.admit("resumed", 128, snapshot, "a")
+    cache.drop(snapshot)
+    driver.admit("b", 384)
+    driver.step({"b": 200})
+    assert set(snapshot.rows) <= set(cache._requests["b"].host_pages)
+    cache.pools.host.memory.tensor.zero_()
+    driver.step({"resumed": 1, "b": 1})
+    assert cache.corrupted() == ["b"]
+
+
 def test_a_step_that_raises_does_not_lose_the_wrong_row_that_it_found(engine, monkeypatch):
     def out_of_memory(*arguments):
         raise torch.OutOfMemoryError

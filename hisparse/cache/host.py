@@ -20,6 +20,7 @@ class HostPages:
         self.pages = self.free_pages = pages
         self.references = np.zeros(pages, dtype=np.int32)
         self.suspect = np.zeros(pages, dtype=bool)  # Held by a request in which a row was found wrong.
+        self._lives = np.zeros(pages, dtype=np.int64)  # How often each page has been allocated.
         self._allocations = 0
 
     def allocate(self, count: int, rotated: bool = True) -> np.ndarray:
@@ -31,6 +32,7 @@ class HostPages:
         # A slice would keep the numbers of all free pages alive for as long as its owner.
         pages = np.arange(first, first + count) if first >= 0 else np.flatnonzero(free)[:count].copy()
         self.references[pages], self.suspect[pages] = 1, False
+        self._lives[pages] += 1
         self.free_pages -= count
         if not rotated:
             return pages
@@ -46,6 +48,15 @@ class HostPages:
     def free(self, pages: np.ndarray) -> None:
         self.references[pages] -= 1
         self.free_pages += int((self.references[pages] == 0).sum())
+
+    def note(self, pages: np.ndarray) -> np.ndarray:
+        """[2, pages]: names their present contents, without holding them."""
+        return np.stack([pages, self._lives[pages]])
+
+    def suspects(self, noted: np.ndarray) -> bool:
+        """Whether any noted page is suspect, and has not been reused since."""
+        pages, lives = noted
+        return bool((self.suspect[pages] & (self._lives[pages] == lives)).any())
 
 
 class HostPool(HostPages):

@@ -194,11 +194,12 @@ class KVManager:
         """
         if not self.pools.geometry.verified_rows:
             return []
-        lines, suspect = self.pools.meter.lines_with_wrong_rows(), self.pools.host.suspect
+        lines, host = self.pools.meter.lines_with_wrong_rows(), self.pools.host
         if found := [r for r in self._requests.values() if r.line in lines and not r.suspect]:
-            suspect[np.concatenate([request.host_pages for request in found])] = True
+            host.suspect[np.concatenate([request.host_pages for request in found])] = True
             for request in self._requests.values():
-                request.suspect |= bool(suspect[np.append(request.host_pages, request.start_pages)].any())
+                if host.suspect[request.host_pages].any() or host.suspects(request.start_pages):
+                    request.suspect = True
         return [request_id for request_id, request in self._requests.items() if request.suspect]
 
     def take_misses(self) -> dict[Hashable, int]:

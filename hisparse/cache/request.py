@@ -36,8 +36,8 @@ class Request:
     pages: int
     offloaded: bool  # It has host pages. Otherwise it stays resident.
     host_pages: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
-    # Those of the snapshot that it began with. It holds no reference to the ones that it only copied.
-    start_pages: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
+    # The rows of the snapshot that it began with, which it may only have copied. See `HostPages.note`.
+    start_pages: np.ndarray = field(default_factory=lambda: np.empty((2, 0), dtype=np.int64))
     resident: int = 0
     has_hot_buffer: bool = False
     suspect: bool = False  # It has read a wrong row, or the host pages of a request that has.

@@ -3,8 +3,7 @@
 Offloaded rows are on the host already, so a snapshot only shares their pages. It copies the blocks
 that no earlier snapshot of the request holds, the windows, and the tokens of the open groups.
 
-A block's hot-slot table is left out. So a snapshot's bytes depend on the layout alone, and another
-worker can use them whatever its settings.
+A snapshot's bytes depend on the layout alone, so another worker can use them whatever its settings.
 """
 
 import numpy as np
@@ -70,7 +69,8 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
     layout, host, tables, line = pools.geometry.layout, pools.host, pools.tables, request.line
     request.tokens = request.oldest_rollback = request.saved_tokens = snapshot.tokens
     request.snapshots.append(snapshot)
-    request.start_pages, request.suspect = snapshot.rows, bool(host.suspect[snapshot.rows].any())
+    request.start_pages = host.note(snapshot.rows)
+    request.suspect = host.suspects(request.start_pages)
     if request.offloaded:  # A last page that is partly written will diverge, so the request gets a copy.
         whole = snapshot.tokens // layout.page_tokens
         own = request.host_pages[whole : len(snapshot.rows)]
