@@ -134,6 +134,16 @@ def test_the_real_cache_admits_the_recommended_load_and_no_more(plan, tmp_path, 
         assert f"the {'host' if host else 'GPU'} pool allows" in out
 
 
+def test_requests_beyond_the_host_pool_are_priced_with_their_tables(plan):
+    flags = ("--context", 8192, "--gpu-gib", 4, "--host-gib", 1, "--hot-rows", 4096, "--json")
+    curve = json.loads(plan(*flags, model="deepseek-v3.2")[1])["forecast"]["curve"]
+    (requests,) = [option["load"]["requests"] for option in curve if option["hot_rows"] == 4096]
+    budgets = {"gpu_bytes": 4 * GIB, "host_bytes": GIB, "hot_rows": 4096}
+    settings = CacheSettings(max_requests=requests, max_tokens=8192, **budgets)
+    with KVManager(load_layout("deepseek-v3.2"), settings, "cpu") as cache:
+        assert admit_until_refused(cache, 8192)[0] == requests
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

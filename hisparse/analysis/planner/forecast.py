@@ -65,8 +65,7 @@ class Planner:
         self._layout, self._settings, self._costs = layout, settings, costs
         self._gpu_bytes = DEFAULT_GPU_BYTES if settings.gpu_bytes is None else settings.gpu_bytes
         self._selected_rows = min(layout.top_k, settings.max_tokens // layout.ratio)
-        self._never = Sizing.of(layout, structs.replace(settings, offload="never"))
-        whole = self._never.limits(self._gpu_bytes)["gpu"]
+        whole = Sizing.of(layout, structs.replace(settings, offload="never")).limits(self._gpu_bytes)["gpu"]
         self._resident = self._load(min(whole, settings.max_requests), 0, 0)
 
     def forecast(self, traces: Sequence[Trace], warmup: int | None = None, track: Track = silent) -> Forecast:
@@ -126,7 +125,11 @@ class Planner:
         offloaded = requests if sizing.geometry.offloads else 0
         if pool == "host":  # Further requests are admitted whole.
             left = self._gpu_bytes - sizing.shared_bytes - requests * sizing.request_gpu_bytes
-            requests = min(requests + left // self._never.request_gpu_bytes, settings.max_requests)
+            geometry = sizing.geometry  # Each still has its tables in the spill area.
+            whole = (
+                sizing.request_gpu_bytes + (geometry.table_pages - geometry.hot_pages) * geometry.page_bytes
+            )
+            requests = min(requests + left // whole, settings.max_requests)
         if requests < self._resident.requests:  # The spill area would cost more than it gains.
             return self._resident.requests, 0, pool
         return requests, offloaded, pool
