@@ -139,4 +139,4 @@ def check_owners(cache, requests, snapshots):
 
     pools.arena.pages.units.flatten()[page_bytes : usage["gpu"].capacity // 16 * 16 - block_bytes] = 255
     for store in pools.host.stores.values():
-        store.pages.view(pools.host.pages, -1).numpy()[np.equal(references, 0)] = 255
+        store.pages.unflatten(0, (-1, PAGE_ROWS)).numpy()[np.equal(references, 0)] = 255

@@ -94,6 +94,10 @@ def fit_to_machine(layout: Layout, settings: CacheSettings, device: torch.device
         spare = free // 4 if device.type == "cpu" else max(free - _ACTIVATION_BYTES, free // 2)
         wanted = sizing.request_gpu_bytes if settings.offload == "always" else whole_request
         gpu_bytes = min(sizing.shared_bytes + settings.max_requests * wanted, spare)
+    # On the host, a request's pages and room for its snapshots: a few states, each smaller than a line.
+    one = 2 * whole_request + 4 * max(sizing.line_bytes, layout.host_page_bytes)
+    if host_bytes is None:
+        host_bytes = min(max(_USUAL_HOST_BYTES, one), available_host_bytes() // 2)
     if settings.offload != "auto":
         requests = _requests_worth(sizing, gpu_bytes)
     elif min(sizing.limits(gpu_bytes, host_bytes).values()) < resident.limits(gpu_bytes)["gpu"]:
@@ -101,10 +105,8 @@ def fit_to_machine(layout: Layout, settings: CacheSettings, device: torch.device
     else:
         requests = max(_requests_worth(way, gpu_bytes) for way in (sizing, resident))
     requests = min(requests, settings.max_requests)
-    if host_bytes is None:
-        # Each request's pages, and room for its snapshots: a few states, each smaller than a line.
-        one = 2 * whole_request + 4 * max(sizing.line_bytes, layout.host_page_bytes)
-        host_bytes = min((requests + 1) * one, max(_USUAL_HOST_BYTES, one), available_host_bytes() // 2)
+    if settings.host_bytes is None:
+        host_bytes = min((requests + 1) * one, host_bytes)
     return structs.replace(settings, max_requests=requests, gpu_bytes=gpu_bytes, host_bytes=host_bytes)
 
 
