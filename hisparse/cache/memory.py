@@ -49,6 +49,17 @@ def allocate_device(size: int, device: torch.device) -> Tensor:
         ) from error
 
 
+def allocate_words(count: int, device: torch.device) -> Tensor:
+    """int32 for one step.
+
+    On the CPU they are numpy's: glibc 2.36 cannot put one of torch's aligned allocations in the hole that
+    another of its size has left, so every long step would add to the process's memory.
+    """
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(count, dtype=np.int32))
+    return torch.empty(count, dtype=torch.int32, device=device)
+
+
 def upload(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:
     """Copies an array to the device. Torch keeps the pinned source alive until the copy has run."""
     source = torch.from_numpy(array)

@@ -1,12 +1,11 @@
 """Turns a list of requests into a `Step`: a few numpy operations, one upload, no wait for the device."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hisparse.cache.lane import Lane
 from hisparse.cache.launches import RepeatedLaunches
-from hisparse.cache.memory import upload
+from hisparse.cache.memory import allocate_words, upload
 from hisparse.cache.overlap import MOST_MICRO_BATCHES
 from hisparse.cache.pools import Pools
 from hisparse.cache.predicate import is_decode_batch
@@ -126,9 +125,7 @@ class Stepper:
         pools, width = self._pools, by_token.shape[1]
         shapes = [by_request.shape, by_token.shape, (slot_fields, width), (len(pools.stores), width)]
         sizes = [lines * words for lines, words in shapes]
-        buffer = (
-            pools.lines.step if fixed else torch.empty(sum(sizes), dtype=torch.int32, device=pools.device)
-        )
+        buffer = pools.lines.step if fixed else allocate_words(sum(sizes), pools.device)
         upload(np.concatenate([by_request.ravel(), by_token.ravel()]), pools.device, buffer[: sum(sizes[:2])])
         return [
             part.view(shape)
