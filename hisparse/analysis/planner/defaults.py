@@ -6,16 +6,16 @@ from hisparse.analysis.planner.step import StepCost
 DEVICE = "an NVIDIA H100 80GB HBM3"
 MODEL = "deepseek-v4-flash"
 FETCH = (
-    FetchCost(top_k=512, row_bytes=584, latency_us=5.8, select_ns=0.443, link_gb_per_second=28.5),
-    FetchCost(top_k=2048, row_bytes=656, latency_us=9.72, select_ns=0.39, link_gb_per_second=42.8),
-    FetchCost(top_k=2048, row_bytes=2624, latency_us=9.94, select_ns=0.0521, link_gb_per_second=49.8),
+    FetchCost(top_k=512, row_bytes=584, latency_us=5.65, select_ns=0.432, link_gb_per_second=29.2),
+    FetchCost(top_k=2048, row_bytes=656, latency_us=9.62, select_ns=0.386, link_gb_per_second=43.2),
+    FetchCost(top_k=2048, row_bytes=2624, latency_us=9.76, select_ns=0.0189, link_gb_per_second=49.2),
 )
 STEP = StepCost(
     fixed_ms=11.0,
-    doubling_ms=0.672,
+    doubling_ms=0.676,
     length_ms_per_gib=6.67,
-    request_ms=0.0626,
+    request_ms=0.0627,
     scan_ms_per_gib=0.467,
-    overlap=0.16,
-    exposed=0.29,
+    overlap=0.15,
+    exposed=0.3,
 )
