@@ -130,7 +130,9 @@ def test_the_real_cache_admits_the_recommended_load_and_no_more(plan, tmp_path, 
             cache.admit(request, 1 << 16)
     settings = msgspec.structs.replace(settings, max_requests=int(requests) + 1)
     with KVManager(load_layout(model), settings, "cpu") as cache:
-        assert admit_until_refused(cache, 1 << 16)[0] <= int(requests)
+        admitted, refusal = admit_until_refused(cache, 1 << 16)
+        # The spare line's own tables may take the place of one request.
+        assert int(requests) - 1 <= admitted <= int(requests) and refusal.pool != "requests"
         assert f"the {'host' if host else 'GPU'} pool allows" in out
 
 

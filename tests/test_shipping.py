@@ -83,9 +83,8 @@ def test_an_import_that_the_host_pool_cannot_take_changes_nothing():
 def test_rows_are_exact_when_nixl_spills_the_pages(device, layout, offload):
     tokens = 6 * layout.page_tokens
     options = {"offload": offload, "max_queries": 3, "promote_pages": 1, "spill_transport": "nixl"}
-    spare_pages = (
-        4 if offload == "always" else 0
-    )  # "always" gathers prompts there, and "auto" would not spill.
+    # "always" gathers prompts in spare pages. With them, "auto" would not spill.
+    spare_pages = 4 if offload == "always" else 0
     with tight_cache(layout, device, 4, tokens, spare_pages, **options) as cache:
         churn(Driver(cache), 60, tokens)
         assert cache.pools.write_back.moved_bytes >= cache.stats().spilled_pages * layout.host_page_bytes > 0

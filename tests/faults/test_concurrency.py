@@ -16,11 +16,11 @@ from tests.caches import GLM, V4, admit_until_refused
 from tests.driver import Driver
 
 
-def both_ways(layout, off, device="cpu", **options):
+def both_ways(layout, off, **options):
     """Caches without and with offload, in the memory that the first takes."""
-    resident = KVManager(layout, structs.replace(off, offload="never"), device)
+    resident = KVManager(layout, structs.replace(off, offload="never"), "cpu")
     on = structs.replace(off, offload="auto", gpu_bytes=resident.gpu_bytes, **options)
-    return resident, KVManager(layout, on, device)
+    return resident, KVManager(layout, on, "cpu")
 
 
 @pytest.mark.parametrize("model", ["deepseek-v4-flash", "deepseek-v3.2"])
@@ -66,6 +66,7 @@ def test_any_mix_that_fits_without_offload_fits_whole_after_longer_requests_have
         while not resident.refusal(tokens := rng.randint(1, 8 * page)):
             shared.append(name := object())
             resident.admit(name, tokens), cache.admit(name, tokens)
+            assert not cache._requests[name].has_hot_buffer
         if turn % 2:
             name = shared.pop(rng.randrange(len(shared)))
             resident.release(name), cache.release(name)
