@@ -74,6 +74,7 @@ class KVManager:
             raise RequestError(f"request {request_id!r} is already admitted")
         shared = self._shared_pages(max_tokens, start)
         offloaded = self._residency.choose_offload(int(max_tokens), len(shared))
+        self.pools.settle()
         self._end_step()
         request = self._requests[request_id] = self._residency.admit(int(max_tokens), offloaded, shared)
         self.pools.meter.begin_request(request.line)

@@ -51,6 +51,11 @@ class Pools:
             self.write_back.close()
         self.host.memory.close()
 
+    def settle(self) -> None:
+        """Call before handing out host pages: a write-back that timed out may still land in free ones."""
+        if self.write_back:
+            self.write_back.settle()
+
     def pages_to_device(self, host_pages: np.ndarray, resident_pages: np.ndarray) -> None:
         self.meter.pages_in += len(host_pages)
         self.copy_pages(self.host.stores, host_pages, self.stores, resident_pages)

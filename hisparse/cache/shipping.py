@@ -55,6 +55,7 @@ def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages:
         missing = (needed - host.free_pages) * layout.host_page_bytes
         message = f"the host pool lacks {format_bytes(missing)} for an import"
         raise CapacityError(message, "host", needed > host.pages, missing)
+    pools.settle()
     rows, blocks, state = (host.allocate(n, rotated=False) for n in _new_pages(pools, tokens, held_pages))
     runs = [BlockRun(count, blocks)] if (count := layout.pages(tokens) - held_pages) else []
     held_rows, held_runs, left = rows[:0], [], held_pages

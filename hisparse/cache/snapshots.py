@@ -45,13 +45,16 @@ def save(pools: Pools, request: Request) -> Snapshot:
 
     if pools.write_back and request.offloaded:
         write_back(pools, request)
-    copied = host.allocate(new_rows, rotated=False)
-    pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
-    host.share(np.concatenate([rows, *(run.pages for run in runs)]))
-    block_pages, state_pages = (host.allocate(size, rotated=False) for size in sizes)
+    copied, block_pages, state_pages = fresh = [host.allocate(n, rotated=False) for n in (new_rows, *sizes)]
     places = [host.extents(block_pages).cut(0, blocks.nbytes), host.extents(state_pages).cut(0, state.nbytes)]
     move = pools.write_back.write if pools.write_back else copy
-    move(Extents.join([blocks, state]), Extents.join(places))
+    try:
+        pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
+        move(Extents.join([blocks, state]), Extents.join(places))
+    except BaseException:
+        host.free(np.concatenate(fresh))
+        raise
+    host.share(np.concatenate([rows, *(run.pages for run in runs)]))
     pools.meter.state_bytes_out += blocks.nbytes + state.nbytes
     if first_block < pages:
         runs.append(BlockRun(pages - first_block, block_pages))

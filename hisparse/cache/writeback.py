@@ -17,6 +17,7 @@ class WriteBack:
 
     def write(self, source: Extents, target: Extents) -> None:
         """Returns when the bytes are there."""
+        self.settle()
         for first in range(0, source.nbytes, BUFFER_BYTES):
             piece = source.cut(first, first + BUFFER_BYTES)
             packed = Extents.of(self._buffer[: piece.nbytes])
@@ -24,6 +25,10 @@ class WriteBack:
             self._mover.copy(packed, target.cut(first, first + BUFFER_BYTES))
             self._mover.wait()
         self.moved_bytes += source.nbytes
+
+    def settle(self) -> None:
+        """Waits for a write that timed out. Until it lands, neither its target nor the buffer is free."""
+        self._mover.wait()
 
     def close(self) -> None:
         self._mover.close()

@@ -85,9 +85,14 @@ class NixlMover(Mover):
             self._reads.append(self._agent.read(*regions, copies))
 
     def wait(self) -> None:
+        """After a timeout the READ may still land, so the next call waits for it again."""
         deadline = Deadline(_NIXL_SECONDS)
         while self._reads:
-            self._reads.pop().wait(deadline)
+            try:
+                self._reads[-1].wait(deadline)
+            finally:
+                if self._reads[-1].over:
+                    self._reads.pop()
 
     def close(self) -> None:
         self.wait()

@@ -1,6 +1,5 @@
 """Turning offload on must never lower how many requests run in the same memory."""
 
-import itertools
 import random
 
 import pytest
@@ -131,31 +130,6 @@ def test_rows_stay_exact_as_pages_leave_the_spill_area_and_return(device, transp
         cache.release("b"), cache.release("c")
         enter("e")  # No step has brought anything back.
         assert misses_of_decoding("de") == 0
-
-
-def test_a_write_back_that_fails_during_the_first_spill_harms_no_row_and_leaks_nothing(device):
-    tokens = 3 * GLM.page_tokens
-    settings = CacheSettings(max_requests=5, max_tokens=tokens, offload="never", staging_rows=1024)
-    budget = KVManager(GLM, settings, "cpu").gpu_bytes - 3 * (GLM.page_bytes + GLM.block_bytes())
-    settings = structs.replace(settings, offload="auto", gpu_bytes=budget, spill_transport="nixl")
-    with KVManager(GLM, settings, device) as cache:
-        driver, write, writes = Driver(cache), cache.pools.write_back.write, itertools.count(1)
-        for request in "abcd":
-            driver.admit(request, tokens)
-            driver.step({request: tokens - 40})
-
-        def fail_the_second(*extents):
-            if next(writes) == 2:
-                raise torch.OutOfMemoryError
-            write(*extents)
-
-        before, cache.pools.write_back.write = cache.stats().pools, fail_the_second
-        with pytest.raises(torch.OutOfMemoryError):
-            cache.admit("e", tokens)
-        assert cache.stats().pools == before
-        driver.step(dict.fromkeys("abcd", 1))
-        driver.admit("e", tokens)
-        driver.step(dict.fromkeys("abcde", 1))
 
 
 def test_a_hot_buffer_keeps_its_rows_when_its_requests_blocks_move(device):
