@@ -151,6 +151,34 @@ def test_a_resident_request_that_copied_a_bad_host_page_fails_too(make_engine):
     assert [result.finish_reason for result in (long, short, stranger)] == ["error", "error", "length"]
 
 
+@pytest.mark.parametrize("resumes_first", [True, False])
+def test_a_copy_of_a_bad_page_is_traced_through_a_preemption_and_the_pages_reuse(device, resumes_first):
+    options = {"hot_rows": 128, "verify_rows": 1, "gpu_bytes": 1 << 23, "host_bytes": 1 << 22}
+    settings = CacheSettings(max_requests=2, max_tokens=384, **options)
+    driver = Driver(cache := KVManager(small_layout(SMALL_GLM), settings, device))
+    driver.admit("a", 384)
+    driver.step({"a": 64})
+    prefix = cache.save("a")
+    cache.stats()  # Waits for the GPU's writes.
+    for store in cache.pools.host.stores.values():
+        store.pages[prefix.rows[0] * 64 :][:64] = 0
+    cache.admit("copy", 128, prefix)
+    cache.drop(prefix)
+    preempted = cache.save("copy")
+    cache.release("copy")
+    assert not set(prefix.rows) & set(preempted.rows)
+    if resumes_first:
+        cache.admit("copy", 128, preempted)
+    driver.step({"a": 1})
+    if not resumes_first:
+        assert cache.corrupted() == ["a"]
+        cache.release("a")
+        cache.admit("stranger", 384)
+        assert prefix.rows[0] in cache._requests["stranger"].host_pages
+        cache.admit("copy", 128, preempted)
+    assert cache.corrupted() == ["a", "copy"][not resumes_first :]
+
+
 def test_a_request_is_not_failed_for_a_page_that_was_reused_after_it_copied_it(device):
     settings = CacheSettings(max_requests=2, max_tokens=384, hot_rows=128, verify_rows=1, gpu_bytes=1 << 23)
     driver = Driver(cache := KVManager(small_layout(SMALL_GLM), settings, device))

@@ -14,13 +14,16 @@ from hisparse.transport.extents import Extents
 
 
 class HostPages:
-    """Which pages of a host pool are in use. Pages are reference-counted."""
+    """Which pages of a host pool are in use. Pages are reference-counted.
+
+    For the self-check, a page gets a new name each time it is allocated. A name holds no reference.
+    """
 
     def __init__(self, pages: int) -> None:
         self.pages = self.free_pages = pages
         self.references = np.zeros(pages, dtype=np.int32)
-        self.suspect = np.zeros(pages, dtype=bool)  # Held by a request in which a row was found wrong.
-        self._lives = np.zeros(pages, dtype=np.int64)  # How often each page has been allocated.
+        self._names = np.arange(pages)  # A name modulo `pages` is its page.
+        self._blamed = np.full(pages, -1)  # Each page's last name under which it may have had a wrong row.
         self._allocations = 0
 
     def allocate(self, count: int, rotated: bool = True) -> np.ndarray:
@@ -31,8 +34,8 @@ class HostPages:
         first = free.tobytes().find(b"\1" * count)
         # A slice would keep the numbers of all free pages alive for as long as its owner.
         pages = np.arange(first, first + count) if first >= 0 else np.flatnonzero(free)[:count].copy()
-        self.references[pages], self.suspect[pages] = 1, False
-        self._lives[pages] += 1
+        self.references[pages] = 1
+        self._names[pages] += self.pages
         self.free_pages -= count
         if not rotated:
             return pages
@@ -49,14 +52,19 @@ class HostPages:
         self.references[pages] -= 1
         self.free_pages += int((self.references[pages] == 0).sum())
 
-    def note(self, pages: np.ndarray) -> np.ndarray:
-        """[2, pages]: names their present contents, without holding them."""
-        return np.stack([pages, self._lives[pages]])
+    def names(self, pages: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """Those of the pages, and the `earlier` names that are blamed or still can be."""
+        own = earlier % self.pages
+        matter = (self._names[own] == earlier) | (self._blamed[own] == earlier)
+        return np.union1d(self._names[pages], earlier[matter])
 
-    def suspects(self, noted: np.ndarray) -> bool:
-        """Whether any noted page is suspect, and has not been reused since."""
-        pages, lives = noted
-        return bool((self.suspect[pages] & (self._lives[pages] == lives)).any())
+    def blame(self, pages: np.ndarray) -> None:
+        self._blamed[pages] = self._names[pages]
+
+    def suspects(self, pages: np.ndarray, earlier: np.ndarray) -> bool:
+        """Whether any of the pages, or of the `earlier` names, is blamed."""
+        names = self.names(pages, earlier)
+        return bool((self._blamed[names % self.pages] == names).any())
 
 
 class HostPool(HostPages):

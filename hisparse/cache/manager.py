@@ -197,10 +197,9 @@ class KVManager:
             return []
         lines, host = self.pools.meter.lines_with_wrong_rows(), self.pools.host
         if found := [r for r in self._requests.values() if r.line in lines and not r.suspect]:
-            host.suspect[np.concatenate([request.host_pages for request in found])] = True
+            host.blame(np.concatenate([request.host_pages for request in found]))
             for request in self._requests.values():
-                if host.suspect[request.host_pages].any() or host.suspects(request.start_pages):
-                    request.suspect = True
+                request.suspect |= host.suspects(request.host_pages, request.sources)
         return [request_id for request_id, request in self._requests.items() if request.suspect]
 
     def take_misses(self) -> dict[Hashable, int]:

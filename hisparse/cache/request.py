@@ -6,6 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 
+def _nothing() -> np.ndarray:
+    return np.empty(0, dtype=np.int64)
+
+
 class BlockRun(NamedTuple):
     blocks: int
     pages: np.ndarray  # The host pages that hold them.
@@ -23,6 +27,7 @@ class Snapshot:
     runs: list[BlockRun]
     state: np.ndarray  # The host pages that hold its windows and the tokens of its open groups.
     owner: object | None  # None once dropped.
+    sources: np.ndarray = field(default_factory=_nothing)  # Its request's.
 
     @property
     def pages(self) -> np.ndarray:
@@ -35,9 +40,9 @@ class Request:
     max_tokens: int
     pages: int
     offloaded: bool  # It has host pages. Otherwise it stays resident.
-    host_pages: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=np.int64))
-    # The rows of the snapshot that it began with, which it may only have copied. See `HostPages.note`.
-    start_pages: np.ndarray = field(default_factory=lambda: np.empty((2, 0), dtype=np.int64))
+    host_pages: np.ndarray = field(default_factory=_nothing)
+    # Under the self-check, the names of the host pages that its history came from, if only as copies.
+    sources: np.ndarray = field(default_factory=_nothing)
     resident: int = 0
     has_hot_buffer: bool = False
     suspect: bool = False  # It has read a wrong row, or the host pages of a request that has.

@@ -68,6 +68,8 @@ def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages:
     sizes = [*(host.group_page_bytes * bool(layout.groups)).tolist(), pools.block_rows.shape[1], 0]
     skip = [held_pages * size for size in sizes]
     snapshot = Snapshot(tokens, np.concatenate([held_rows, rows]), held_runs + runs, state, pools)
+    if lender:
+        snapshot.sources = lender.sources
     return Blank(snapshot, _parts(pools, tokens, rows, runs, state), skip)
 
 

@@ -58,9 +58,10 @@ def save(pools: Pools, request: Request) -> Snapshot:
     pools.meter.state_bytes_out += blocks.nbytes + state.nbytes
     if first_block < pages:
         runs.append(BlockRun(pages - first_block, block_pages))
-    snapshot = Snapshot(request.tokens, np.concatenate([rows, copied]), runs, state_pages, pools)
+    rows = np.concatenate([rows, copied])
+    snapshot = Snapshot(request.tokens, rows, runs, state_pages, pools, request.sources)
     for earlier in request.snapshots:  # One array for all, or their lists would grow as the length squared.
-        earlier.rows = snapshot.rows[: len(earlier.rows)]
+        earlier.rows = rows[: len(earlier.rows)]
     request.snapshots.append(snapshot)
     # Its rows so far may now be another request's too.
     request.oldest_rollback = request.saved_tokens = request.tokens
@@ -72,8 +73,9 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
     layout, host, tables, line = pools.geometry.layout, pools.host, pools.tables, request.line
     request.tokens = request.oldest_rollback = request.saved_tokens = snapshot.tokens
     request.snapshots.append(snapshot)
-    request.start_pages = host.note(snapshot.rows)
-    request.suspect = host.suspects(request.start_pages)
+    if pools.geometry.verified_rows:
+        request.sources = host.names(snapshot.rows, snapshot.sources)
+        request.suspect = host.suspects(request.host_pages, request.sources)
     if request.offloaded:  # A last page that is partly written will diverge, so the request gets a copy.
         whole = snapshot.tokens // layout.page_tokens
         own = request.host_pages[whole : len(snapshot.rows)]

@@ -46,9 +46,9 @@ class Exports:
         self._leased[result.ticket] = snapshot
 
     def revoke_suspects(self) -> None:
-        """Ends the leases that share host pages with a request in which a row was wrong."""
+        """Ends the leases that share or copied host pages of a request in which a row was wrong."""
         for ticket, snapshot in self._leased.items():
-            if self._cache.pools.host.suspect[snapshot.rows].any():
+            if self._cache.pools.host.suspects(snapshot.rows, snapshot.sources):
                 self.open().revoke(ticket)
 
     def collect(self) -> None:
