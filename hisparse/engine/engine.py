@@ -100,16 +100,14 @@ class Engine:
         With `export` it ends after one token, and its result has a ticket. Another engine that is
         given the same request and that `ticket` takes the cache from this one, and continues.
         """
-        sampling, tokens = (
-            sampling or Sampling(),
-            self.vocabulary.encode(prompt, self.cache.settings.max_tokens),
-        )
+        sampling, context = sampling or Sampling(), self.cache.settings.max_tokens
+        tokens = self.vocabulary.encode(prompt, context)
         if not isinstance(sampling, Sampling):
             raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         check_range("priority", priority, -(1 << 63), (1 << 63) - 1, RequestError)
         self._check_role(export, ticket)
         sampling = structs.replace(sampling, max_tokens=1) if export else sampling
-        check_context(len(tokens), sampling, self.cache.settings.max_tokens)
+        check_context(len(tokens), sampling, context)
         result = Completion(id=next(self._ids), prompt_tokens=len(tokens))
         seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
         sequence = Sequence(result, tokens, sampling, priority, random.Random(seed), export=export)

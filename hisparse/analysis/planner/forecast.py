@@ -97,38 +97,40 @@ class Planner:
 
     def loads(self, hot_rows: int, miss_rate: float) -> list[Load]:
         """At every concurrency that fits. Once some must spill, all that can are taken to spill whole."""
-        requests, offloaded, _ = self._capacity(hot_rows)
+        requests, offloaded, _ = self._capacity(self._sizing(hot_rows))
+        return self._loads(requests, offloaded, miss_rate)
+
+    def _loads(self, requests: int, offloaded: int, miss_rate: float) -> list[Load]:
         return [
             self._load(count, min(count, offloaded) if count > self._resident.requests else 0, miss_rate)
             for count in range(1, requests + 1)
         ]
 
     def _option(self, hot_rows: int, rates: MissRates) -> Option:
-        _, offloaded, limited_by = self._capacity(hot_rows)
-        loads = self.loads(hot_rows, rates.decayed)
+        sizing = self._sizing(hot_rows)
+        requests, offloaded, limited_by = self._capacity(sizing)
+        loads = self._loads(requests, offloaded, rates.decayed)
         enough = LEAST_GAIN * self._resident.tokens_per_second
         return Option(
             hot_rows=hot_rows,
             miss_rate=rates,
             fetched_bytes_per_token=self._fetched_bytes(rates.decayed),
-            host_pool_bytes=offloaded * self._sizing(hot_rows).request_host_bytes,
+            host_pool_bytes=offloaded * sizing.request_host_bytes,
             limited_by=limited_by,
             load=loads[-1] if loads else Load(requests=0),
             pays_from_requests=next((x.requests for x in loads if x.tokens_per_second >= enough), None),
         )
 
-    def _capacity(self, hot_rows: int) -> tuple[int, int, str]:
+    def _capacity(self, sizing: Sizing) -> tuple[int, int, str]:
         """The requests that fit, how many of them are offloaded, and what keeps out another."""
-        sizing, settings = self._sizing(hot_rows), self._settings
+        settings, geometry = self._settings, sizing.geometry
         limits = {"requests": settings.max_requests} | sizing.limits(self._gpu_bytes, settings.host_bytes)
         requests = limits[pool := min(limits, key=limits.__getitem__)]
-        offloaded = requests if sizing.geometry.offloads else 0
+        offloaded = requests if geometry.offloads else 0
         if pool == "host":  # Further requests are admitted whole.
             left = self._gpu_bytes - sizing.shared_bytes - requests * sizing.request_gpu_bytes
-            geometry = sizing.geometry  # Each still has its tables in the spill area.
-            whole = (
-                sizing.request_gpu_bytes + (geometry.table_pages - geometry.hot_pages) * geometry.page_bytes
-            )
+            more_pages = geometry.table_pages - geometry.hot_pages
+            whole = sizing.request_gpu_bytes + more_pages * geometry.page_bytes  # Hot tables included.
             requests = min(requests + left // whole, settings.max_requests)
         if requests < self._resident.requests:  # The spill area would cost more than it gains.
             return self._resident.requests, 0, pool
