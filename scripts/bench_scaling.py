@@ -7,7 +7,6 @@ import ctypes
 import gc
 import multiprocessing
 import random
-import re
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ from hisparse import CacheSettings, Completion, KVManager, Sampling
 from hisparse.analysis.planner.misses import miss_rates
 from hisparse.analysis.replay import ReplaySettings, replay
 from hisparse.analysis.trace import Trace, load_trace, save_trace
+from hisparse.cache.headroom import process_bytes
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Sequence
 from hisparse.layout.builder import build_layout
@@ -140,16 +140,12 @@ def measure(job: Job, context: int, count: int) -> dict[str, float]:
     list(job(min(context, CHUNK_TOKENS), 8))  # Brings in the code.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # Or else a small job would fit in what that run has freed.
-    figures, before, began = {}, resident_mib("VmRSS"), time.process_time()
+    figures, before, began = {}, process_bytes("VmRSS"), time.process_time()
     for phase in job(context, count):
         if phase:
             figures[f"{phase}, ms"] = 1000 * (time.process_time() - began)
         began = time.process_time()
-    return figures | {"peak memory, MiB": resident_mib("VmHWM") - before}
-
-
-def resident_mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / MIB
+    return figures | {"peak memory, MiB": (process_bytes("VmHWM") - before) / MIB}
 
 
 JOBS: dict[str, tuple[Job, int, int]] = {

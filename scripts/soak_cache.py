@@ -7,12 +7,10 @@ exits with 1 if a row was wrong, memory grew or leaked, or the time ran out.
 
 import itertools
 import json
-import mmap
 import random
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -20,6 +18,7 @@ import typer
 from torch import Tensor
 
 from hisparse import CacheSettings, CapacityError, KVManager, Layout, Snapshot, Step, load_layout
+from hisparse.cache.headroom import process_bytes
 from hisparse.cache.sizing import Sizing
 from hisparse.engine.graphs import GraphRunner
 from hisparse.units import MIB
@@ -178,8 +177,7 @@ def settings_for(layout: Layout, requests: int, context: int) -> CacheSettings:
 
 
 def used_bytes(device: torch.device) -> dict[str, int]:
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return {"gpu": torch.cuda.memory_allocated() * (device.type == "cuda"), "process": pages * mmap.PAGESIZE}
+    return {"gpu": torch.cuda.memory_allocated() * (device.type == "cuda"), "process": process_bytes("VmRSS")}
 
 
 def main(

@@ -26,6 +26,7 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from hisparse import Engine, EngineSettings, Sampling
+from hisparse.cache.headroom import process_bytes
 from hisparse.cli.output import track
 from hisparse.layout.config import normalise
 from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL, write_random_checkpoint
@@ -181,8 +182,8 @@ async def soak(visits: list[Visit], client: httpx.AsyncClient, pid: int) -> dict
     async def keep_visiting() -> None:
         for visit in pending:
             await send(visit, client)
-            if found := re.search(r"VmRSS:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
-                rss_mib.append(int(found[1]) / 1024)
+            if rss := process_bytes("VmRSS", pid):
+                rss_mib.append(rss / MIB)
 
     await asyncio.gather(*(keep_visiting() for _ in range(CLIENTS)))
     await wait_until_idle(client)

@@ -41,11 +41,15 @@ def available_host_bytes(root: Path = Path("/")) -> int:
     for version in _VERSIONS:
         for group in _groups(root, version):
             rooms += _rooms(group, version)
-    status = _counters(root / "proc/self/status")
-    for kind, used in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
+    for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(limit - status.get(used, 0) * 1024)
+            rooms.append(limit - process_bytes(used, root=root))
     return max(min(rooms), 0)
+
+
+def process_bytes(field: str, process: int | str = "self", root: Path = Path("/")) -> int:
+    """A size from the process's status, such as VmRSS. It is 0 for one that has ended."""
+    return _counters(root / f"proc/{process}/status").get(f"{field}:", 0) * 1024
 
 
 def _groups(root: Path, version: _Version) -> Iterator[Path]:
