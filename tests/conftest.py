@@ -113,9 +113,6 @@ def run(capsys):
 @pytest.fixture
 def broken_fetch(monkeypatch):
     from hisparse.kernels import backend
+    from tests.support import without_fetches
 
-    def skip_fetches(source, target, source_slots, target_slots, counts=None, **options):
-        if counts is None:
-            backend.copy.copy_rows_torch(source, target, source_slots, target_slots)
-
-    monkeypatch.setattr(backend, "TORCH", backend.TORCH._replace(copy_rows=skip_fetches))
+    monkeypatch.setattr(backend, "TORCH", without_fetches(backend.TORCH))

@@ -11,6 +11,7 @@ from hisparse.kernels import backend
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.importer import Importer
 from hisparse.transport.ring import Slot
+from tests.support import without_fetches
 
 
 def break_transfers(order):
@@ -33,17 +34,6 @@ def break_transfers(order):
     Slot.checksum = checksum
 
 
-def break_fetches(order):
-    """While the file exists, decode steps on the CPU fetch nothing."""
-    honest = backend.TORCH.copy_rows
-
-    def copy_rows(source, target, source_slots, target_slots, counts=None, **options):
-        if counts is None or not order.exists():
-            honest(source, target, source_slots, target_slots, counts, **options)
-
-    backend.TORCH = backend.TORCH._replace(copy_rows=copy_rows)
-
-
 def report_release(kind, released=lambda self: True):
     honest = kind.close
 
@@ -58,7 +48,7 @@ def report_release(kind, released=lambda self: True):
 if __name__ == "__main__":
     order = Path(sys.argv[1])
     break_transfers(order)
-    break_fetches(order.with_suffix(".fetch"))
+    backend.TORCH = without_fetches(backend.TORCH, order.with_suffix(".fetch").exists)
     report_release(Exporter), report_release(Importer)
     report_release(Pools, lambda pools: not pools.host.memory.close.alive)
     sys.exit(main(sys.argv[2:]))

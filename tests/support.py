@@ -134,3 +134,13 @@ def sglang_reply(layers=2, prompt=40, new=6, **changes):
     text = base64.b64encode(topk.tobytes()).decode()
     meta = {"id": "a", "prompt_tokens": prompt, "completion_tokens": new, "indexer_topk": text}
     return {"text": "naïve", "output_ids": [1] * new, "meta_info": meta | changes}, topk
+
+
+def without_fetches(kernels, when=lambda: True):
+    """Kernels whose decode steps fetch nothing."""
+
+    def copy_rows(source, target, source_slots, target_slots, counts=None, **options):
+        if counts is None or not when():
+            kernels.copy_rows(source, target, source_slots, target_slots, counts, **options)
+
+    return kernels._replace(copy_rows=copy_rows)
