@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -50,13 +51,14 @@ def test_a_long_request_shares_its_rows_and_earlier_blocks_between_snapshots(dev
     driver = driver_for(small_layout(kv_format="fp8"), device, "always", 500)
     cache = driver.cache
     driver.admit("a", 80 * 256)
-    used = [cache.stats().pools["host"].used]
+    used, snapshots = [cache.stats().pools["host"].used], []
     for pages in (70, 9):
         driver.step({"a": pages * 256})
-        snapshot = cache.save("a")
+        snapshots.append(cache.save("a"))
         used.append(cache.stats().pools["host"].used)
     assert used[2] - used[1] < (used[1] - used[0]) / 3
-    driver.admit("b", 80 * 256, snapshot, history="a")
+    assert np.shares_memory(snapshots[0].rows, snapshots[1].rows)  # Even the lists of their pages.
+    driver.admit("b", 80 * 256, snapshots[1], history="a")
     assert cache.stats().pools["host"].used - used[2] == cache.layout.host_page_bytes
     driver.check_whole_histories(driver.step({"b": 1}), ["b"])
 

@@ -90,6 +90,23 @@ def test_rejected_drafts_leave_no_row_in_any_tier_at_the_hot_buffers_size(
     assert bool(reads_from_pages(1)) == bool(cache.stats().promoted_pages) == (offload == "auto")
 
 
+def test_an_earlier_request_in_the_same_place_changes_no_eviction(device):
+    def hot_rows_after(earlier_steps):
+        settings = CacheSettings(max_requests=2, max_tokens=128, offload="always")
+        driver = Driver(cache := KVManager(GLM, settings, device))
+        driver.admit("keeps the spill area in use", 1)
+        for request, steps, rows in (("earlier", earlier_steps, GLM.top_k), ("later", 6, 64)):
+            cache.release("earlier")
+            driver.admit(request, 128)
+            torch.manual_seed(0)
+            driver.step({request: 64})
+            for _ in range(steps):
+                driver.step({request: 1}, choose=lambda _, rows=rows: torch.randperm(rows)[: GLM.top_k])
+        return [sorted(rows) for rows in cache.pools.hot.position_of[:, 1].tolist()]
+
+    assert hot_rows_after(20) == hot_rows_after(0)
+
+
 @pytest.mark.parametrize(("queries", "hot_rows"), [(1, 29), (3, 43)])
 def test_garbage_in_scratch_memory_changes_no_eviction(backend, monkeypatch, queries, hot_rows):
     device, kernels = backend
