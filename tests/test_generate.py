@@ -55,6 +55,15 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(generate, folder,
     assert lines(generate(folder, saved)) == lines(generate(folder, ["a\u2028b", [3, 4]]))
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_replies_are_printed_in_utf_8_whatever_the_locale(run, folder, flags):
+    arguments = ["generate", folder, "--prompt", "a", "--device", "cpu", *EXACT, *flags]
+    done = run_python("-m", "hisparse", *arguments, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done.returncode == 0, done.stderr
+    reply = done.stdout.splitlines()[-1]
+    assert not reply.isascii() and reply == run(*arguments)[1].splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

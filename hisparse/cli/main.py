@@ -13,7 +13,7 @@ from hisparse.cli.dashboard import dashboard
 from hisparse.cli.demo import demo
 from hisparse.cli.doctor import doctor
 from hisparse.cli.generate import generate
-from hisparse.cli.output import print_error
+from hisparse.cli.output import print_error, use_utf8
 from hisparse.cli.plan import plan
 from hisparse.cli.random_checkpoint import random_checkpoint
 from hisparse.cli.replay import replay
@@ -22,6 +22,7 @@ from hisparse.errors import HisparseError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    use_utf8()
     app = typer.Typer(help="Hierarchical sparse KV offload.", add_completion=False)
     for command in (dashboard, demo, doctor, generate, plan, random_checkpoint, replay, serve):
         app.command()(command)

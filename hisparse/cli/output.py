@@ -1,5 +1,6 @@
 """Results go to standard output; progress and errors to standard error."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,12 @@ from rich.table import Table
 def printable(text: str) -> str:
     """One line with no control characters, whatever a file or model was called."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def use_utf8() -> None:
+    """A reply may hold any character, and JSON is UTF-8 whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def print_json(result: object) -> None:
