@@ -113,6 +113,21 @@ def test_a_step_that_fails_leaves_no_wrong_state(make_engine, reference):
     oracle.assert_greedy(reference, prompt, result.token_ids + later.token_ids)
 
 
+def test_a_step_that_fails_after_sampling_does_not_change_a_seeded_reply(make_engine, monkeypatch):
+    def sample_then_fail(*arguments):
+        sample(*arguments)
+        raise torch.OutOfMemoryError
+
+    engine, prompt, sampling = make_engine(), random_tokens(50), tokens(12, temperature=1.0, seed=3)
+    (undisturbed,), result = engine.generate([prompt], sampling), engine.submit(prompt, sampling)
+    engine.step(), engine.step()
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr("hisparse.engine.engine.sample", sample_then_fail)
+        engine.step()
+    finish(engine)
+    assert result.token_ids == undisturbed.token_ids and len(set(result.token_ids)) > 6
+
+
 def test_prefixes_stay_when_evicting_them_would_not_help(make_engine):
     engine = make_engine(offload="always", max_context=2400, host_bytes=26 * LAYOUT.host_page_bytes)
     known = random_tokens(300)
@@ -199,11 +214,9 @@ def test_a_seed_gives_the_same_tokens_in_any_batch(make_engine):
     ],
 )
 def test_draws_follow_the_tempered_nucleus(device, temperature, top_p, weights):
-    sequence = SimpleNamespace(
-        sampling=Sampling(temperature=temperature, top_p=top_p), random=random.Random(0)
-    )
+    sampling, rng = Sampling(temperature=temperature, top_p=top_p), random.Random(0)
     logits = torch.tensor([1.0, 4, 0, 2, 3], device=device).log().expand(20_000, -1)
-    counts = Counter(sample(logits, [sequence] * len(logits)))
+    counts = Counter(sample(logits, [SimpleNamespace(sampling=sampling, draw=rng.random()) for _ in logits]))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[token] / len(logits) for token in range(5)] == pytest.approx(
         [w / sum(weights) for w in weights], abs=0.012

@@ -140,15 +140,14 @@ class Engine:
     def step(self) -> list[Completion]:
         """Runs one forward pass, and returns the results that gained a token or ended.
 
-        If it raises, the requests that were in the pass go back to the queue, and recompute. An engine that
-        exports must go on stepping while idle, since steps free what has been read or has expired.
+        If it raises, the requests that were in the pass go back to the queue, and recompute, unless
+        `cache.failure` is now set. An engine that exports must go on stepping while idle, since steps free
+        what has been read or has expired.
         """
         began = time.perf_counter()
         self._exports.collect()
         imported = []
         for sequence, token in self._imports.advance():
-            if sequence.sampling.temperature:
-                sequence.random.random()  # The exporter made this draw.
             self._extend(sequence, token)
             imported.append(sequence)
         self._recorder.extended(imported)
@@ -259,8 +258,7 @@ class Engine:
             return self._finish(sequence, "error")
         if sequence.export:
             self._exports.offer(sequence, token)
-        sequence.tokens.append(token)
-        result.token_ids.append(token)
+        sequence.append(token)
         if token in self.vocabulary.end_ids and not sampling.ignore_eos:
             self._finish(sequence, "stop")
         elif len(sequence.tokens) == result.prompt_tokens + sampling.max_tokens:

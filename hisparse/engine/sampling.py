@@ -15,7 +15,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     """
     best, tokens = logits.max(1)
     if drawn := {index: s for index, s in enumerate(sequences) if s.sampling.temperature}:
-        choices = [(s.sampling.temperature, s.sampling.top_p, s.random.random()) for s in drawn.values()]
+        choices = [(s.sampling.temperature, s.sampling.top_p, s.draw) for s in drawn.values()]
         columns = torch.tensor(choices, dtype=torch.float64, device=logits.device)
         temperature, top_p, uniform = columns.split(1, dim=1)
         ordered, order = logits[list(drawn)].sort(descending=True, stable=True)

@@ -66,6 +66,15 @@ class Sequence:
     suspended: Snapshot | None = None
     export: bool = False
     waiting_since: float = field(default_factory=time.perf_counter)  # Its submission, then its last token.
+    draw: float = field(init=False)  # For its next token, however often a failed step samples that.
+
+    def __post_init__(self) -> None:
+        self.draw = self.random.random()
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.result.token_ids.append(token)
+        self.draw = self.random.random()
 
     @property
     def id(self) -> int:
