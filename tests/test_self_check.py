@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hisparse import CacheSettings, ConfigError, KVManager
+from hisparse.cache import shipping
 from hisparse.engine.graphs import GraphRunner
 from hisparse.kernels.backend import TORCH
 from tests import oracle
@@ -38,6 +39,12 @@ def flip_a_bit(store, slot, layer, byte):
     row = store.read(slot[None])
     row[0, layer, byte] ^= 1
     store.write(slot[None], row)
+
+
+def wipe_host_page(cache, page):
+    cache.stats()  # Waits for the GPU's writes.
+    for store in cache.pools.host.stores.values():
+        store.pages[page * 64 :][:64] = 0
 
 
 @pytest.mark.parametrize(
@@ -141,9 +148,7 @@ def test_a_resident_request_that_copied_a_bad_host_page_fails_too(make_engine):
     long = engine.submit(stem + random_tokens(300, 1), tokens(30))
     while not long.token_ids:
         engine.step()
-    page = engine.cache._requests[long.id].host_pages[0]
-    for store in engine.cache.pools.host.stores.values():
-        store.pages[page * 64 :][:64] = 0
+    wipe_host_page(engine.cache, engine.cache._requests[long.id].host_pages[0])
     short, stranger = engine.submit([*stem, 5], tokens(12)), engine.submit(random_tokens(20, 2), tokens(12))
     engine.step()
     assert short.cached_tokens == 256 and not engine.cache._requests[short.id].offloaded
@@ -151,22 +156,47 @@ def test_a_resident_request_that_copied_a_bad_host_page_fails_too(make_engine):
     assert [result.finish_reason for result in (long, short, stranger)] == ["error", "error", "length"]
 
 
-@pytest.mark.parametrize("resumes_first", [True, False])
-def test_a_copy_of_a_bad_page_is_traced_through_a_preemption_and_the_pages_reuse(device, resumes_first):
+def test_an_export_that_holds_only_a_copy_of_a_bad_host_page_is_revoked(make_engine):
+    with make_engine(hot_rows=128, verify_rows=1, max_batch_tokens=128) as engine:
+        stem = random_tokens(256)
+        engine.generate([[*stem, 9]], tokens(1))
+        long = engine.submit(stem + random_tokens(300, 1), tokens(30))
+        while not long.token_ids:
+            engine.step()
+        exported = engine.submit(stem + random_tokens(200, 2), tokens(1), export=True)
+        engine.step()
+        while engine._scheduler.reuse.index.evict():  # Or else its snapshot would share the stem's page.
+            pass
+        engine.step()
+        page = engine.cache._requests[long.id].host_pages[0]
+        assert exported.cached_tokens == 256 and page not in engine._exports._leased[exported.ticket].rows
+        wipe_host_page(engine.cache, page)
+        finish(engine)
+        engine.step()
+        assert long.finish_reason == "error" and engine.status().exports.pending == 0
+
+
+def copied_bad_page(device):
+    """Request "a" has a bad host page. Returns it, and the snapshot of a request that began with a copy."""
     options = {"hot_rows": 128, "verify_rows": 1, "gpu_bytes": 1 << 23, "host_bytes": 1 << 22}
     settings = CacheSettings(max_requests=2, max_tokens=384, **options)
     driver = Driver(cache := KVManager(small_layout(SMALL_GLM), settings, device))
     driver.admit("a", 384)
     driver.step({"a": 64})
     prefix = cache.save("a")
-    cache.stats()  # Waits for the GPU's writes.
-    for store in cache.pools.host.stores.values():
-        store.pages[prefix.rows[0] * 64 :][:64] = 0
+    wipe_host_page(cache, prefix.rows[0])
     cache.admit("copy", 128, prefix)
     cache.drop(prefix)
     preempted = cache.save("copy")
     cache.release("copy")
     assert not set(prefix.rows) & set(preempted.rows)
+    return driver, prefix.rows[0], preempted
+
+
+@pytest.mark.parametrize("resumes_first", [True, False])
+def test_a_copy_of_a_bad_page_is_traced_through_a_preemption_and_the_pages_reuse(device, resumes_first):
+    driver, page, preempted = copied_bad_page(device)
+    cache = driver.cache
     if resumes_first:
         cache.admit("copy", 128, preempted)
     driver.step({"a": 1})
@@ -174,9 +204,33 @@ def test_a_copy_of_a_bad_page_is_traced_through_a_preemption_and_the_pages_reuse
         assert cache.corrupted() == ["a"]
         cache.release("a")
         cache.admit("stranger", 384)
-        assert prefix.rows[0] in cache._requests["stranger"].host_pages
+        assert page in cache._requests["stranger"].host_pages
         cache.admit("copy", 128, preempted)
     assert cache.corrupted() == ["a", "copy"][not resumes_first :]
+
+
+def test_a_copy_of_a_bad_page_is_still_traced_when_that_page_goes_bad_again(device):
+    driver, page, preempted = copied_bad_page(device)
+    cache = driver.cache
+    driver.step({"a": 1})
+    assert cache.corrupted() == ["a"]
+    cache.release("a")
+    driver.admit("b", 384)
+    driver.step({"b": 64 * list(cache._requests["b"].host_pages).index(page) + 63})
+    wipe_host_page(cache, page)
+    driver.step({"b": 1}, choose=lambda visible: torch.arange(visible - TOP_K, visible))
+    assert cache.corrupted() == ["b"]
+    cache.release("b")
+    cache.admit("copy", 128, preempted)
+    assert cache.corrupted() == ["copy"]
+
+
+def test_an_import_that_borrows_a_copy_of_a_bad_page_is_traced(device):
+    driver, _, preempted = copied_bad_page(device)
+    imported = shipping.blank(driver.cache.pools, 70, preempted, 1).snapshot
+    driver.cache.admit("import", 128, imported)
+    driver.step({"a": 1})
+    assert driver.cache.corrupted() == ["a", "import"]
 
 
 def test_a_request_is_not_failed_for_a_page_that_was_reused_after_it_copied_it(device):

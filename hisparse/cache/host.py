@@ -23,7 +23,7 @@ class HostPages:
         self.pages = self.free_pages = pages
         self.references = np.zeros(pages, dtype=np.int32)
         self._names = np.arange(pages)  # A name modulo `pages` is its page.
-        self._blamed = np.full(pages, -1)  # Each page's last name under which it may have had a wrong row.
+        self._blamed = np.empty(0, dtype=np.int64)  # Names under which a page may have had a wrong row.
         self._allocations = 0
 
     def allocate(self, count: int, rotated: bool = True) -> np.ndarray:
@@ -54,17 +54,15 @@ class HostPages:
 
     def names(self, pages: np.ndarray, earlier: np.ndarray) -> np.ndarray:
         """Those of the pages, and the `earlier` names that are blamed or still can be."""
-        own = earlier % self.pages
-        matter = (self._names[own] == earlier) | (self._blamed[own] == earlier)
+        matter = (self._names[earlier % self.pages] == earlier) | np.isin(earlier, self._blamed)
         return np.union1d(self._names[pages], earlier[matter])
 
     def blame(self, pages: np.ndarray) -> None:
-        self._blamed[pages] = self._names[pages]
+        self._blamed = np.union1d(self._blamed, self._names[pages])
 
     def suspects(self, pages: np.ndarray, earlier: np.ndarray) -> bool:
         """Whether any of the pages, or of the `earlier` names, is blamed."""
-        names = self.names(pages, earlier)
-        return bool((self._blamed[names % self.pages] == names).any())
+        return bool(np.isin(self.names(pages, earlier), self._blamed).any())
 
 
 class HostPool(HostPages):
