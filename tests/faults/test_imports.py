@@ -1,17 +1,16 @@
 """Imports that land in the wrong place, too early, too late or never."""
 
 import gc
-import mmap
 import os
 import threading
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from hisparse.cache import shipping
+from hisparse.cache.headroom import process_bytes
 from hisparse.cache.memory import HostMemory
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import LocalMover
@@ -151,8 +150,7 @@ def threads_and_descriptors():
 
 def host_and_gpu_bytes(device):
     gc.collect()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    return resident, torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    return process_bytes("VmRSS"), torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
 
 def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine, device):

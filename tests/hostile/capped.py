@@ -10,6 +10,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from hisparse.cache.headroom import process_bytes
+
 SPARE_BYTES = 768 << 20  # Of address space, beyond what the imports took.
 CPU_SECONDS = 20
 HANG_SECONDS = 120
@@ -34,8 +36,8 @@ def capped_commands():
 
 
 def cap_memory(process=0):
-    pages = int(Path(f"/proc/{process or 'self'}/statm").read_text().split()[0])
-    resource.prlimit(process, resource.RLIMIT_AS, (pages * resource.getpagesize() + SPARE_BYTES,) * 2)
+    size = process_bytes("VmSize", process or "self")
+    resource.prlimit(process, resource.RLIMIT_AS, (size + SPARE_BYTES,) * 2)
 
 
 def _serve():
