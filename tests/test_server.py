@@ -7,6 +7,7 @@ import socket
 from contextlib import closing
 
 import pytest
+import torch
 
 from hisparse import Engine, EngineSettings, Sampling
 from hisparse.server.choice import Choice
@@ -238,20 +239,25 @@ def test_a_request_that_outlasts_the_drain_gets_an_error(folder, tmp_path):
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
 
 
-def test_a_failed_engine_answers_its_requests_and_takes_no_more(folder, monkeypatch):
+@pytest.mark.parametrize(
+    ("place", "kind"),
+    [("engine.engine.sample", RuntimeError), ("cache.tables.upload", torch.OutOfMemoryError)],
+    ids=["unknown error", "no memory while pages change"],
+)
+def test_a_failed_engine_answers_its_requests_and_takes_no_more(folder, monkeypatch, place, kind):
     async def ask_twice(worker):
         job = Job([Submission([5], Sampling(), 0, False, None)])
         await worker.submit(job)
         error = await job.updates.get()
-        with pytest.raises(ApiError, match="illegal address") as refusal:
+        with pytest.raises(ApiError, match="the cause") as refusal:
             await worker.submit(Job(job.submissions))
         return error.status, refusal.value.status
 
-    def fail(batch):
-        raise RuntimeError("illegal address")
+    def fail(*arguments):
+        raise kind("the cause")
 
     engine, stops = Engine(folder, EngineSettings(max_context=64, device="cpu")), []
-    monkeypatch.setattr(engine, "_run", fail)
+    monkeypatch.setattr(f"hisparse.{place}", fail)
     with engine, closing(Worker(engine, lambda: stops.append(1))) as worker:
         assert asyncio.run(ask_twice(worker)) == (500, 503) and stops == [1]
 

@@ -8,6 +8,7 @@ import torch
 
 from hisparse.cache import snapshots
 from hisparse.cache.geometry import ROLLBACK_TOKENS
+from hisparse.cache.guard import Guard
 from hisparse.cache.layer import LayerCache
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request, Snapshot
@@ -27,8 +28,9 @@ _INTEGERS = (int, np.integer)
 class KVManager:
     """Keeps requests' rows in resident pages, hot buffers and a pinned host pool.
 
-    Its pools are allocated here. Call it from one thread, on one CUDA stream. A call that raises has
-    changed nothing. `device` defaults to the current GPU, or to the CPU if there is none.
+    Its pools are allocated here. Call it from one thread, on one CUDA stream. A call that raises a
+    HisparseError has changed nothing; for other errors see `failure`. `device` defaults to the current GPU,
+    or to the CPU if there is none.
     """
 
     def __init__(
@@ -50,12 +52,20 @@ class KVManager:
         self._stepper = Stepper(self.pools)
         self._has_rings = bool(layout.window_tokens or self.pools.lines.rings)
         self._step: Step | None = None
-        self._closed = False
+        self._guard = Guard()
 
     @property
     def gpu_bytes(self) -> int:
         """All that the cache has allocated on its device."""
         return len(self.pools.memory)
+
+    @property
+    def failure(self) -> str | None:
+        """Set if an error, such as a lack of memory or Ctrl-C, came while pages were being changed.
+
+        Rows could then be wrong, so the cache refuses further work. It can still be emptied and closed.
+        """
+        return self._guard.failure
 
     def layer(self, index: int) -> LayerCache:
         """The caches of a layer, by its number in the whole model."""
@@ -69,23 +79,24 @@ class KVManager:
         With `start`, the request begins with that snapshot's tokens. Raises CapacityError, which names
         the pool, if the request does not fit.
         """
-        self._check_open()
+        self._guard.check()
         if request_id in self._requests:
             raise RequestError(f"request {request_id!r} is already admitted")
         shared = self._shared_pages(max_tokens, start)
         offloaded = self._residency.choose_offload(int(max_tokens), len(shared))
         self.pools.settle()
         self._end_step()
-        request = self._requests[request_id] = self._residency.admit(int(max_tokens), offloaded, shared)
-        self.pools.meter.begin_request(request.line)
-        if start:
-            snapshots.restore(self.pools, request, start)
+        with self._guard.changing():
+            request = self._requests[request_id] = self._residency.admit(int(max_tokens), offloaded, shared)
+            self.pools.meter.begin_request(request.line)
+            if start:
+                snapshots.restore(self.pools, request, start)
 
     def refusal(
         self, max_tokens: int, start: Snapshot | None = None, without: Iterable[Hashable] = ()
     ) -> CapacityError | None:
         """What `admit` would raise if the requests in `without` had left the GPU."""
-        self._check_open()
+        self._guard.check()
         shared = self._shared_pages(max_tokens, start)
         try:
             self._residency.choose_offload(max_tokens, len(shared), [*map(self._request, without)])
@@ -98,7 +109,7 @@ class KVManager:
 
         `pad_to` pads a decode batch to that many requests, so that it fits a captured graph.
         """
-        self._check_open()
+        self._guard.check()
         requests = [self._request(request_id) for request_id in tokens]
         for (request_id, count), request in zip(tokens.items(), requests, strict=True):
             left = request.max_tokens - request.tokens
@@ -110,14 +121,15 @@ class KVManager:
             raise RequestError("a step needs a request, or pad_to")
         counts = [int(count) for count in tokens.values()]
         self._end_step()
-        self._residency.end_prefill(requests, counts)
-        self._residency.promote()
-        self.pools.tables.flush()
-        self._step = self._stepper.build(requests, counts, pad_to)
-        for request, count in zip(requests, counts, strict=True):
-            request.tokens += count
-            if self._has_rings and request.oldest_rollback < request.tokens - ROLLBACK_TOKENS:
-                request.oldest_rollback = request.tokens - ROLLBACK_TOKENS
+        with self._guard.changing():
+            self._residency.end_prefill(requests, counts)
+            self._residency.promote()
+            self.pools.tables.flush()
+            self._step = self._stepper.build(requests, counts, pad_to)
+            for request, count in zip(requests, counts, strict=True):
+                request.tokens += count
+                if self._has_rings and request.oldest_rollback < request.tokens - ROLLBACK_TOKENS:
+                    request.oldest_rollback = request.tokens - ROLLBACK_TOKENS
         return self._step
 
     def rollback(self, request_id: Hashable, tokens: int) -> None:
@@ -130,24 +142,25 @@ class KVManager:
             "the tokens to roll back", tokens, 0, request.tokens - request.oldest_rollback, RequestError
         )
         self._end_step()
-        rows_before = request.tokens // ratio
-        request.tokens -= int(tokens)
-        if request.has_hot_buffer and request.tokens // ratio < rows_before:
+        kept = request.tokens - int(tokens)
+        if request.has_hot_buffer and kept // ratio < request.tokens // ratio:
             positions = self.pools.hot.position_of[:, request.line]
-            positions.masked_fill_(positions >= request.tokens // ratio, -1)
+            positions.masked_fill_(positions >= kept // ratio, -1)
+        request.tokens = kept  # Last, so that an error above leaves no stale row.
 
     def release(self, request_id: Hashable) -> None:
         """Frees all that a request holds. Releasing one that is not admitted does nothing."""
-        if request := self._requests.pop(request_id, None):
-            self._end_step()
-            self._residency.release(request)
+        if (request := self._requests.pop(request_id, None)) and not self.failure:
+            with self._guard.changing():
+                self._end_step()
+                self._residency.release(request)
 
     def save(self, request_id: Hashable) -> Snapshot:
         """Snapshots a request once its step has been launched. It can no longer roll back past here.
 
         Raises CapacityError if the host pool has no room.
         """
-        self._check_open()
+        self._guard.check()
         return snapshots.save(self.pools, self._request(request_id))
 
     def drop(self, snapshot: Snapshot) -> None:
@@ -210,7 +223,7 @@ class KVManager:
     def close(self) -> None:
         """Waits for the device and unpins the host pool. The memory goes with the last reference."""
         self._end_step()
-        self._closed = True
+        self._guard.closed = True
         self.pools.close()
 
     def __enter__(self) -> Self:
@@ -236,10 +249,6 @@ class KVManager:
             RequestError,
         )
         return start.rows[: start.tokens // self.layout.page_tokens] if start else np.empty(0, dtype=np.int64)
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RequestError("the cache is closed")
 
     def _end_step(self) -> None:
         """Pages may move now, which would leave the step's slots pointing at other rows."""

@@ -15,12 +15,13 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request
 from hisparse.cache.tables import TableName
-from hisparse.errors import CapacityError
+from hisparse.errors import CapacityError, TransferError
 from hisparse.units import ceil_div, format_bytes
 
 
@@ -174,7 +175,7 @@ class Residency:
         if arena.free_bytes < (size := size + arena.bytes_to_begin_spilling):
             try:
                 self._spill(size)
-            except BaseException:  # A write-back can fail, and no hot buffer may exist without its tables.
+            except TransferError:  # A write-back can fail, and no hot buffer may exist without its tables.
                 if not arena.spilling:
                     self._bring_all_back()
                 raise
@@ -211,7 +212,8 @@ class Residency:
         needs_hot_buffer = resident < request.pages
         hot = self._cells("hot", request, 0, self._geometry.hot_pages)
         if self._pools.write_back and request.offloaded:
-            write_back(self._pools, request, resident)
+            if resident < before:
+                self._write_back(request, resident)
             spilled = request.host_pages[resident:before]
             self._pools.tables.set(self._cells("host", request, resident, before), spilled)
             self._pools.tables.set(self._cells("host", request, before, resident), -1)
@@ -230,6 +232,14 @@ class Residency:
             pools, end = self._pools, before + change
             target = pools.tables.pages("resident", request.line, before, end)
             pools.pages_to_device(request.host_pages[before:end], target)
+
+    def _write_back(self, request: Request, first_page: int) -> None:
+        """Readies pages for a spill. If it raises a TransferError, nothing has changed."""
+        self._pools.settle()  # Even with nothing to write: a late copy would undo the appends to come.
+        try:
+            write_back(self._pools, request, first_page)
+        except torch.OutOfMemoryError as error:
+            raise TransferError("the GPU has no memory left to pack a spill", "refused") from error
 
     def _empty_hot_buffer(self, request: Request) -> None:
         pools = self._pools

@@ -121,7 +121,7 @@ class Worker:
             _log.exception("A step failed")
             message = f"the engine failed: {first_line(error)}"
             # After any other error, the GPU's state is unknown.
-            if not isinstance(error, HisparseError | torch.OutOfMemoryError):
+            if self.engine.cache.failure or not isinstance(error, HisparseError | torch.OutOfMemoryError):
                 self.failure = message
                 self._on_failure()
             self._end_all(ApiError(500, message))

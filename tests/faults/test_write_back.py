@@ -1,6 +1,7 @@
 """A copy of the NIXL spill transport that fails, or lands after its time is up."""
 
 import itertools
+from contextlib import closing
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from msgspec import structs
 
 from hisparse import CacheSettings, KVManager, TransferError
 from hisparse.cache import shipping
+from hisparse.cache.writeback import WriteBack
 from hisparse.transport.agent import Agent
-from tests.caches import GLM, read_everything
+from hisparse.transport.extents import Extents
+from tests.caches import GLM, V4, read_everything
 from tests.driver import Driver
 
 TOKENS = 3 * GLM.page_tokens
@@ -26,10 +29,12 @@ def fail_a_write(cache, number):
     cache.pools.write_back.write = write_or_fail
 
 
-def roomy_cache(offload, device):
-    options = {"offload": offload, "gpu_bytes": 1 << 23, "host_bytes": 40 * GLM.host_page_bytes}
-    settings = CacheSettings(max_requests=2, max_tokens=TOKENS, spill_transport="nixl", **options)
-    return KVManager(GLM, settings, device)
+def roomy_cache(offload, device, layout=GLM):
+    options = {"offload": offload, "gpu_bytes": 1 << 23, "host_bytes": 40 * layout.host_page_bytes}
+    settings = CacheSettings(
+        max_requests=2, max_tokens=3 * layout.page_tokens, spill_transport="nixl", **options
+    )
+    return KVManager(layout, settings, device)
 
 
 class LateRead:
@@ -51,6 +56,20 @@ class LateRead:
         self._read.wait(deadline)
 
 
+def time_out(monkeypatch, call):
+    """Makes the call's first READ time out, and returns that."""
+    read, late = Agent.read, []
+
+    def read_late(*arguments):
+        late.append(LateRead(lambda: read(*arguments)))
+        return late[-1]
+
+    with monkeypatch.context() as patch, pytest.raises(TransferError):
+        patch.setattr(Agent, "read", read_late)
+        call()
+    return late[0]
+
+
 def test_a_failure_during_the_first_spill_harms_no_row_and_leaks_nothing(device):
     settings = CacheSettings(max_requests=5, max_tokens=TOKENS, offload="never", staging_rows=1024)
     budget = KVManager(GLM, settings, "cpu").gpu_bytes - 3 * (GLM.page_bytes + GLM.block_bytes())
@@ -62,7 +81,7 @@ def test_a_failure_during_the_first_spill_harms_no_row_and_leaks_nothing(device)
             driver.step({request: TOKENS - 40})
         before = cache.stats().pools
         fail_a_write(cache, 2)
-        with pytest.raises(torch.OutOfMemoryError):
+        with pytest.raises(TransferError, match="no memory"):
             cache.admit("e", TOKENS)
         assert cache.stats().pools == before
         driver.step(dict.fromkeys("abcd", 1))
@@ -94,18 +113,11 @@ def test_a_save_that_fails_leaks_nothing_and_can_be_made_again(device, offload, 
 
 def test_no_host_page_is_handed_out_until_a_read_that_timed_out_has_landed(device, monkeypatch):
     with roomy_cache("auto", device) as cache:
-        driver, read, late = Driver(cache), Agent.read, []
+        driver = Driver(cache)
         for request in "ab":
             driver.admit(request, TOKENS)
             driver.step({request: 70})
-
-        def read_late(*arguments):
-            late.append(LateRead(lambda: read(*arguments)))
-            return late[-1]
-
-        with monkeypatch.context() as patch, pytest.raises(TransferError):
-            patch.setattr(Agent, "read", read_late)
-            cache.save("a")
+        late = time_out(monkeypatch, lambda: cache.save("a"))
         cache.release("a")
         before = cache.stats().pools
         for call in (
@@ -116,6 +128,34 @@ def test_no_host_page_is_handed_out_until_a_read_that_timed_out_has_landed(devic
             with pytest.raises(TransferError, match="READ took too long"):
                 call()
             assert cache.stats().pools == before
-        late[0].land()
+        late.land()
         driver.admit("c", TOKENS, cache.save("b"), history="b")
         read_everything(driver, "c")
+
+
+def test_no_row_is_written_through_to_a_page_under_a_read_that_timed_out(device, monkeypatch):
+    with roomy_cache("always", device, V4) as cache:
+        driver = Driver(cache)
+        driver.admit("a", 768)
+        driver.step({"a": 256})
+        cache.save("a")
+        driver.step({"a": 4})
+        late = time_out(monkeypatch, lambda: cache.begin_step({"a": 1}))
+        cache.rollback("a", 4)  # The spill now has nothing to write.
+        with pytest.raises(TransferError, match="READ took too long"):
+            cache.begin_step({"a": 1})
+        late.land()
+        for _ in range(8):
+            driver.step({"a": 1})
+        read_everything(driver, "a")
+
+
+def test_a_read_that_timed_out_still_brings_its_own_bytes(device, monkeypatch):
+    first, second = (torch.full((4096,), value, dtype=torch.uint8, device=device) for value in (1, 2))
+    targets = Extents.of(memory := torch.zeros(8192, dtype=torch.uint8))
+    with closing(WriteBack(device)) as write_back:
+        late = time_out(monkeypatch, lambda: write_back.write(Extents.of(first), targets.cut(0, 4096)))
+        with pytest.raises(TransferError):
+            write_back.write(Extents.of(second), targets.cut(4096, 8192))
+        late.land()
+    assert memory.tolist() == [1] * 4096 + [0] * 4096
