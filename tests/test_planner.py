@@ -162,6 +162,17 @@ def test_the_verdict_names_its_reason(plan, flags, words):
     assert words in plan(*flags)[1]
 
 
+@pytest.mark.parametrize(
+    ("rows", "context", "conclusive"), [(8, "128K", False), (8, 32, True), (65, "128K", True)]
+)
+def test_a_history_that_fits_the_hot_buffer_says_nothing_of_a_longer_one(
+    run, tmp_path, rows, context, conclusive
+):
+    np.savez(trace := tmp_path / "t.npz", topk=np.tile(np.arange(8), (200, 1, 1)), rows=np.full(200, rows))
+    forecast = forecast_of(run("plan", FLASH, "--trace", trace, "--context", context, "--json"))
+    assert forecast["conclusive"] == conclusive
+
+
 @pytest.mark.parametrize("steps", [1, 95])
 def test_a_short_trace_gets_figures_but_no_verdict(plan, run, tmp_path, steps):
     short = tmp_path / "short.npz"

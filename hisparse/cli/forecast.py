@@ -42,7 +42,7 @@ def print_forecast(forecast: Forecast, context: int) -> None:
 
 def headline(forecast: Forecast) -> str:
     if not forecast.conclusive:
-        return f"No verdict: a trace needs at least {LEAST_STEPS} steps."
+        return f"No verdict: a trace needs {LEAST_STEPS} steps, and more rows than the hot buffer."
     if not forecast.pays:
         return "Offload does not pay."
     if forecast.speedup is None:

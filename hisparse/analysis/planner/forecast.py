@@ -88,7 +88,7 @@ class Planner:
             curve=curve,
             resident=resident,
             best=best,
-            conclusive=any(len(trace.rows) >= LEAST_STEPS for trace in traces),
+            conclusive=any(self._long_enough(trace, best.hot_rows) for trace in traces),
             pays=best.pays_from_requests is not None,
             speedup=best.load.tokens_per_second / resident.tokens_per_second if resident.requests else None,
             costs=self._costs,
@@ -99,6 +99,13 @@ class Planner:
         """At every concurrency that fits. Once some must spill, all that can are taken to spill whole."""
         requests, offloaded, _ = self._capacity(self._sizing(hot_rows))
         return self._loads(requests, offloaded, miss_rate)
+
+    def _long_enough(self, trace: Trace, hot_rows: int) -> bool:
+        """A history that fits the hot buffer hardly misses, so it says nothing of a much longer one."""
+        layout, rows = self._layout, int(trace.rows[-1])
+        fits = rows * layout.top_k <= hot_rows * min(trace.topk.shape[2], layout.top_k)
+        much_shorter = 2 * rows * layout.ratio <= self._settings.max_tokens
+        return len(trace.rows) >= LEAST_STEPS and not (fits and much_shorter)
 
     def _loads(self, requests: int, offloaded: int, miss_rate: float) -> list[Load]:
         return [
