@@ -3,6 +3,7 @@
 import itertools
 from typing import Annotated
 
+import torch
 import typer
 
 from hisparse.analysis.demo import DemoResult, DemoRun, DemoSettings, run_demo
@@ -12,6 +13,7 @@ from hisparse.cli import options
 from hisparse.cli.dashboard import DEFAULT_PORT
 from hisparse.cli.output import print_json, print_report, start_logging, track
 from hisparse.errors import ConfigError, HisparseError
+from hisparse.kernels.backend import choose_device
 from hisparse.transport.exporter import listen
 from hisparse.units import format_bytes
 
@@ -48,6 +50,10 @@ def demo(
         kv_format=kv_format,
         device=device,
     )
+    if choose_device(device).type == "cpu":
+        torch.set_num_threads(
+            1
+        )  # On a busy machine, threads that wait for each other take several times longer.
     if dashboard:
         if json:
             raise ConfigError("--dashboard has no result to print, so it cannot be used with --json")
