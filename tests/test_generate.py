@@ -134,6 +134,10 @@ def test_a_random_checkpoint_is_ready_to_use(run, tmp_path, flags):
     assert status == 0 and "Cached" in out and "\n1: " in out
 
 
+def test_the_length_of_a_reply_may_end_in_k(run, folder):
+    assert_one_line(run("generate", folder, "--prompt", "a", "--max-tokens", "8192K"), "8,388,608 new ones")
+
+
 def test_a_checkpoint_is_downloaded_by_its_hub_name(generate, folder, tmp_path):
     with hub_serving(folder, tmp_path / "home") as environment:
         process = run_python(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hisparse.cache.settings import MAX_TOKENS, Offload, SpillTransport
+from hisparse.cache.settings import Offload, SpillTransport
 from hisparse.cli import options
 from hisparse.engine.sequence import Sampling
 from hisparse.engine.settings import DType, EngineSettings
@@ -14,9 +14,7 @@ from hisparse.models.deepseek_v4.moe_backends import BackendName
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    max_tokens: Annotated[
-        int, typer.Option(min=1, max=MAX_TOKENS, help="The most new tokens for a prompt.")
-    ] = 16
+    max_tokens: Annotated[int, options.token_option("The most new tokens for a prompt.")] = 16
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0
     top_p: Annotated[float, typer.Option(help="Draw from the likeliest tokens that sum to this.")] = 1
     seed: Annotated[int | None, typer.Option(help="Makes draws repeatable.")] = None

@@ -34,7 +34,7 @@ def parse_gib(text: str) -> int:
     return int(gib * GIB)
 
 
-def token_option(text: str, default: str) -> Any:
+def token_option(text: str, default: str | bool = True) -> Any:
     return typer.Option(parser=parse_tokens, metavar="TOKENS", help=text, show_default=default)
 
 
