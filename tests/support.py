@@ -91,12 +91,18 @@ def synchronize(device):
         torch.cuda.synchronize()
 
 
-def run_python(*arguments, **environment):
+def run_python(*arguments, stdout=subprocess.PIPE, **environment):
     """Runs Python as a user would: without the interpreter."""
     inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, env=inherited | environment, cwd=ROOT, capture_output=True, text=True, timeout=900
+        command,
+        env=inherited | environment,
+        cwd=ROOT,
+        stdout=stdout,
+        stderr=subprocess.PIPE,
+        text=True,
+        timeout=900,
     )
 
 

@@ -105,6 +105,13 @@ def test_the_demo_needs_no_arguments_and_prints_only_json():
     assert 0.5 < offloaded["hit_rate"] < 1 and offloaded["tokens_per_second"] > 0
 
 
+@pytest.mark.parametrize("flags", [["--json"], []], ids=["json", "table"])
+def test_a_full_disk_under_the_output_gets_one_line(flags):
+    with open("/dev/full", "w") as full:
+        done = run_python("-m", "hisparse", "plan", "glm-5.1", "--context", "1K", *flags, stdout=full)
+    assert_one_line((done.returncode, "", done.stderr), "No space left")
+
+
 def test_plan_gives_flashs_figures(run_json):
     result = run_json("plan", "deepseek-v4-flash", "--context", "128K", "--gpu-gib", 24, "--host-gib", 500)
     assert result["gpu_bytes_resident"] == pytest.approx(496 * MIB, rel=0.01)

@@ -13,7 +13,7 @@ from hisparse.cli.dashboard import dashboard
 from hisparse.cli.demo import demo
 from hisparse.cli.doctor import doctor
 from hisparse.cli.generate import generate
-from hisparse.cli.output import print_error, use_utf8
+from hisparse.cli.output import drop_unwritten_output, print_error, use_utf8
 from hisparse.cli.plan import plan
 from hisparse.cli.random_checkpoint import random_checkpoint
 from hisparse.cli.replay import replay
@@ -32,9 +32,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     app.add_typer(benchmarks, name="bench")
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        return typer.main.get_command(app).main(words, "hisparse", standalone_mode=False) or 0
+        status = typer.main.get_command(app).main(words, "hisparse", standalone_mode=False)
+        sys.stdout.flush()
+        return status or 0
     except HisparseError as error:
         print_error(str(error))
+    except OSError as error:  # Such as a full disk under the output.
+        print_error(str(error))
+        drop_unwritten_output()
     except torch.OutOfMemoryError as error:
         print_error(f"the GPU is out of memory: {'. '.join(str(error).split('. ')[1:3])}")
     except Exception as error:

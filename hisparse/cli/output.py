@@ -4,6 +4,7 @@ import io
 import logging
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import msgspec
 from rich import box
@@ -21,6 +22,15 @@ def use_utf8() -> None:
     """A reply may hold any character, and JSON is UTF-8 whatever the locale."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def drop_unwritten_output() -> None:
+    """Or else Python would try it again at exit, and report that too."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 def print_json(result: object) -> None:
