@@ -145,7 +145,7 @@ def test_text_that_may_begin_a_stop_string_is_held_back():
         ({"prompt": "a" * 140_000}, 400, "limit of 131,072 characters"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "temperature": "hot"}, 400, "temperature"),
-        ({"prompt": "a", "priority": 1 << 63 | 1}, 400, "priority"),
+        ({"prompt": "a", "priority": 1 << 63 | 1}, 400, "$.priority"),
         ({"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
         ({"prompt": "a", "frequency_penalty": 0.5}, 400, "frequency_penalty is not supported"),
         ({"prompt": ["a"] * 65, "n": 2}, 400, "130 choices"),

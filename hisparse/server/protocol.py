@@ -100,7 +100,7 @@ class CompletionRequest(Struct, frozen=True):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
-    priority: int = 0  # As in vLLM, lower runs first.
+    priority: Annotated[int, Meta(ge=1 - (1 << 63), le=(1 << 63) - 1)] = 0  # As in vLLM, lower runs first.
     kv_transfer_params: TransferParams = TransferParams()
 
     @classmethod
