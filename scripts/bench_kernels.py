@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable
 
 import torch
+import typer
 
 import hisparse
 from hisparse.analysis.synthetic import fill_history
@@ -51,10 +52,16 @@ def kernel_calls(batch: int) -> dict[str, Callable[[], object]]:
     }
 
 
-if __name__ == "__main__":
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a CUDA GPU")
     batches = (1, 32, 128)
     columns = [{name: microseconds(call) for name, call in kernel_calls(batch).items()} for batch in batches]
     print(f"{torch.cuda.get_device_name()}, {CONTEXT:,} tokens, microseconds per call")
     print(f"{'batch':30}" + "".join(f"{batch:>8}" for batch in batches))
     for name in columns[0]:
         print(f"{name:30}" + "".join(f"{column[name]:8.1f}" for column in columns))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,4 +1,4 @@
-"""What metrics and the self-check add to a decode step. Usage: bench_metrics.py [REQUESTS] [STEPS]
+"""What metrics and the self-check add to a decode step.
 
 A step here is V4-Flash's 21 appends and selections over random rows, so no other work hides the cost.
 The kinds of step take turns.
@@ -6,13 +6,13 @@ The kinds of step take turns.
 
 import random
 import statistics
-import sys
 import time
 import timeit
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import torch
+import typer
 from prometheus_client import CollectorRegistry, generate_latest
 from torch import Tensor
 
@@ -89,7 +89,9 @@ def added(times: list[float], base: list[float]) -> str:
     return f"{median:.0f} (quartiles {low:.0f}, {high:.0f})"
 
 
-def main(requests: int = 64, steps: int = 200) -> None:
+def main(
+    requests: Annotated[int, typer.Argument(min=1)] = 64, steps: Annotated[int, typer.Argument(min=2)] = 200
+) -> None:
     loads = Load(requests, steps, False), Load(requests, steps), Load(requests, steps, verify_rows=0.01)
     cache, recorder = loads[1].cache, loads[1].recorder
     queries = torch.randn((requests, HEADS, cache.layout.key_format.elements), device=cache.device).bfloat16()
@@ -117,4 +119,4 @@ def main(requests: int = 64, steps: int = 200) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    typer.run(main)

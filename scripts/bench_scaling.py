@@ -7,14 +7,15 @@ import ctypes
 import gc
 import multiprocessing
 import random
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
+import typer
 
 from hisparse import CacheSettings, Completion, KVManager, Sampling
 from hisparse.analysis.planner.misses import miss_rates
@@ -155,11 +156,18 @@ JOBS: dict[str, tuple[Job, int, int]] = {
     "trace": (trace_job, 32_768, 256),
 }
 
-if __name__ == "__main__":
+
+def main(
+    jobs: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(JOBS)}.", show_default="all")
+    ] = None,
+) -> None:
+    if unknown := set(jobs or ()) - set(JOBS):
+        raise typer.BadParameter(f"there is no job {min(unknown)!r}, only {', '.join(JOBS)}")
     torch.set_num_threads(1)
     print("| Job | Measure | Usual | 10x context | 10x count |\n|---|---|---|---|---|")
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for name in sys.argv[1:] or JOBS:
+        for name in jobs or JOBS:
             job, context, count = JOBS[name]
             sizes = ((context, count), (10 * context, count), (context, 10 * count))
             runs = [[pool.apply(measure, (job, *size)) for _ in range(REPEATS)] for size in sizes]
@@ -167,3 +175,7 @@ if __name__ == "__main__":
                 usual, *larger = (min(run[key] for run in repeats) for repeats in runs)
                 growth = " | ".join(f"{figure / usual:.1f}x" for figure in larger)
                 print(f"| {name} | {key} | {usual:,.1f} | {growth} |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
