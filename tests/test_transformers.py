@@ -1,5 +1,7 @@
 """The transformers connector. Its oracle is the stock model's forward pass, on one unpadded text."""
 
+import gc
+
 import pytest
 import torch
 import transformers
@@ -200,6 +202,8 @@ def test_offload_gives_the_resident_tokens_in_less_gpu_memory(tmp_path):
     logits, peak = {}, {}
     for offload in ("never", "always"):
         handle = enable(model, offload=offload)
+        generate(model, [prompt[:300] for prompt in prompts])  # So that cuBLAS's workspace is not counted.
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         logits[offload] = generate(model, prompts)[1]
