@@ -62,7 +62,7 @@ class HostPages:
 
     def suspects(self, pages: np.ndarray, earlier: np.ndarray) -> bool:
         """Whether any of the pages, or of the `earlier` names, is blamed."""
-        return bool(np.isin(self.names(pages, earlier), self._blamed).any())
+        return bool(np.isin(np.concatenate([self._names[pages], earlier]), self._blamed).any())
 
 
 class HostPool(HostPages):
