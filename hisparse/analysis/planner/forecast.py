@@ -104,8 +104,11 @@ class Planner:
         """A history that fits the hot buffer hardly misses, so it says nothing of a much longer one."""
         layout, rows = self._layout, int(trace.rows[-1])
         fits = rows * layout.top_k <= hot_rows * min(trace.topk.shape[2], layout.top_k)
-        much_shorter = 2 * rows * layout.ratio <= self._settings.max_tokens
-        return len(trace.rows) >= LEAST_STEPS and not (fits and much_shorter)
+        return len(trace.rows) >= LEAST_STEPS and not (fits and self._much_shorter(rows * layout.ratio))
+
+    def _much_shorter(self, tokens: int) -> bool:
+        """Than the context that is planned for."""
+        return 2 * tokens <= self._settings.max_tokens
 
     def _loads(self, requests: int, offloaded: int, miss_rate: float) -> list[Load]:
         return [
@@ -180,7 +183,7 @@ class Planner:
             notes.append(
                 f"Top-{layout.top_k} misses as the trace's top-{k} does, with hot rows in proportion."
             )
-        if 2 * (tokens := min(int(trace.rows[-1]) for trace in traces) * layout.ratio) <= settings.max_tokens:
+        if self._much_shorter(tokens := min(int(trace.rows[-1]) for trace in traces) * layout.ratio):
             notes.append(
                 f"Requests miss no more than the trace of {tokens:,} tokens; longer ones usually do."
             )
