@@ -51,9 +51,8 @@ def demo(
         device=device,
     )
     if choose_device(device).type == "cpu":
-        torch.set_num_threads(
-            1
-        )  # On a busy machine, threads that wait for each other take several times longer.
+        # On a busy machine, threads that wait for each other take several times longer.
+        torch.set_num_threads(1)
     if dashboard:
         if json:
             raise ConfigError("--dashboard has no result to print, so it cannot be used with --json")
