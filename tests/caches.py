@@ -6,6 +6,7 @@ import torch
 from msgspec import structs
 
 from hisparse import CacheSettings, CapacityError, KVManager
+from tests.driver import Driver
 from tests.support import REAL_ROWS, SMALL_GLM, small_layout
 
 LAYOUTS = {
@@ -26,6 +27,18 @@ def tight_cache(layout, device, requests, tokens, spare_pages=0, kernels=None, *
     )
     cache.pools.arena.pages.units.fill_(255)
     return cache
+
+
+def four_resident_requests(device, tokens, **options):
+    """A driver with "a" to "d" prefilled one by one. A fifth request makes them spill."""
+    settings = CacheSettings(max_requests=5, max_tokens=tokens, offload="never", staging_rows=1024)
+    budget = KVManager(GLM, settings, "cpu").gpu_bytes - 3 * (GLM.page_bytes + GLM.block_bytes())
+    settings = structs.replace(settings, offload="auto", gpu_bytes=budget, **options)
+    driver = Driver(KVManager(GLM, settings, device))
+    for request in "abcd":
+        driver.admit(request, tokens)
+        driver.step({request: tokens - 40})
+    return driver
 
 
 def admit_until_refused(cache, tokens):

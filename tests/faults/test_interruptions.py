@@ -4,11 +4,9 @@ import itertools
 
 import pytest
 import torch
-from msgspec import structs
 
-from hisparse import CacheSettings, KVManager, RequestError
-from tests.caches import GLM, read_everything
-from tests.driver import Driver
+from hisparse import RequestError
+from tests.caches import GLM, four_resident_requests, read_everything
 from tests.engines import finish, tokens
 from tests.support import random_tokens
 
@@ -27,18 +25,6 @@ def fail_a_copy(patch, number, kind):
     patch.setattr(torch, "from_numpy", convert_or_fail)
 
 
-def four_resident_requests(device):
-    """A fifth makes them spill."""
-    settings = CacheSettings(max_requests=5, max_tokens=TOKENS, offload="never", staging_rows=1024)
-    budget = KVManager(GLM, settings, "cpu").gpu_bytes - 3 * (GLM.page_bytes + GLM.block_bytes())
-    settings = structs.replace(settings, offload="auto", gpu_bytes=budget, host_bytes=1 << 22)
-    driver = Driver(KVManager(GLM, settings, device))
-    for request in "abcd":
-        driver.admit(request, TOKENS)
-    driver.step(dict.fromkeys("abcd", TOKENS - 40))
-    return driver
-
-
 def spill_restore_and_bring_back(cache):
     cache.admit("e", TOKENS, cache.save("a"))
     cache.release("b")
@@ -51,7 +37,7 @@ def spill_restore_and_bring_back(cache):
 def test_after_an_error_anywhere_every_row_is_right_or_the_cache_refuses(device, monkeypatch, kind):
     refused = []
     for number in itertools.count(1):
-        driver = four_resident_requests(device)
+        driver = four_resident_requests(device, TOKENS, host_bytes=1 << 22)
         with driver.cache as cache:
             try:
                 with monkeypatch.context() as patch:

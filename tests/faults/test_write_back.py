@@ -5,14 +5,13 @@ from contextlib import closing
 
 import pytest
 import torch
-from msgspec import structs
 
 from hisparse import CacheSettings, KVManager, TransferError
 from hisparse.cache import shipping
 from hisparse.cache.writeback import WriteBack
 from hisparse.transport.agent import Agent
 from hisparse.transport.extents import Extents
-from tests.caches import GLM, V4, read_everything
+from tests.caches import GLM, V4, four_resident_requests, read_everything
 from tests.driver import Driver
 
 TOKENS = 3 * GLM.page_tokens
@@ -71,14 +70,8 @@ def time_out(monkeypatch, call):
 
 
 def test_a_failure_during_the_first_spill_harms_no_row_and_leaks_nothing(device):
-    settings = CacheSettings(max_requests=5, max_tokens=TOKENS, offload="never", staging_rows=1024)
-    budget = KVManager(GLM, settings, "cpu").gpu_bytes - 3 * (GLM.page_bytes + GLM.block_bytes())
-    settings = structs.replace(settings, offload="auto", gpu_bytes=budget, spill_transport="nixl")
-    with KVManager(GLM, settings, device) as cache:
-        driver = Driver(cache)
-        for request in "abcd":
-            driver.admit(request, TOKENS)
-            driver.step({request: TOKENS - 40})
+    driver = four_resident_requests(device, TOKENS, spill_transport="nixl")
+    with driver.cache as cache:
         before = cache.stats().pools
         fail_a_write(cache, 2)
         with pytest.raises(TransferError, match="no memory"):
