@@ -1,7 +1,9 @@
 """Real server processes on loopback."""
 
+import itertools
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -18,16 +20,17 @@ KEY = "test-key"
 EXPORT = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 TOOLS = Path(sys.executable).parent
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+# This worker's own, and below the range from which the system picks, so that nothing takes one meanwhile.
+_SHARE = range(20000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+_PORTS = itertools.cycle(random.Random().sample(_SHARE, len(_SHARE)))
 
 
 def free_port():
-    """Below the range from which the system picks, so that no other socket takes it meanwhile."""
-    while True:
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", 20000 + int.from_bytes(os.urandom(2)) % 12000)) as s,
-        ):
-            return s.getsockname()[1]
+    """Not one given out lately: its program may not have bound it yet."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Endpoint:
