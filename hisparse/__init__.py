@@ -5,9 +5,7 @@ The names below are the public API; docs/api.md and docs/engine.md describe them
 
 from hisparse.cache.layer import LayerCache, Selection
 from hisparse.cache.manager import KVManager
-from hisparse.cache.predicate import is_decode_batch
 from hisparse.cache.request import Snapshot
-from hisparse.cache.settings import CacheSettings
 from hisparse.cache.step import Step
 from hisparse.engine.engine import Engine
 from hisparse.engine.sequence import Completion, Sampling
@@ -21,10 +19,12 @@ from hisparse.errors import (
     RequestError,
     TransferError,
 )
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.builder import load_layout
 from hisparse.layout.layout import Layout
 from hisparse.metrics.snapshot import Metrics
+from hisparse.offload.predicate import is_decode_batch
+from hisparse.offload.settings import CacheSettings
 from hisparse.transport.settings import TransferSettings
 from hisparse.transport.wire import Ticket
 

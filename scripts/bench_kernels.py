@@ -7,10 +7,10 @@ import torch
 import typer
 
 import hisparse
-from hisparse.analysis.synthetic import fill_history
-from hisparse.analysis.timing import timer
-from hisparse.kernels.attention import ListedRows
+from hisparse.bench.synthetic import fill_history
+from hisparse.bench.timing import timer
 from hisparse.kernels.backend import TRITON
+from hisparse.kernels.rows.paging import ListedRows
 
 LAYER, CONTEXT, CALLS, REPLAYS = 2, 131072, 10, 15
 

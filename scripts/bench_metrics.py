@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from torch import Tensor
 
 from hisparse import CacheSettings, Completion, EngineSettings, KVManager, Sampling, Step, load_layout
-from hisparse.analysis.synthetic import fill_pools
+from hisparse.bench.synthetic import fill_pools
 from hisparse.engine.exports import Exports
 from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.imports import Imports

@@ -18,14 +18,14 @@ import torch
 import typer
 
 from hisparse import CacheSettings, Completion, KVManager, Sampling
-from hisparse.analysis.planner.misses import miss_rates
-from hisparse.analysis.replay import ReplaySettings, replay
-from hisparse.analysis.trace import Trace, load_trace, save_trace
-from hisparse.cache.headroom import process_bytes
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Sequence
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
+from hisparse.memory.headroom import process_bytes
+from hisparse.planner.misses import miss_rates
+from hisparse.traces.replay import ReplaySettings, replay
+from hisparse.traces.trace import Trace, load_trace, save_trace
 from hisparse.units import MIB
 
 NARROW = {

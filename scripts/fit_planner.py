@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from hisparse import Layout, load_layout
-from hisparse.analysis.decode.result import DecodePoint, DecodeResult
-from hisparse.analysis.planner.fetch import FetchCost, fetch_ms, fit_fetch, nearest
-from hisparse.analysis.planner.step import StepCost, fit_step
-from hisparse.analysis.swap.bench import SwapPoint, SwapResult
+from hisparse.bench.decode.result import DecodePoint, DecodeResult
+from hisparse.bench.swap.bench import SwapPoint, SwapResult
+from hisparse.planner.fetch import FetchCost, fetch_ms, fit_fetch, nearest
+from hisparse.planner.step import StepCost, fit_step
 
 ROOT = Path(__file__).resolve().parent.parent
 SWAP, DECODE = ROOT / "docs/results/swap.json", ROOT / "docs/results/decode.json"
-DEFAULTS, PAGE = ROOT / "hisparse/analysis/planner/defaults.py", ROOT / "docs/planning.md"
+DEFAULTS, PAGE = ROOT / "hisparse/planner/defaults.py", ROOT / "docs/planning.md"
 PLOT = "plan deepseek-v4-flash --context 128K --gpu-gib 24 --trace sample --plot docs/plan.png"
 T = TypeVar("T")
 
@@ -90,8 +90,8 @@ def defaults_source(swap: SwapResult, decode: DecodeResult) -> str:
     return f'''\
 """The costs that are assumed without others. scripts/fit_planner.py writes this file from docs/results."""
 
-from hisparse.analysis.planner.fetch import FetchCost
-from hisparse.analysis.planner.step import StepCost
+from hisparse.planner.fetch import FetchCost
+from hisparse.planner.step import StepCost
 
 DEVICE = "an {decode.device}"
 MODEL = "{decode.settings.model}"

@@ -1,5 +1,5 @@
 // A C entry point to the swap-in kernel in SGLang's headers, for `hisparse bench swap --peer`.
-// hisparse/analysis/swap/contenders.py names the pointers.
+// hisparse/bench/swap/contenders.py names the pointers.
 #include "kvcacheio/hisparse.cuh"
 
 template <int TopK, int HotRows, bool IsV4>

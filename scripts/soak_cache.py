@@ -18,9 +18,9 @@ import typer
 from torch import Tensor
 
 from hisparse import CacheSettings, CapacityError, KVManager, Layout, Snapshot, Step, load_layout
-from hisparse.cache.headroom import process_bytes
 from hisparse.cache.sizing import Sizing
 from hisparse.engine.graphs import GraphRunner
+from hisparse.memory.headroom import process_bytes
 from hisparse.units import MIB
 
 OVERLOAD = 3

@@ -26,9 +26,9 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 from hisparse import Engine, EngineSettings, Sampling
-from hisparse.cache.headroom import process_bytes
 from hisparse.cli.output import track
 from hisparse.layout.config import normalise
+from hisparse.memory.headroom import process_bytes
 from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL, write_random_checkpoint
 from hisparse.units import GIB, MIB
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from hisparse.kernels import codec
-from hisparse.kernels.paging import translate
+from hisparse.kernels.rows import codec
+from hisparse.kernels.rows.paging import translate
 from tests.support import ints
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import torch
 
-from hisparse.kernels import codec
+from hisparse.kernels.rows import codec
 from hisparse.layout.layout import PAGE_ROWS
 
 ROW, KEY, WINDOW, STATE, KEY_STATE = range(5)

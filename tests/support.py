@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hisparse.cache.memory import HostMemory
-from hisparse.kernels.batch import Tokens
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.batch import Tokens
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout import formats
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
+from hisparse.memory.pinned import HostMemory
 from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL, write_random_checkpoint
 
 ROOT = Path(__file__).parent.parent

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 import torch
 
-from hisparse.cache.memory import HostMemory
 from hisparse.kernels.backend import TORCH
+from hisparse.memory.pinned import HostMemory
 from hisparse.units import ceil_div
 from hisparse_vllm.hook import Batch, Hook
 from hisparse_vllm.plan import Plan

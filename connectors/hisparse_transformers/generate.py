@@ -10,13 +10,13 @@ import torch
 from msgspec import structs
 from transformers import DeepseekV4ForCausalLM, GenerationConfig
 
-from hisparse.cache.geometry import Geometry
-from hisparse.cache.settings import CacheSettings
-from hisparse.cache.stats import ReadCounts
 from hisparse.errors import ConfigError, check_range
 from hisparse.layout.builder import KVFormat, build_layout
 from hisparse.layout.config import normalise
 from hisparse.models.deepseek_v4.config import AttentionConfig
+from hisparse.offload.geometry import Geometry
+from hisparse.offload.settings import CacheSettings
+from hisparse.offload.stats import ReadCounts
 from hisparse_transformers.forward import PackedForward
 from hisparse_transformers.modes import check_mode
 from hisparse_transformers.stage import Stage, StandIn

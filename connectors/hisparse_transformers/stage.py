@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from hisparse.cache.manager import KVManager
-from hisparse.cache.settings import CacheSettings
 from hisparse.cache.step import Step
 from hisparse.layout.layout import Layout
 from hisparse.models.deepseek_v4.attention import Attention
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.rope import RopeTables
+from hisparse.offload.settings import CacheSettings
 from hisparse_transformers.weights import LoadedWeights
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from hisparse.errors import ConfigError
-from hisparse.kernels.matmul import Matrices
+from hisparse.kernels.body.matmul import Matrices
 from hisparse.models.deepseek_v4.names import published_name
 from hisparse.models.deepseek_v4.weights import Weights
 

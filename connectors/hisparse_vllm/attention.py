@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from hisparse.errors import ConfigError
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.store import RowStore
 from hisparse_vllm.hook import Hook
 from hisparse_vllm.transfers import Transfers
 

@@ -3,10 +3,10 @@
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 
-from hisparse.cache.settings import MAX_QUERIES
 from hisparse.errors import ConfigError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
+from hisparse.offload.settings import MAX_QUERIES
 from hisparse_vllm.names import CONNECTOR
 from hisparse_vllm.plan import Plan
 from hisparse_vllm.settings import Settings

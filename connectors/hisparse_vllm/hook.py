@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hisparse.cache.memory import HostMemory, upload
-from hisparse.cache.predicate import is_decode_batch
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.batch import Segments
-from hisparse.kernels.paging import translate
-from hisparse.kernels.resolve import COUNTERS, HotState
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.batch import Segments
+from hisparse.kernels.rows.paging import translate
+from hisparse.kernels.rows.resolve import COUNTERS, HotState
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
+from hisparse.memory.device import upload
+from hisparse.memory.pinned import HostMemory
+from hisparse.offload.predicate import is_decode_batch
 from hisparse.units import ceil_div, round_up
 from hisparse_vllm.plan import Plan
 from hisparse_vllm.tables import Growth, Tables

@@ -12,7 +12,7 @@ import numpy as np
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-from hisparse.cache.host import HostPages
+from hisparse.offload.host import HostPages
 from hisparse.units import ceil_div
 from hisparse_vllm.plan import Plan
 from hisparse_vllm.tables import Growth

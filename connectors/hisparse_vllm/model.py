@@ -13,9 +13,10 @@ from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheGroup
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
-from hisparse.cache.memory import HostMemory, require_memory
 from hisparse.errors import CapacityError, ConfigError
-from hisparse.kernels.backend import choose_device, kernels_for
+from hisparse.kernels.backend import kernels_for
+from hisparse.memory.device import choose_device, require_memory
+from hisparse.memory.pinned import HostMemory
 from hisparse.units import format_bytes
 from hisparse_vllm.attention import attach, mixin_for
 from hisparse_vllm.checks import check_graph_mode, plan_of, settings_of

@@ -7,11 +7,11 @@ So vLLM's own arithmetic counts them, in its capacity figure and in admission.
 
 from msgspec import Struct
 
-from hisparse.cache.geometry import Geometry
-from hisparse.cache.settings import CacheSettings
 from hisparse.errors import CapacityError, ConfigError
-from hisparse.kernels.store import MAX_SLOTS
+from hisparse.kernels.rows.store import MAX_SLOTS
 from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.offload.geometry import Geometry
+from hisparse.offload.settings import CacheSettings
 from hisparse.units import GIB, ceil_div, format_bytes
 from hisparse_vllm.settings import Settings
 

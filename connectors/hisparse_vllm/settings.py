@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from hisparse.cache.settings import Policy
 from hisparse.errors import ConfigError
+from hisparse.offload.settings import Policy
 from hisparse.transport.settings import TransferSettings
 
 

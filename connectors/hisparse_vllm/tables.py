@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hisparse.cache.memory import upload
-from hisparse.kernels.resolve import PageTables
+from hisparse.kernels.rows.resolve import PageTables
+from hisparse.memory.device import upload
 from hisparse_vllm.plan import Plan
 
 

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from hisparse.kernels.resolve import COUNTERS
+from hisparse.kernels.rows.resolve import COUNTERS
 from hisparse_vllm.hook import Hook
 from hisparse_vllm.transfers import Transfers
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hisparse.cache.lines import Carver
-from hisparse.cache.memory import upload
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.spill_area import SpillArea
 from hisparse.cache.tables import Tables
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS, LayerLayout
+from hisparse.memory.carver import Carver
+from hisparse.memory.device import upload
 from hisparse.units import MIB
 
 _MOVE_BYTES = 256 * MIB  # For each copy.

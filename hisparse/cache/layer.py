@@ -7,18 +7,18 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hisparse.cache.overlap import micro_batches
 from hisparse.cache.pools import Pools
 from hisparse.cache.staging import Part, stage
 from hisparse.cache.step import FIELD_WORDS, Step
 from hisparse.cache.stepper import NO_RING
 from hisparse.errors import LayoutError, RequestError
-from hisparse.kernels import codec
-from hisparse.kernels.attention import ListedRows, Window
-from hisparse.kernels.batch import Tokens
-from hisparse.kernels.paging import PagedRows, translate
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.attention.sparse import Window
+from hisparse.kernels.rows import codec
+from hisparse.kernels.rows.batch import Tokens
+from hisparse.kernels.rows.paging import ListedRows, PagedRows, translate
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import LayerLayout
+from hisparse.offload.overlap import micro_batches
 
 T = TypeVar("T")
 _MAX_SCORES = 1 << 26  # Scores held at once, so that a long prefill needs bounded memory.

@@ -7,20 +7,21 @@ import numpy as np
 import torch
 
 from hisparse.cache import snapshots
-from hisparse.cache.geometry import ROLLBACK_TOKENS
 from hisparse.cache.guard import Guard
 from hisparse.cache.layer import LayerCache
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request, Snapshot
 from hisparse.cache.residency import Residency
-from hisparse.cache.settings import CacheSettings
 from hisparse.cache.sizing import Sizing
-from hisparse.cache.stats import CacheStats, PoolUsage
 from hisparse.cache.step import Step
 from hisparse.cache.stepper import Stepper
 from hisparse.errors import CapacityError, RequestError, check_range
-from hisparse.kernels.backend import Kernels, choose_device, kernels_for
+from hisparse.kernels.backend import Kernels, kernels_for
 from hisparse.layout.layout import Layout
+from hisparse.memory.device import choose_device
+from hisparse.offload.geometry import ROLLBACK_TOKENS
+from hisparse.offload.settings import CacheSettings
+from hisparse.offload.stats import CacheStats, PoolUsage
 
 _INTEGERS = (int, np.integer)
 

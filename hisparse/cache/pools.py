@@ -4,18 +4,19 @@ import numpy as np
 import torch
 
 from hisparse.cache.arena import Arena
-from hisparse.cache.host import HostPool
-from hisparse.cache.lines import Carver, Lines
-from hisparse.cache.memory import allocate_device, upload
-from hisparse.cache.meter import Meter
+from hisparse.cache.lines import Lines
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.tables import Tables
 from hisparse.cache.writeback import BUFFER_BYTES, WriteBack
 from hisparse.errors import ConfigError
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.resolve import HotState
-from hisparse.kernels.store import MAX_SLOTS, RowStore
+from hisparse.kernels.rows.resolve import HotState
+from hisparse.kernels.rows.store import MAX_SLOTS, RowStore
 from hisparse.layout.layout import PAGE_ROWS
+from hisparse.memory.carver import Carver
+from hisparse.memory.device import allocate_device, upload
+from hisparse.offload.host import HostPool
+from hisparse.offload.meter import Meter
 from hisparse.transport.extents import Extents
 
 

@@ -17,11 +17,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request
 from hisparse.cache.tables import TableName
 from hisparse.errors import CapacityError, TransferError
+from hisparse.memory.device import upload
 from hisparse.units import ceil_div, format_bytes
 
 

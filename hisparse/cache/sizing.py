@@ -4,12 +4,13 @@ import bisect
 
 from msgspec import Struct, structs
 
-from hisparse.cache.geometry import Geometry
-from hisparse.cache.lines import ALIGNMENT, Carver, Lines
-from hisparse.cache.settings import MAX_HOT_ROWS, CacheSettings
+from hisparse.cache.lines import Lines
 from hisparse.cache.spill_area import spill_area_bytes
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.memory.carver import ALIGNMENT, Carver
+from hisparse.offload.geometry import Geometry
+from hisparse.offload.settings import MAX_HOT_ROWS, CacheSettings
 from hisparse.units import format_bytes
 
 # That a hot buffer grows to hold. Beyond, resolving costs more than the few misses left.

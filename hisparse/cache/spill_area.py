@@ -6,10 +6,10 @@ offload has room for all that one without offload has, and a captured graph keep
 
 import torch
 
-from hisparse.cache.geometry import Geometry
-from hisparse.cache.lines import ALIGNMENT, Carver
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
+from hisparse.memory.carver import ALIGNMENT, Carver
+from hisparse.offload.geometry import Geometry
 from hisparse.units import ceil_div
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hisparse.cache.memory import upload
 from hisparse.cache.pools import Pools
 from hisparse.cache.request import Request
 from hisparse.cache.step import Chunk, StagingPlan, Step
-from hisparse.kernels.paging import translate
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.paging import translate
+from hisparse.kernels.rows.store import RowStore
+from hisparse.memory.device import upload
 
 
 class Part(NamedTuple):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hisparse.cache.geometry import Geometry
-from hisparse.cache.lane import Lane
 from hisparse.errors import RequestError
-from hisparse.kernels.batch import Segments, Tokens
+from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.layout.layout import Layout
+from hisparse.offload.geometry import Geometry
+from hisparse.offload.lane import Lane
 from hisparse.units import ceil_div
 
 FIELD_WORDS = 4  # Each field of a step starts on a 16-byte boundary, so kernels compile only once.

@@ -3,18 +3,18 @@
 import numpy as np
 from torch import Tensor
 
-from hisparse.cache.lane import Lane
 from hisparse.cache.launches import RepeatedLaunches
-from hisparse.cache.memory import allocate_words, upload
-from hisparse.cache.overlap import MOST_MICRO_BATCHES
 from hisparse.cache.pools import Pools
-from hisparse.cache.predicate import is_decode_batch
 from hisparse.cache.request import Request
 from hisparse.cache.staging import plan_staging
 from hisparse.cache.step import FIELD_WORDS, Step, StepShape, WindowScratch, WriteSlots, block_ratios
 from hisparse.cache.tables import TableName
-from hisparse.kernels.batch import Segments, Tokens
+from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.layout.layout import PAGE_ROWS
+from hisparse.memory.device import allocate_words, upload
+from hisparse.offload.lane import Lane
+from hisparse.offload.overlap import MOST_MICRO_BATCHES
+from hisparse.offload.predicate import is_decode_batch
 from hisparse.units import round_up
 
 NO_RING = 1 << 30  # A ring longer than any position: a scratch window does not wrap.

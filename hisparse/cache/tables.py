@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from hisparse.cache.geometry import Geometry
-from hisparse.cache.memory import upload
-from hisparse.kernels.resolve import PageTables
+from hisparse.kernels.rows.resolve import PageTables
+from hisparse.memory.device import upload
+from hisparse.offload.geometry import Geometry
 
 TableName = Literal["blocks", "resident", "host", "hot"]
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
-from hisparse.analysis.decode.bench import DecodeBench
-from hisparse.analysis.decode.result import DecodeResult, DecodeSettings
+from hisparse.bench.decode.bench import DecodeBench
+from hisparse.bench.decode.result import DecodeResult, DecodeSettings
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
@@ -49,7 +49,7 @@ def decode(
         _print_throughput(result)
         _print_floor(result)
     if plot:
-        from hisparse.analysis.decode.plot import plot_decode
+        from hisparse.bench.decode.plot import plot_decode
 
         with writing(plot):
             plot_decode(result, plot)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from hisparse.analysis.swap.bench import SwapResult, SwapSettings, bench_swap
-from hisparse.analysis.timing import Timing
+from hisparse.bench.swap.bench import SwapResult, SwapSettings, bench_swap
+from hisparse.bench.timing import Timing
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
@@ -47,7 +47,7 @@ def swap(
     else:
         _print_table(result)
     if plot:
-        from hisparse.analysis.swap.plot import plot_swap
+        from hisparse.bench.swap.plot import plot_swap
 
         with writing(plot):
             plot_swap(result, plot)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from hisparse.analysis.transfer.bench import TransferBenchSettings, TransferResult, bench_transfer
+from hisparse.bench.transfer.bench import TransferBenchSettings, TransferResult, bench_transfer
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.units import MIB, format_bytes

@@ -6,14 +6,14 @@ from typing import Annotated
 import torch
 import typer
 
-from hisparse.analysis.demo import DemoResult, DemoRun, DemoSettings, run_demo
-from hisparse.analysis.live import LiveLoad
-from hisparse.cache.settings import MAX_REQUESTS
 from hisparse.cli import options
 from hisparse.cli.dashboard import DEFAULT_PORT
 from hisparse.cli.output import print_json, print_report, start_logging, track
 from hisparse.errors import ConfigError, HisparseError
-from hisparse.kernels.backend import choose_device
+from hisparse.memory.device import choose_device
+from hisparse.offload.settings import MAX_REQUESTS
+from hisparse.tools.demo import DemoResult, DemoRun, DemoSettings, run_demo
+from hisparse.tools.live import LiveLoad
 from hisparse.transport.exporter import listen
 from hisparse.units import format_bytes
 

@@ -2,9 +2,9 @@
 
 import typer
 
-from hisparse.analysis.doctor import Diagnosis, diagnose
 from hisparse.cli import options
 from hisparse.cli.output import print_json, printable
+from hisparse.tools.doctor import Diagnosis, diagnose
 
 
 def doctor(device: options.Device = None, json: options.Json = False) -> None:

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from hisparse.cache.settings import Offload, SpillTransport
 from hisparse.cli import options
 from hisparse.engine.sequence import Sampling
 from hisparse.engine.settings import DType, EngineSettings
 from hisparse.models.deepseek_v4.moe_backends import BackendName
+from hisparse.offload.settings import Offload, SpillTransport
 
 
 @dataclass(frozen=True)

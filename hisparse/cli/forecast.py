@@ -1,7 +1,7 @@
 """What `hisparse plan --trace` prints."""
 
-from hisparse.analysis.planner.forecast import LEAST_GAIN, LEAST_STEPS, Forecast, Load
 from hisparse.cli.output import print_report, printable
+from hisparse.planner.forecast import LEAST_GAIN, LEAST_STEPS, Forecast, Load
 from hisparse.units import format_bytes
 
 _LIMITS = {"gpu": "the GPU pool", "host": "the host pool", "requests": "--max-requests"}

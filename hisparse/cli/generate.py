@@ -9,8 +9,6 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
-from hisparse.analysis.recording import Recorder
-from hisparse.analysis.trace import check_destination, save_trace
 from hisparse.cli import options
 from hisparse.cli.engine_flags import EngineFlags, SamplingFlags
 from hisparse.cli.groups import with_groups
@@ -21,6 +19,8 @@ from hisparse.engine.sequence import Completion
 from hisparse.engine.source import ModelSource
 from hisparse.errors import HisparseError, RequestError
 from hisparse.layout.builder import build_layout
+from hisparse.traces.recording import Recorder
+from hisparse.traces.trace import check_destination, save_trace
 
 
 @with_groups

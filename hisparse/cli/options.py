@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hisparse.cache.settings import MAX_TOKENS, Policy
 from hisparse.layout.builder import KVFormat
+from hisparse.offload.settings import MAX_TOKENS, Policy
 from hisparse.units import GIB
 
 MODEL_HELP = "A preset name, a config.json, a model folder or a hub name."

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 import typer
 from msgspec import structs
 
-from hisparse.analysis.plan import Plan, make_plan
-from hisparse.analysis.planner.costs import CostFlags, gather_costs
-from hisparse.analysis.planner.forecast import MOST_REQUESTS, Planner
-from hisparse.analysis.replies import load_traces
-from hisparse.cache.settings import CacheSettings
 from hisparse.cli import options
 from hisparse.cli.forecast import headline, print_forecast
 from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
 from hisparse.layout.builder import load_layout
+from hisparse.offload.settings import CacheSettings
+from hisparse.planner.capacity import Plan, make_plan
+from hisparse.planner.costs import CostFlags, gather_costs
+from hisparse.planner.forecast import MOST_REQUESTS, Planner
+from hisparse.traces.replies import load_traces
 from hisparse.units import format_bytes
 
 
@@ -88,7 +88,7 @@ def plan(
         _print_memory(memory, kv_format)
         print_forecast(forecast, memory.context)
     if plot:
-        from hisparse.analysis.planner.plot import plot_forecast
+        from hisparse.planner.plot import plot_forecast
 
         title = printable(f"{layout.name}, {memory.context:,} tokens. {headline(forecast)}")
         with writing(plot):

@@ -5,12 +5,12 @@ from typing import Annotated
 import torch
 import typer
 
-from hisparse.analysis import replay as analysis
-from hisparse.analysis.replies import load_traces
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.errors import HisparseError, TraceError
 from hisparse.layout.builder import load_layout
+from hisparse.traces import replay as replays
+from hisparse.traces.replies import load_traces
 
 
 def replay(
@@ -26,7 +26,7 @@ def replay(
     json: options.Json = False,
 ) -> None:
     """Drive the cache with recorded selections, count the misses, and check every row."""
-    settings = analysis.ReplaySettings(
+    settings = replays.ReplaySettings(
         top_k=top_k, hot_rows=hot_rows, policy=policy, warmup_steps=warmup, device=device
     )
     layout = load_layout(model)
@@ -34,7 +34,7 @@ def replay(
     if len(traces) > 1:
         raise TraceError(f"{trace}: it holds {len(traces)} replies, and replay takes one")
     torch.set_num_threads(1)  # The tensors are so small that waking further threads costs more than it saves.
-    result = analysis.replay(traces[0], layout, settings, track)
+    result = replays.replay(traces[0], layout, settings, track)
     if json:
         print_json(result)
     else:

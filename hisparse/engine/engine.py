@@ -14,7 +14,6 @@ import torch
 from msgspec import structs
 
 from hisparse.cache.manager import KVManager
-from hisparse.cache.memory import upload
 from hisparse.engine.exports import Exports
 from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.identity import model_identity
@@ -28,8 +27,8 @@ from hisparse.engine.source import ModelSource
 from hisparse.engine.status import EngineStatus
 from hisparse.engine.vocabulary import Prompt
 from hisparse.errors import ContextError, RequestError, check_range
-from hisparse.kernels.backend import choose_device
 from hisparse.layout.builder import build_layout
+from hisparse.memory.device import choose_device, upload
 from hisparse.metrics.snapshot import Metrics
 from hisparse.progress import Track, silent
 from hisparse.transport.exporter import Exporter

@@ -10,8 +10,8 @@ from typing import Literal
 from msgspec import Struct
 
 from hisparse.cache.request import Snapshot
-from hisparse.cache.settings import MAX_TOKENS
 from hisparse.errors import RequestError, check_range
+from hisparse.offload.settings import MAX_TOKENS
 from hisparse.transport.wire import Ticket
 
 FinishReason = Literal["stop", "length", "abort", "error"]

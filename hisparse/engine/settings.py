@@ -5,15 +5,15 @@ from typing import Literal, get_args
 import torch
 from msgspec import Struct, structs
 
-from hisparse.cache.geometry import Geometry
-from hisparse.cache.headroom import available_host_bytes
-from hisparse.cache.memory import available_bytes
-from hisparse.cache.settings import MAX_TOKENS, CacheSettings, Offload, Policy, SpillTransport
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import ConfigError, check_range
 from hisparse.layout.builder import KVFormat
 from hisparse.layout.layout import Layout
+from hisparse.memory.device import available_bytes
+from hisparse.memory.headroom import available_host_bytes
 from hisparse.models.deepseek_v4.moe_backends import BackendName
+from hisparse.offload.geometry import Geometry
+from hisparse.offload.settings import MAX_TOKENS, CacheSettings, Offload, Policy, SpillTransport
 from hisparse.transport.settings import TransferSettings
 from hisparse.units import GIB
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from hisparse.cache.memory import require_memory
 from hisparse.checkpoint.folder import find_folder
 from hisparse.engine.vocabulary import Vocabulary
 from hisparse.layout.config import ModelConfig, load_config
+from hisparse.memory.device import require_memory
 from hisparse.models.deepseek_v4.checkpoint import Checkpoint
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.model import Model

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from hisparse.cache.stats import PoolUsage
 from hisparse.metrics.snapshot import Metrics
+from hisparse.offload.stats import PoolUsage
 from hisparse.transport.stats import TransferStats
 
 

@@ -6,25 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hisparse.errors import ConfigError
-from hisparse.kernels import (
-    append,
-    attention,
-    compress,
-    copy,
-    experts,
-    matmul,
-    resolve,
-    rope,
-    route,
-    scores,
-    slots,
-    streams,
-    topk,
-    verify,
-)
-
-MIN_CAPABILITY = (8, 9)  # Triton has e4m3 from Ada on.
+from hisparse.kernels.attention import compress, rope, scores, sparse, topk
+from hisparse.kernels.body import experts, matmul, route, streams
+from hisparse.kernels.rows import append, copy, resolve, slots, verify
 
 
 class Kernels(NamedTuple):
@@ -58,7 +42,7 @@ TRITON = Kernels(
     copy.copy_rows_triton,
     scores.scores_triton,
     topk.top_k_triton,
-    attention.attention_triton,
+    sparse.attention_triton,
     rope.rope_triton,
     compress.compress_triton,
     matmul.linear_triton,
@@ -80,7 +64,7 @@ TORCH = Kernels(
     copy.copy_rows_torch,
     scores.scores_torch,
     topk.top_k_torch,
-    attention.attention_torch,
+    sparse.attention_torch,
     rope.rope_torch,
     compress.compress_torch,
     matmul.linear_torch,
@@ -94,33 +78,6 @@ TORCH = Kernels(
     experts.combine_torch,
     verify.verify_torch,
 )
-
-
-def choose_device(device: torch.device | str | None = None) -> torch.device:
-    """Checks a device. None is the current GPU if the kernels run on it, and otherwise the CPU."""
-    if device is None:
-        usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= MIN_CAPABILITY
-        device = "cuda" if usable else "cpu"
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise ConfigError(f"device must be cpu, cuda or cuda:N, not {str(device)!r}")
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"device {chosen} was asked for, but torch sees {torch.cuda.device_count()} GPUs")
-    if torch.cuda.get_device_capability(chosen) < MIN_CAPABILITY:
-        raise ConfigError(
-            f"{torch.cuda.get_device_name(chosen)} has no FP8: compute capability 8.9 is needed"
-        )
-    current = torch.cuda.current_device()
-    if chosen.index not in (None, current):  # Triton launches on the current GPU, wherever the tensors are.
-        raise ConfigError(
-            f"call torch.cuda.set_device({chosen.index}) first: the current GPU is cuda:{current}"
-        )
-    return torch.device("cuda", current)
 
 
 def kernels_for(device: torch.device) -> Kernels:

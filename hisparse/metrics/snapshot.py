@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from hisparse.cache.stats import CheckCounts, LinkStats, PoolUsage, ReadCounts
 from hisparse.histogram import Histogram
+from hisparse.offload.stats import CheckCounts, LinkStats, PoolUsage, ReadCounts
 from hisparse.transport.stats import TransferStats
 
 

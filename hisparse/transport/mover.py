@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from hisparse.kernels.extents import ALIGNMENT, copy_extents_torch, copy_extents_triton
+from hisparse.kernels.bytes.extents import ALIGNMENT, copy_extents_torch, copy_extents_triton
 from hisparse.transport.agent import Agent, Read
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, pair

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hisparse.errors import CapacityError
-from hisparse.kernels.checksum import TILE_WORDS, hash_tiles_torch, hash_tiles_triton
+from hisparse.kernels.bytes.checksum import TILE_WORDS, hash_tiles_torch, hash_tiles_triton
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, along
 from hisparse.transport.mover import LocalMover, copy

@@ -3,7 +3,7 @@
 import torch
 
 from hisparse import CacheSettings, KVManager
-from hisparse.analysis.synthetic import AttentionStack
+from hisparse.bench.synthetic import AttentionStack
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
 from hisparse.models.deepseek_v4.config import AttentionConfig

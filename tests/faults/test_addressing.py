@@ -5,12 +5,12 @@ import torch
 from msgspec import structs
 
 from hisparse import RequestError, load_layout
-from hisparse.cache.headroom import available_host_bytes
-from hisparse.cache.memory import available_bytes
-from hisparse.kernels import codec
 from hisparse.kernels.backend import TRITON
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows import codec
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout import formats
+from hisparse.memory.device import available_bytes
+from hisparse.memory.headroom import available_host_bytes
 from hisparse.units import GIB, MIB
 from tests.caches import GLM, LAYOUTS, V4, tight_cache
 from tests.driver import Driver

@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 from hisparse import CacheSettings, CapacityError, KVManager, load_layout
-from hisparse.analysis.plan import make_plan
+from hisparse.planner.capacity import make_plan
 from hisparse.units import GIB
 from tests.caches import V4, admit_until_refused
 from tests.driver import Driver

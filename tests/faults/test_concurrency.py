@@ -7,9 +7,9 @@ import torch
 from msgspec import structs
 
 from hisparse import CacheSettings, KVManager, load_layout
-from hisparse.analysis.plan import make_plan
 from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.settings import fit_to_machine
+from hisparse.planner.capacity import make_plan
 from hisparse.units import GIB, MIB
 from tests.caches import GLM, V4, admit_until_refused
 from tests.driver import Driver

@@ -12,11 +12,13 @@ import pytest
 import torch
 
 from hisparse import CacheSettings, KVManager
-from hisparse.cache import host, memory, shipping
-from hisparse.cache.memory import HostMemory
-from hisparse.kernels import codec
+from hisparse.cache import shipping
 from hisparse.kernels.backend import TRITON, kernels_for
+from hisparse.kernels.rows import codec
 from hisparse.layout import formats
+from hisparse.memory import pinned as memory
+from hisparse.memory.pinned import HostMemory
+from hisparse.offload import host
 from hisparse.transport import agent, extents, importer
 from hisparse.units import GIB
 from tests.caches import V4, read_everything

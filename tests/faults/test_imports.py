@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from hisparse.cache import shipping
-from hisparse.cache.headroom import process_bytes
-from hisparse.cache.memory import HostMemory
+from hisparse.memory.headroom import process_bytes
+from hisparse.memory.pinned import HostMemory
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import LocalMover
 from hisparse.transport.reader import Reader

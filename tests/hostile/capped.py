@@ -10,7 +10,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from hisparse.cache.headroom import process_bytes
+from hisparse.memory.headroom import process_bytes
 
 SPARE_BYTES = 768 << 20  # Of address space, beyond what the imports took.
 CPU_SECONDS = 20

@@ -17,9 +17,6 @@ from hypothesis import strategies as st
 from prometheus_client.core import Metric
 
 from hisparse import CacheSettings, CheckpointError, ConfigError, TransferError
-from hisparse.analysis.plan import make_plan
-from hisparse.analysis.planner.costs import CostFlags, gather_costs
-from hisparse.analysis.replies import load_traces
 from hisparse.checkpoint.shards import INDEX
 from hisparse.checkpoint.tokenizer import load_tokenizer
 from hisparse.engine.prompts import read_prompts
@@ -30,7 +27,10 @@ from hisparse.metrics.dashboard.reading import MAX_LABEL_CHARACTERS, Reading
 from hisparse.models.deepseek_v4.config import AttentionConfig, BodyConfig
 from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL
 from hisparse.models.deepseek_v4.rope import RopeTables
+from hisparse.planner.capacity import make_plan
+from hisparse.planner.costs import CostFlags, gather_costs
 from hisparse.server.protocol import ApiError, CompletionRequest, TransferParams
+from hisparse.traces.replies import load_traces
 from hisparse.transport import wire
 from hisparse.transport.deadline import Deadline
 from tests.hostile.fuzzing import accepted_or_refused, changed_bytes, changed_values, examples

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from hisparse import CapacityError
-from hisparse.cache import memory
-from hisparse.cache.headroom import available_host_bytes
+from hisparse.memory import pinned as memory
+from hisparse.memory.headroom import available_host_bytes
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 UNLIMITED = 9223372036854771712

@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
 
 from hisparse import ConfigError
 from hisparse.kernels.backend import TORCH
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.store import RowStore
 from hisparse_vllm.attention import attach
 from tests.support import REAL_ROWS, ints, small_layout
 from tests.vllm_driver import Driver, read

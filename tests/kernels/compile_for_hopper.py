@@ -12,16 +12,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hisparse import CacheSettings, KVManager, load_layout
-from hisparse.analysis.synthetic import AttentionStack
+from hisparse.bench.synthetic import AttentionStack
+from hisparse.kernels.attention.rope import Norm
 from hisparse.kernels.backend import TRITON
-from hisparse.kernels.checksum import hash_tiles_triton
-from hisparse.kernels.extents import copy_extents_triton
-from hisparse.kernels.matmul import grouped_triton
-from hisparse.kernels.matrices import Matrices
-from hisparse.kernels.rope import Norm
-from hisparse.kernels.route import Router
-from hisparse.kernels.stopwatch import press_triton
-from hisparse.kernels.streams import Mixer
+from hisparse.kernels.body.matmul import grouped_triton
+from hisparse.kernels.body.matrices import Matrices
+from hisparse.kernels.body.route import Router
+from hisparse.kernels.body.streams import Mixer
+from hisparse.kernels.bytes.checksum import hash_tiles_triton
+from hisparse.kernels.bytes.extents import copy_extents_triton
+from hisparse.kernels.rows.stopwatch import press_triton
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
 from hisparse.models.deepseek_v4.config import AttentionConfig

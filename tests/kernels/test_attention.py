@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from hisparse.kernels import codec
-from hisparse.kernels.attention import ListedRows, Window
+from hisparse.kernels.attention.compress import Pooling
+from hisparse.kernels.attention.rope import Norm
+from hisparse.kernels.attention.sparse import Window
 from hisparse.kernels.backend import TORCH, TRITON
-from hisparse.kernels.compress import Pooling
-from hisparse.kernels.paging import PagedRows
-from hisparse.kernels.rope import Norm
+from hisparse.kernels.rows import codec
+from hisparse.kernels.rows.paging import ListedRows, PagedRows
 from tests.support import ROW_FORMATS, ints, poisoned_store, tokens_at
 
 

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
+from hisparse.kernels.attention.rope import Norm
 from hisparse.kernels.backend import TORCH, TRITON
-from hisparse.kernels.matmul import grouped_torch, grouped_triton
-from hisparse.kernels.matrices import Matrices
-from hisparse.kernels.rope import Norm
-from hisparse.kernels.route import Router
-from hisparse.kernels.streams import Mixer
+from hisparse.kernels.body.matmul import grouped_torch, grouped_triton
+from hisparse.kernels.body.matrices import Matrices
+from hisparse.kernels.body.route import Router
+from hisparse.kernels.body.streams import Mixer
 from tests.oracle import dequantise
 
 every_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

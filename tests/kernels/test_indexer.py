@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hisparse.kernels.backend import TORCH, TRITON
-from hisparse.kernels.paging import PagedRows
+from hisparse.kernels.rows.paging import PagedRows
 from hisparse.layout import formats
 from tests.support import ints, poisoned_store, tokens_at
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from hisparse.cache.memory import HostMemory
 from hisparse.kernels.backend import TORCH, TRITON
-from hisparse.kernels.batch import Segments
-from hisparse.kernels.resolve import HotState, PageTables, ResolveMode
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows.batch import Segments
+from hisparse.kernels.rows.resolve import HotState, PageTables, ResolveMode
+from hisparse.kernels.rows.store import RowStore
+from hisparse.memory.pinned import HostMemory
 from tests.support import ROW_FORMATS, ints
 
 LINES = 3

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from hisparse import LayoutError
-from hisparse.kernels import codec
 from hisparse.kernels.backend import TORCH, TRITON
-from hisparse.kernels.store import RowStore
+from hisparse.kernels.rows import codec
+from hisparse.kernels.rows.store import RowStore
 from hisparse.layout import formats
 from tests.support import ROW_FORMATS, host_store, ints, poisoned_store, synchronize
 

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from hisparse.kernels.attention import ListedRows
 from hisparse.kernels.backend import TORCH, TRITON
-from hisparse.kernels.batch import Tokens
-from hisparse.kernels.paging import PagedRows
+from hisparse.kernels.rows.batch import Tokens
+from hisparse.kernels.rows.paging import ListedRows, PagedRows
 from tests.support import ROW_FORMATS, host_store, ints, poisoned_store
 
 

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from hisparse.cache.memory import HostMemory
+from hisparse.memory.pinned import HostMemory
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.importer import Importer
 from hisparse.transport.settings import TransferSettings

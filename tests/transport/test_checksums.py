@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hisparse.errors import TransferError
-from hisparse.kernels.checksum import TILE_WORDS, hash_tiles_torch, hash_tiles_triton
+from hisparse.kernels.bytes.checksum import TILE_WORDS, hash_tiles_torch, hash_tiles_triton
 from hisparse.transport.extents import Extents
 from hisparse.transport.ring import Checksums, Slot
 from tests.transport.support import assert_released, both_paths, noise

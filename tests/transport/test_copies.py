@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hisparse.errors import LayoutError
-from hisparse.kernels.extents import copy_extents_triton
+from hisparse.kernels.bytes.extents import copy_extents_triton
 from hisparse.transport.extents import Extents, pair
 from hisparse.transport.mover import LocalMover, NixlMover
 from tests.transport.support import noise

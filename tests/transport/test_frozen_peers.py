@@ -1,4 +1,4 @@
-"""READs that hang. tests/test_disaggregation.py has the faults between whole workers."""
+"""READs that hang. tests/server/test_disaggregation.py has the faults between whole workers."""
 
 import os
 import signal

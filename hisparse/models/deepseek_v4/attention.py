@@ -6,8 +6,9 @@ from torch import Tensor
 from hisparse.cache.layer import LayerCache, Selection
 from hisparse.cache.step import Step
 from hisparse.errors import ConfigError
-from hisparse.kernels.attention import ListedRows, Window
-from hisparse.kernels.rope import Norm
+from hisparse.kernels.attention.rope import Norm
+from hisparse.kernels.attention.sparse import Window
+from hisparse.kernels.rows.paging import ListedRows
 from hisparse.layout.layout import LayerLayout
 from hisparse.models.deepseek_v4.compressor import Compressor
 from hisparse.models.deepseek_v4.config import AttentionConfig

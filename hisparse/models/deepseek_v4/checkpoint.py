@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hisparse.checkpoint.shards import Entry, Shards
 from hisparse.errors import CheckpointError
-from hisparse.kernels.codec import ue8m0_to_float
-from hisparse.kernels.matrices import MXFP4_BLOCK, MXFP4_LARGEST_SCALE, Encoding, Matrices
+from hisparse.kernels.body.matrices import MXFP4_BLOCK, MXFP4_LARGEST_SCALE, Encoding, Matrices
+from hisparse.kernels.rows.codec import ue8m0_to_float
 from hisparse.layout.config import ModelConfig, Size
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.manifest import Wanted, manifest

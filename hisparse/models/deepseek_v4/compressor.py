@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from hisparse.cache.step import Step
+from hisparse.kernels.attention.compress import Pooling
+from hisparse.kernels.attention.rope import Norm
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.compress import Pooling
-from hisparse.kernels.rope import Norm
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.weights import Weights, project_float32
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from hisparse.kernels.route import Scoring
+from hisparse.kernels.body.route import Scoring
 from hisparse.layout.config import V4, LayerCount, ModelConfig, Size
 
 Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]

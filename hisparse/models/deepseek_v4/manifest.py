@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hisparse.checkpoint.shards import MAX_TENSORS
-from hisparse.kernels.matrices import Matrices
+from hisparse.kernels.body.matrices import Matrices
 from hisparse.layout.config import ModelConfig
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.models.deepseek_v4.weights import Weights

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from hisparse.cache.manager import KVManager
 from hisparse.cache.step import Step
+from hisparse.kernels.attention.rope import Norm
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.rope import Norm
-from hisparse.kernels.streams import Mixer
+from hisparse.kernels.body.streams import Mixer
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import ModelConfig
 from hisparse.models.deepseek_v4.attention import Attention

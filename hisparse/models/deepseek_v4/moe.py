@@ -5,13 +5,13 @@ from functools import partial
 
 from torch import Tensor
 
-from hisparse.cache.lane import Lane
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.matrices import Matrices
-from hisparse.kernels.route import Router
+from hisparse.kernels.body.matrices import Matrices
+from hisparse.kernels.body.route import Router
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.moe_backends import BackendName, choose_variant
 from hisparse.models.deepseek_v4.weights import Weights, project_float32
+from hisparse.offload.lane import Lane
 
 
 class MoE:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hisparse.errors import ConfigError
-from hisparse.kernels.matmul import grouped_torch, grouped_triton
-from hisparse.kernels.matrices import Encoding
+from hisparse.kernels.body.matmul import grouped_torch, grouped_triton
+from hisparse.kernels.body.matrices import Encoding
 
 BackendName = Literal["auto", "triton", "torch"]
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from hisparse.checkpoint.shards import INDEX
 from hisparse.checkpoint.tokenizer import TOKENIZER, byte_tokenizer
 from hisparse.errors import CheckpointError
-from hisparse.kernels.matrices import MXFP4_BLOCK
+from hisparse.kernels.body.matrices import MXFP4_BLOCK
 from hisparse.layout.config import ModelConfig
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.manifest import Wanted, manifest

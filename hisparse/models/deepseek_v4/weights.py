@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hisparse.kernels.matrices import Matrices
+from hisparse.kernels.body.matrices import Matrices
 
 
 class Weights(ABC):

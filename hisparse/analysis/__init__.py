@@ -1,1 +1,0 @@
-"""Planning, trace replay and the demo."""

@@ -1,0 +1,1 @@
+"""The kernels of the rest of a model: products, experts and residual streams."""

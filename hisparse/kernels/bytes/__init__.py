@@ -1,0 +1,1 @@
+"""Kernels that move and hash plain bytes, for the transport."""

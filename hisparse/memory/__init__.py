@@ -1,0 +1,1 @@
+"""Memory from the system: pinned pools, GPU allocations and their limits."""

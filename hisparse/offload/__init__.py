@@ -1,0 +1,1 @@
+"""The offload itself, under every engine: a `Ledger` decides, and a `RowCache` moves rows."""

@@ -1,0 +1,1 @@
+"""Recorded selections: their format, their sources and their replay."""
