@@ -5,7 +5,6 @@ The names below are the public API; docs/api.md and docs/engine.md describe them
 
 from hisparse.cache.layer import LayerCache, Selection
 from hisparse.cache.manager import KVManager
-from hisparse.cache.request import Snapshot
 from hisparse.cache.step import Step
 from hisparse.engine.engine import Engine
 from hisparse.engine.sequence import Completion, Sampling
@@ -24,6 +23,7 @@ from hisparse.layout.builder import load_layout
 from hisparse.layout.layout import Layout
 from hisparse.metrics.snapshot import Metrics
 from hisparse.offload.predicate import is_decode_batch
+from hisparse.offload.request import Snapshot
 from hisparse.offload.settings import CacheSettings
 from hisparse.transport.settings import TransferSettings
 from hisparse.transport.wire import Ticket

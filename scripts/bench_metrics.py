@@ -50,7 +50,7 @@ class Load:
         scheduler = Scheduler(cache, 1, 0)
         ends = Exports(cache, scheduler.reuse, no_peer), Imports(cache, scheduler, 1, no_peer)
         self.recorder = Recorder(EngineSettings(), cache, scheduler, *ends)
-        self._metered = cache.pools.meter.times_fetches = metered
+        self._metered = cache.meter.times_fetches = metered
         results = [Completion(id=number, prompt_tokens=CONTEXT) for number in range(requests)]
         self._batch = {Sequence(result, [], Sampling(), 0, random.Random()): 1 for result in results}
         for result in results:

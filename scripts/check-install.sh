@@ -16,7 +16,7 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
   "$checkout/.venv/bin/pip" --python env/bin/python install --quiet --no-deps "$source"
   echo "$dependencies" >"$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
   env/bin/python -c 'import sys, hisparse; assert hisparse.__file__.startswith(sys.prefix), hisparse.__file__'
-  env/bin/python -c 'import hisparse_transformers, hisparse_vllm.hook as hook, sys; assert hook.__file__.startswith(sys.prefix)'
+  env/bin/python -c 'import hisparse_transformers, hisparse_vllm.plan as plan, hisparse_vllm_bench, sys; assert plan.__file__.startswith(sys.prefix)'
   grep -q 'hisparse_vllm:register' env/lib/*/site-packages/hisparse-*.dist-info/entry_points.txt
   env/bin/hisparse plan deepseek-v4-flash --context 128K --trace sample
   env/bin/hisparse demo --layers 3 --requests 1 --context 4K --steps 2 --json

@@ -11,7 +11,7 @@ class Driver:
     def __init__(self, cache):
         self.cache, self.layout = cache, cache.layout
         self.written = {}  # (request, layer) -> a row for each token
-        cache.pools.host.memory.tensor.fill_(255)
+        cache.pools.host_rows.memory.tensor.fill_(255)
 
     def admit(self, request, max_tokens, start=None, history=None):
         """`start` is a snapshot of the request named `history`."""

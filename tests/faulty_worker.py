@@ -50,5 +50,5 @@ if __name__ == "__main__":
     break_transfers(order)
     backend.TORCH = without_fetches(backend.TORCH, order.with_suffix(".fetch").exists)
     report_release(Exporter), report_release(Importer)
-    report_release(Pools, lambda pools: not pools.host.memory.close.alive)
+    report_release(Pools, lambda pools: not pools.host_rows.memory.close.alive)
     sys.exit(main(sys.argv[2:]))

@@ -15,8 +15,8 @@ from msgspec import structs
 from hisparse import CacheSettings, CapacityError, KVManager, RequestError
 from hisparse.cache import shipping
 from hisparse.cache.prefix import PrefixIndex, extend_hashes
-from hisparse.cache.request import Snapshot
 from hisparse.cache.sizing import Sizing
+from hisparse.offload.request import Snapshot
 from hisparse.transport.extents import chunks
 from tests import reference
 from tests.reference import KEY, ROW, WINDOW, closing, content

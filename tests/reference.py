@@ -70,7 +70,9 @@ def check_rows(cache, lines, snapshots):
         assert (np.maximum(resident[0], host[0]) >= 0).all(), "a row is in no tier"
         places["resident"].append(resident), places["host"].append(host)
         if (tables["hot"] >= 0).any():
-            for group, positions in zip(layout.groups, pools.hot.position_of[:, line].numpy(), strict=True):
+            for group, positions in zip(
+                layout.groups, pools.rows.hot.position_of[:, line].numpy(), strict=True
+            ):
                 used = np.flatnonzero(positions >= 0)
                 assert len(set(positions[used])) == len(used), "a row has two hot slots"
                 assert (positions < len(rows)).all(), "a hot slot holds a row that does not exist"
@@ -94,8 +96,8 @@ def check_rows(cache, lines, snapshots):
         if layer.offloadable:
             group, place = layer.group, layout.groups[layer.group].index(layer.index)
             on_device = places["resident"] + places["hot", group]
-            check(pools.stores[group].layer(place), on_device, layer, ROW, "a resident or hot page")
-            check(pools.host.stores[group].layer(place), places["host"], layer, ROW, "a host page")
+            check(pools.rows.stores[group].layer(place), on_device, layer, ROW, "a resident or hot page")
+            check(pools.host_rows.stores[group].layer(place), places["host"], layer, ROW, "a host page")
 
 
 def _check_open_groups(cache, layer, line, tokens):
@@ -138,5 +140,5 @@ def check_owners(cache, requests, snapshots):
     assert usage["requests"].used == len(requests)
 
     pools.arena.pages.units.flatten()[page_bytes : usage["gpu"].capacity // 16 * 16 - block_bytes] = 255
-    for store in pools.host.stores.values():
+    for store in pools.host_rows.stores.values():
         store.pages.unflatten(0, (-1, PAGE_ROWS)).numpy()[np.equal(references, 0)] = 255

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
+from hisparse_vllm.hook import Batch, Hook
+from hisparse_vllm.tables import Growth
 
 from hisparse.kernels.backend import TORCH
 from hisparse.memory.pinned import HostMemory
 from hisparse.units import ceil_div
-from hisparse_vllm.hook import Batch, Hook
 from hisparse_vllm.plan import Plan
 from hisparse_vllm.settings import Settings
-from hisparse_vllm.tables import Growth
 from tests.support import ints
 
 BLOCK_BYTES = 6 * 37_440  # V4-Flash's, once regrouped.

@@ -1,9 +1,9 @@
 """DeepSeek-V4 offload inside vLLM, as a plugin and a KV connector. See docs/vllm.md.
 
-`settings`, `plan`, `tables`, `hook` and `transfers` do not import vLLM.
+`settings`, `plan` and `transfers` do not import vLLM.
 """
 
-from hisparse_vllm.names import ARCHITECTURE, CONNECTOR, TESTED_VERSION
+from hisparse_vllm.names import ARCHITECTURE, CONNECTOR, TESTED_VERSION, VISION_ARCHITECTURE
 
 
 def register() -> None:
@@ -17,6 +17,7 @@ def register() -> None:
     if tested:
         from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-        from hisparse_vllm.startup import OffloadConfig
+        from hisparse_vllm.startup import OffloadConfig, VisionConfig
 
         MODELS_CONFIG_MAP[ARCHITECTURE] = OffloadConfig
+        MODELS_CONFIG_MAP[VISION_ARCHITECTURE] = VisionConfig

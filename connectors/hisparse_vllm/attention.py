@@ -1,97 +1,131 @@
-"""Mixins for vLLM's ratio-4 attention layers. Their own kernels run, but on our buffers."""
+"""Mixins for vLLM's ratio-4 attention layers. Their own kernels run, but on the rows of `GuestRows`."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
+from vllm.forward_context import get_forward_context, override_forward_context
+from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 
 from hisparse.errors import ConfigError
 from hisparse.kernels.rows.store import RowStore
-from hisparse_vllm.hook import Hook
+from hisparse.offload.guest import GuestRows
+from hisparse_vllm.groups import whole_blocks
+from hisparse_vllm.selector import Selector
 from hisparse_vllm.transfers import Transfers
+
+
+class Shared:
+    """What the offloaded layers of a rank have in common."""
+
+    def __init__(self, rows: GuestRows, transfers: Transfers | None) -> None:
+        self.rows, self.transfers, self.selector = rows, transfers, Selector(rows)
+        self.outbox_slots = torch.arange(rows.outbox.rows, device=rows.device)
+        self.identity = torch.empty(0)  # A block table under which a slot is its own address.
+
+    def bind(self, pool: Tensor) -> None:
+        self.rows.bind_pool(pool)
+        if len(self.identity) < len(pool):  # Graphs keep the first, and a later pool is never larger.
+            self.identity = torch.arange(len(pool), dtype=torch.int32, device=pool.device)
 
 
 class Offloaded:
     """The layer shares the block table of its indexer's keys, so vLLM gives it no bytes of its own."""
 
-    hook: Hook
-    transfers: Transfers | None
-    place: int
+    shared: Shared
+    index: int
     prefix: str
-    kv_cache: Tensor
     topk_indices_buffer: Tensor
     swa_cache_layer: Any
 
-    def bind_kv_cache(self: Any, keys: Tensor) -> None:
+    def bind_kv_cache(self, keys: Tensor) -> None:
         super().bind_kv_cache(keys)  # type: ignore[misc]
-        stride = keys.stride(0)
-        self.hook.bind(
-            keys.as_strided((len(keys), stride), (stride, 1), keys.storage_offset() // stride * stride)
+        if self.index == next(iter(self.shared.rows.geometry.layout.groups)):
+            self.shared.bind(whole_blocks(keys))
+
+    def reading(self, store: RowStore, rows: Tensor, table: Tensor) -> tuple[Any, Any]:
+        """A copy of the layer, and metadata for it, that select `rows` of `store` through a block table."""
+        twin: Any = copy.copy(self)
+        twin.kv_cache, twin.topk_indices_buffer = _as_cache(store), rows
+        return twin, replace(get_forward_context().attn_metadata[self.prefix], block_table=table)
+
+    def reading_slots(self, slots: Tensor, requests: int) -> tuple[Any, Any]:
+        pages = self.shared.rows.layers[self.index].pages
+        return self.reading(pages, slots, self.shared.identity.expand(requests, -1))
+
+    def select(self, batch: Any) -> Tensor:
+        """The slots of what the batch's decodes have selected."""
+        rows, tokens = self.shared.rows, batch.num_decode_tokens
+        return rows.select(
+            rows.decodes(batch.num_decodes, tokens), self.index, self.topk_indices_buffer[:tokens]
         )
 
-    @contextmanager
-    def redirected(self, store: RowStore, rows: Tensor | None = None, **changes: Any) -> Iterator[Any]:
-        """For a while the layer's cache is `store`, its selection is `rows`, and its metadata is changed."""
-        metadata = get_forward_context().attn_metadata
-        before = self.kv_cache, self.topk_indices_buffer, metadata[self.prefix]
-        self.kv_cache = store.flashmla_view().squeeze(2)
-        self.topk_indices_buffer = before[1] if rows is None else rows
-        metadata[self.prefix] = replace(before[2], **changes)
-        try:
-            yield metadata[self.prefix]
-        finally:
-            self.kv_cache, self.topk_indices_buffer, metadata[self.prefix] = before
+    def prompts(self, batch: Any) -> Any:
+        requests = slice(batch.num_decodes, batch.num_decodes + batch.num_prefills)
+        return self.shared.rows.read_pages(self.index, self.topk_indices_buffer, requests)
 
 
 class CpuReads(Offloaded):
     """The CPU kernel takes any tokens of a batch, so it is called for the decodes and for each run."""
 
     def forward_mqa(self, q: Tensor, kv: Tensor, positions: Tensor, output: Tensor) -> None:
-        stock, metadata = super().forward_mqa, get_forward_context().attn_metadata  # type: ignore[misc]
-        if metadata is None:
-            return stock(q, kv, positions, output)
-        hook, name = self.hook, self.swa_cache_layer.prefix
-        batch, selected = metadata[name], self.topk_indices_buffer
+        context, name = get_forward_context(), self.swa_cache_layer.prefix
+        if context.attn_metadata is None:
+            return super().forward_mqa(q, kv, positions, output)  # type: ignore[misc]
+        batch = context.attn_metadata[name]
 
-        def attend(tokens: slice, store: RowStore, rows: Tensor, table: Tensor) -> None:
-            metadata[name] = replace(batch, token_to_req_indices=batch.token_to_req_indices[tokens])
-            with self.redirected(store, rows, block_table=table):
+        def attend(tokens: slice, twin: Any, metadata: Any) -> None:
+            own = copy.copy(context)
+            part = replace(batch, token_to_req_indices=batch.token_to_req_indices[tokens])
+            own.attn_metadata = {self.prefix: metadata, name: part}
+            with override_forward_context(own):
+                stock = super(CpuReads, twin).forward_mqa  # type: ignore[misc]
                 stock(q[tokens], kv[tokens], positions[tokens], output[tokens])
-            metadata[name] = batch
 
-        hook.write(self.place, len(q))
         if batch.num_decodes:
-            tokens = slice(batch.num_decode_tokens)
-            attend(tokens, hook.pages, *hook.decode(self.place, selected[tokens], batch.num_decodes))
-        if batch.num_prefills:
-            for run, table in _stage(self, batch, metadata[self.prefix]):
-                tokens = slice(*batch.query_start_loc_cpu[[run.start, run.stop]].tolist())
-                attend(tokens, hook.staging, selected[tokens], table)
+            attend(slice(batch.num_decode_tokens), *self.reading_slots(self.select(batch), batch.num_decodes))
+        for run, store, table in self.prompts(batch) if batch.num_prefills else ():
+            tokens = slice(*batch.query_start_loc_cpu[[run.start, run.stop]].tolist())
+            attend(tokens, *self.reading(store, self.topk_indices_buffer[tokens], table))
 
 
 class FlashMLAReads(Offloaded):
-    def forward_mqa(self, q: Tensor, *others: Tensor) -> None:
-        if get_forward_context().attn_metadata is not None:
-            self.hook.write(self.place, len(q))
-        super().forward_mqa(q, *others)  # type: ignore[misc]
+    def _prepare_and_attn(self: Any, *arguments: Any) -> None:
+        """For a batch of decodes the indexer goes first, and the rest of the layer runs beside the fetch."""
+        metadata = get_forward_context().attn_metadata
+        batch = metadata and metadata[self.swa_cache_layer.prefix]
+        if not (batch and self.shared.selector.can_overlap(batch)):
+            return super()._prepare_and_attn(*arguments)  # type: ignore[misc]
+        hidden, latent, kv, scale, row_scores, key_scores, weights, positions, output = arguments
+        probes = self.indexer(hidden, latent, key_scores, weights, positions, self.indexer_rotary_emb, scale)
+        slots = self.shared.selector.start(self, batch, hidden, *probes)
 
-    def _forward_decode(self, *, q: Tensor, swa_metadata: Any, **others: Any) -> None:
-        slots, table = self.hook.decode(
-            self.place, self.topk_indices_buffer[: len(q)], swa_metadata.num_decodes
-        )
-        with self.redirected(self.hook.pages, slots, block_table=table) as metadata:
-            others |= {"kv_cache": self.kv_cache, "attn_metadata": metadata}
-            super()._forward_decode(q=q, swa_metadata=swa_metadata, **others)  # type: ignore[misc]
+        def project() -> Tensor:
+            q = self._wq_b_proj(latent, scale).view(-1, self.n_local_heads, self.head_dim)
+            return self._fused_qnorm_rope_kv_insert(q, kv, positions, metadata)
+
+        compress = partial(self.compressor, row_scores, positions, self.rotary_emb)
+        q, _ = maybe_execute_in_parallel(project, compress, *self.ln_events[:2], self.aux_stream_list[0])
+        self.shared.selector.join()
+        self._attend(slots, q[: len(slots)], batch, output[: len(slots)])
+
+    def _forward_decode(self, *, q: Tensor, swa_metadata: Any, output: Tensor, **unused: Any) -> None:
+        self._attend(self.select(swa_metadata), q, swa_metadata, output)
+
+    def _attend(self, slots: Tensor, q: Tensor, batch: Any, output: Tensor) -> None:
+        twin, metadata = self.reading_slots(slots, batch.num_decodes)
+        stock = super(FlashMLAReads, twin)._forward_decode  # type: ignore[misc]
+        stock(q, twin.kv_cache, batch, metadata, swa_only=False, output=output)
 
     def _forward_prefill(self, *, swa_metadata: Any, **others: Any) -> None:
-        for run, table in _stage(self, swa_metadata, others["attn_metadata"]):
-            with self.redirected(self.hook.staging, block_table=table) as metadata:
-                others |= {"compressed_k_cache": self.kv_cache, "attn_metadata": metadata}
-                super()._forward_prefill(swa_metadata=_only(run, swa_metadata), **others)  # type: ignore[misc]
+        for run, store, table in self.prompts(swa_metadata):
+            twin, metadata = self.reading(store, self.topk_indices_buffer, table)
+            others |= {"compressed_k_cache": twin.kv_cache, "attn_metadata": metadata}
+            super()._forward_prefill(swa_metadata=_only(run, swa_metadata), **others)  # type: ignore[misc]
 
 
 _MIXINS = {"DeepseekV4CPUAttention": CpuReads, "DeepseekV4FlashMLAAttention": FlashMLAReads}
@@ -99,31 +133,35 @@ _MIXINS = {"DeepseekV4CPUAttention": CpuReads, "DeepseekV4FlashMLAAttention": Fl
 
 def mixin_for(layer: object) -> type[Offloaded]:
     if (name := type(layer).__name__) not in _MIXINS:
-        raise ConfigError(
-            f"hisparse does not support the attention back end of {name}: use FLASHMLA_SPARSE_DSV4"
-        )
+        raise ConfigError(f"hisparse does not support the attention back end of {name}, only FlashMLA's")
     return _MIXINS[name]
 
 
-def attach(layer: Any, place: int, hook: Hook, transfers: Transfers | None) -> None:
+def attach(layer: Any, index: int, shared: Shared) -> None:
     layer.__class__ = type(f"Offloaded{type(layer).__name__}", (mixin_for(layer), type(layer)), {})
-    layer.place, layer.hook, layer.transfers = place, hook, transfers
+    layer.index, layer.shared = index, shared
     layer.kv_sharing_target_layer_name = layer.indexer.k_cache.prefix
-    stock = layer.compressor.forward
+    _compress_to_outbox(layer.compressor, index, shared)
 
-    def compress(*arguments: Any) -> None:
+
+def _compress_to_outbox(compressor: Any, index: int, shared: Shared) -> None:
+    """A compressor finds its cache and its slots under its layer's name. It gets the outbox instead."""
+    name, stock = compressor.k_cache_prefix, compressor.forward
+    compressor._static_forward_context = {name: SimpleNamespace(kv_cache=_as_cache(shared.rows.outbox))}
+
+    def forward(*arguments: Any) -> None:
         if (metadata := get_forward_context().attn_metadata) is None:
             return stock(*arguments)
-        slots = hook.outbox_slots[: len(metadata[layer.prefix].slot_mapping)]
-        with layer.redirected(hook.outbox, slot_mapping=slots):
-            stock(*arguments)
+        tokens = len(metadata[name].slot_mapping)
+        metadata[name].slot_mapping = shared.outbox_slots[:tokens]
+        stock(*arguments)
+        shared.rows.write(index, tokens)
 
-    layer.compressor.forward = compress
+    compressor.forward = forward
 
 
-def _stage(layer: Offloaded, batch: Any, metadata: Any) -> Iterator[tuple[slice, Tensor]]:
-    prefills = slice(batch.num_decodes, batch.num_decodes + batch.num_prefills)
-    return layer.hook.stage(layer.place, prefills, metadata.block_table.shape[1])
+def _as_cache(store: RowStore) -> Tensor:
+    return store.flashmla_view().squeeze(2)
 
 
 def _only(run: slice, batch: Any) -> Any:

@@ -11,6 +11,8 @@ from hisparse_vllm.names import CONNECTOR
 from hisparse_vllm.plan import Plan
 from hisparse_vllm.settings import Settings
 
+_MOST_IMPORTS = 64  # That can be under way beside a full batch.
+
 
 def settings_of(config: VllmConfig) -> Settings:
     return Settings.parse(config.kv_transfer_config.kv_connector_extra_config)
@@ -20,12 +22,12 @@ def plan_of(config: VllmConfig) -> Plan:
     model, scheduler = config.model_config, config.scheduler_config
     # vLLM has checked the length itself, and lets a user exceed the model's positions.
     values = model.hf_config.to_dict() | {"max_position_embeddings": model.max_model_len}
+    imports = config.kv_transfer_config.kv_role == "kv_consumer"
     return Plan.of(
         build_layout(normalise(model.model, values)),
         settings_of(config),
-        requests=scheduler.max_num_seqs,
+        requests=scheduler.max_num_seqs + min(scheduler.max_num_seqs, _MOST_IMPORTS) * imports,
         tokens=model.max_model_len,
-        step_tokens=scheduler.max_num_batched_tokens,
         queries=1 + config.num_speculative_tokens,
     )
 
@@ -33,6 +35,7 @@ def plan_of(config: VllmConfig) -> Plan:
 def check(config: VllmConfig) -> None:
     parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
     backend = config.attention_config.backend
+    gpu = current_platform.get_device_capability() if current_platform.is_cuda() else None
     untested = "it has not been tested with offload"
     for refused, what, why in (
         (
@@ -49,6 +52,11 @@ def check(config: VllmConfig) -> None:
             not (current_platform.is_cuda() or current_platform.is_cpu()),
             current_platform.device_name,
             untested,
+        ),
+        (
+            gpu is not None and gpu.major not in (9, 10),
+            f"GPUs of compute capability {gpu and gpu.as_version_str()}",
+            "it needs FlashMLA, which vLLM has only for 9.x and 10.x, such as the H100, H200 and B200",
         ),
         (
             backend is not None and backend.name not in ("FLASHMLA_SPARSE", "FLASHMLA_SPARSE_DSV4"),

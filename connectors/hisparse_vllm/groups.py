@@ -1,53 +1,74 @@
-"""Regroups vLLM's caches. A block is as wide as the widest group, so without this little would be freed."""
+"""vLLM's own cache groups, less the ratio-4 rows, with several blocks of history in one block of the pool.
 
+A block of the pool is as wide as the widest group. Without its ratio-4 rows the history needs a quarter of
+that, so it gets *parts* of blocks. The other groups, their tables and their cost in a step stay as they are.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
 from hisparse.errors import LayoutError
-from hisparse.units import round_up
+from hisparse.layout.formats import FLASHMLA_ALIGNMENT
+from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.units import ceil_div, round_up
 from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.plan import Plan
 
 Layers = dict[str, KVCacheLayerConfig]
 
 
-def regroup(plan: Plan, layers: Layers) -> list[KVCacheGroup]:
-    """The history comes first, and sets the width. Windows and compressor states are split to fit it."""
-    history: Layers = {}
-    others: dict[object, Layers] = {}
-    for name, layer in layers.items():
-        if layer.manager_cls is FullAttentionManager:
-            history[name] = layer
-        else:
-            others.setdefault((layer.manager_config, layer.spec.block_size), {})[name] = layer
-    block_bytes = round_up(_width(history), plan.page_bytes)
-    groups = [history, *(part for kind in others.values() for part in _split(kind, block_bytes))]
-    made = [KVCacheGroup.from_layers(group) for group in groups]
-    if max(map(_width, groups)) != block_bytes or made[0].block_size != plan.geometry.layout.page_tokens:
-        raise LayoutError("vLLM's caches do not have the FP8 rows and 256-token blocks that hisparse needs")
-    made[0].manager_config = HistoryManager.config(plan=plan, block_bytes=block_bytes)
-    return made
+def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup]:
+    """The history comes first."""
+    layout = plan.geometry.layout
+    others = [g for g in get_kv_cache_groups(config, layers) if g.manager_cls is not FullAttentionManager]
+    history = KVCacheGroup.from_layers(
+        {n: c for n, c in layers.items() if c.manager_cls is FullAttentionManager}
+    )
+    if history.block_size != layout.page_tokens:
+        raise LayoutError(f"hisparse needs blocks of {layout.page_tokens} tokens, not {history.block_size}")
+    widest = max(layout.page_bytes, *(group.page_size_bytes for group in others))
+    parts = max(round(widest / history.page_size_bytes), 1)
+    block_bytes = parts * round_up(max(history.page_size_bytes, ceil_div(widest, parts)), FLASHMLA_ALIGNMENT)
+    history.kv_cache_specs = {
+        name: replace(spec, block_stride_alignment=block_bytes)
+        for name, spec in history.kv_cache_specs.items()
+    }
+    history.manager_config = HistoryManager.config(plan=plan, block_bytes=block_bytes, parts=parts)
+    return [history, *others]
 
 
-def added_table_bytes(config: VllmConfig, groups: list[KVCacheGroup]) -> int:
-    """vLLM keeps two int32 block tables for each group, and would have had a group for each block size."""
-    widths = [(g.block_size, g.block_table_width(config, config.model_config.max_model_len)) for g in groups]
-    added = sum(width for _, width in widths) - sum(dict(widths).values())
-    return added * config.scheduler_config.max_num_seqs * 2 * 4
+def whole_blocks(cache: Tensor) -> Tensor:
+    """The pool that a layer's cache [blocks, ...] is a view of, as uint8 [blocks, bytes]."""
+    stride = cache.stride(0)
+    return cache.as_strided((len(cache), stride), (stride, 1), cache.storage_offset() // stride * stride)
 
 
-def _split(layers: Layers, block_bytes: int) -> list[Layers]:
-    """First fit, widest first."""
-    parts: list[Layers] = []
-    for name, layer in sorted(layers.items(), key=lambda item: -item[1].spec.page_size_bytes):
-        room = block_bytes - layer.spec.page_size_bytes
-        part = next((part for part in parts if _width(part) <= room), None)
-        if part is None:
-            parts.append(part := {})
-        part[name] = layer
-    return parts
+def bind_in_parts(model_layers: Mapping[int, Any], layout: Layout) -> None:
+    """Has the history's caches, of the attention layers given by index, view the pool with an entry a part."""
+    caches, history_bytes = [], 0
+    for layer in layout.layers:
+        if layer.selects:
+            caches.append(model_layers[layer.index].indexer.k_cache)
+            history_bytes += round_up(PAGE_ROWS * caches[-1].head_dim, FLASHMLA_ALIGNMENT)
+        elif layer.ratio:
+            caches.append(model_layers[layer.index])
+            history_bytes += layout.row_format.page_bytes(layout.page_tokens // layer.ratio)
 
+    def bind(stock: Callable[[Tensor], None], cache: Tensor) -> None:
+        parts = cache.stride(0) // history_bytes
+        stock(
+            cache.as_strided(
+                (len(cache) * parts, *cache.shape[1:]), (cache.stride(0) // parts, *cache.stride()[1:])
+            )
+        )
 
-def _width(layers: Layers) -> int:
-    return sum(layer.spec.page_size_bytes for layer in layers.values())
+    for cache in caches:
+        cache.bind_kv_cache = partial(bind, cache.bind_kv_cache)

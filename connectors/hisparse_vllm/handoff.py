@@ -42,7 +42,6 @@ class Sender:
 
     def __init__(self, cache: KVCacheManager, ranks: int) -> None:
         self._cache, self._ranks = cache, ranks
-        self._history = cache.coordinator.single_type_managers[0]
         self._numbers = itertools.count()
         self._waiting: dict[str, Request] = {}
         self._latest: dict[str, int] = {}
@@ -60,8 +59,8 @@ class Sender:
             if request.num_computed_tokens + scheduled[name] >= request.num_prompt_tokens:
                 del self._waiting[name]
                 blocks, cargo = _cargo(self._cache, request, held_tokens=0)
-                self._cache.block_pool.touch([*itertools.chain(*blocks)])
-                self._history.share(blocks[0])
+                for manager, own in zip(self._cache.coordinator.single_type_managers, blocks, strict=True):
+                    manager.block_pool.touch(own)
                 number = self._latest[name] = next(self._numbers)
                 self.offers[number], orders.offers[number] = _Offer(blocks, [None] * self._ranks), cargo
 
@@ -88,7 +87,7 @@ class Sender:
             offer = self.offers[number]
             offer.ranks_done += 1
             if offer.ranks_done == self._ranks:
-                self._history.unshare(self.offers.pop(number).blocks[0])
+                del self.offers[number]
                 self._cache.block_pool.free_blocks(reversed([*itertools.chain(*offer.blocks)]))
 
 
@@ -148,4 +147,4 @@ def _cargo(
         msgspec.json.encode([list(request.prompt_token_ids), request.cache_salt, adapter])
     ).digest()
     numbers = [[block.block_id for block in group] for group in blocks]
-    return blocks, Cargo(label, numbers, managers[0].host_pages(blocks[0]), skipped)
+    return blocks, Cargo(label, numbers, managers[0].block_pool.host_pages(blocks[0]).tolist(), skipped)

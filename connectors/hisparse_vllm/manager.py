@@ -1,140 +1,144 @@
-"""The scheduler's side of offload: a host page for each block of history, and extra blocks for each request.
+"""Joins vLLM's scheduler to the ledger: vLLM asks for blocks of history, and the ledger's pages follow."""
 
-Every decision is made here, once, so tensor-parallel ranks cannot differ.
-"""
-
-from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, resolve_block_hashes
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.request import Request
 
-from hisparse.offload.host import HostPages
+from hisparse.offload.blocks import BlockSource, least_blocks
+from hisparse.offload.host_pages import HostPages
+from hisparse.offload.ledger import Ledger
+from hisparse.offload.tables import Tables
 from hisparse.units import ceil_div
+from hisparse_vllm.parts import PartPool
 from hisparse_vllm.plan import Plan
-from hisparse_vllm.tables import Growth
+
+_CALM_STEPS = 64  # vLLM's windows take and free blocks at every step, and thousands during a prompt.
 
 
-@dataclass
-class _Holding:
-    host_pages: list[int] = field(default_factory=list)
-    extra: list[KVCacheBlock] = field(default_factory=list)
-    told: tuple[int, int] = (0, 0)  # How many of each the workers know of.
+class _Lender:
+    """vLLM's pool, as the ledger takes pages from it. To vLLM, pages that can be spilled count as free."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool, self.free_blocks, self._take = pool, pool.get_num_free_blocks, pool.get_new_blocks
+
+    def take(self, count: int) -> list[int]:
+        return [block.block_id for block in self._take(count)]
+
+    def give_back(self, blocks: list[int]) -> None:
+        self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
+
+    def spill_on_demand(self, ledger: Ledger, block_bytes: int) -> None:
+        def get_new_blocks(count: int) -> list[KVCacheBlock]:
+            if count > self.free_blocks():
+                ledger.make_room(count * block_bytes)
+            return self._take(count)
+
+        self._pool.get_new_blocks = get_new_blocks
+        self._pool.get_num_free_blocks = lambda: self.free_blocks() + ledger.spillable_bytes // block_bytes
 
 
 class HistoryManager(FullAttentionManager):
-    """A host page has one reference for its block, and one for each user. Without users it is *idle*."""
+    """Its `block_pool` holds parts, but it counts in whole blocks, as vLLM's admission does."""
 
     @dataclass(frozen=True, slots=True)
     class Params(FullAttentionManager.Params):
         plan: Plan
         block_bytes: int
+        parts: int
 
     @classmethod
     def max_allocated_blocks_per_request(cls, config: Any, *others: Any) -> int:
-        pages = super().max_allocated_blocks_per_request(config, *others)
-        return pages + config.params.plan.extra_blocks(pages, config.params.block_bytes)
+        pages, params = super().max_allocated_blocks_per_request(config, *others), config.params
+        return ceil_div(pages, params.parts) + least_blocks(params.plan.geometry, params.block_bytes, pages)
 
-    def __init__(self, *positional: Any, **named: Any) -> None:
-        super().__init__(*positional, **named)
-        self.plan: Plan = self.manager_config.params.plan
-        self.block_bytes: int = self.manager_config.params.block_bytes
-        self._host = HostPages(self.plan.host_pages)
-        self._page_of: dict[int, int] = {}
-        self._idle: OrderedDict[int, object] = OrderedDict()  # Cached blocks and their hashes, oldest first.
-        self._holdings: dict[str, _Holding] = defaultdict(_Holding)
-
-    @property
-    def available_host_pages(self) -> int:
-        return self._host.free_pages + len(self._idle)
+    def __init__(self, group: Any, block_pool: BlockPool, **named: Any) -> None:
+        params = group.manager_config.params
+        geometry, host, lender = params.plan.geometry, HostPages(params.plan.host_pages), _Lender(block_pool)
+        super().__init__(group, block_pool=PartPool(block_pool, params.parts, host), **named)
+        self.plan: Plan = params.plan
+        self.block_bytes: int = params.block_bytes
+        tables = Tables(geometry)
+        source = BlockSource(geometry, tables, lender, self.block_bytes)
+        self.ledger = Ledger(geometry, tables, host, source, calm_steps=_CALM_STEPS)
+        lender.spill_on_demand(self.ledger, self.block_bytes)
+        self._being_written: set[int] = set()  # Parts that are cached already, but that this step fills.
 
     def get_num_blocks_to_allocate(
         self,
         request_id: str,
         num_tokens: int,
-        new_computed_blocks: Sequence[KVCacheBlock],
+        hits: Sequence[KVCacheBlock],
         total_computed_tokens: int,
         num_local_computed_tokens: int,
         *positional: Any,
         **named: Any,
     ) -> int:
-        held, pages = self._holdings.get(request_id) or _Holding(), ceil_div(num_tokens, self.block_size)
-        wanted = (
-            pages - len(held.host_pages) - sum(hit.block_id not in self._idle for hit in new_computed_blocks)
-        )
+        held, ledger, pool = self.req_to_blocks.get(request_id, ()), self.ledger, self.block_pool
+        if (pages := ceil_div(num_tokens, self.block_size)) <= len(held):
+            return 0
+        new = max(pages - len(held) - len(hits), 0)
+        host_pages = new + sum(not hit.ref_cnt for hit in hits)
         if total_computed_tokens > num_local_computed_tokens:
             # An import cannot be preempted, so it leaves a page for everyone's next step.
-            wanted += len(self._holdings) + 1
-        if wanted > self.available_host_pages:
-            return self.block_pool.num_gpu_blocks + 1  # vLLM then waits or preempts, as for its own pool.
-        known = total_computed_tokens, num_local_computed_tokens
-        history = super().get_num_blocks_to_allocate(
-            request_id, num_tokens, new_computed_blocks, *known, *positional, **named
+            host_pages += len(ledger.requests) + 1
+        if (
+            host_pages > pool.available_host_pages
+            or not (held or ledger.free_lines)
+            or any(hit.block_id in self._being_written for hit in hits)
+        ):
+            return pool.num_gpu_blocks + 1  # vLLM then waits or preempts, as for its own pool.
+        own = ledger.admission.need(pages, True) - ledger.admission.need(len(held), True)
+        return pool.blocks_needed(hits, (hits or held)[-1:], new) + own.least // self.block_bytes
+
+    def allocate_external_computed_blocks(self, *arguments: Any, **options: Any) -> None:
+        """`allocate_new_blocks` follows, and serves an import too."""
+
+    def allocate_new_blocks(self, request_id: str, num_tokens: int, *others: int) -> list[KVCacheBlock]:
+        held, ledger, pool = self.req_to_blocks[request_id], self.ledger, self.block_pool
+        request, pages = (
+            ledger.requests.get(request_id),
+            max(ceil_div(num_tokens, self.block_size), len(held)),
         )
-        return history + max(self.plan.extra_blocks(pages, self.block_bytes) - len(held.extra), 0)
-
-    def add_local_computed_blocks(self, request_id: str, hits: Sequence[KVCacheBlock], *others: int) -> None:
-        super().add_local_computed_blocks(request_id, hits, *others)
-        self._holdings[request_id].host_pages += self.share(hits)
-
-    def allocate_new_blocks(self, request_id: str, *others: int) -> list[KVCacheBlock]:
-        """vLLM calls this after it has added prefix hits and imported blocks, so it serves those too."""
-        new = super().allocate_new_blocks(request_id, *others)
-        held, blocks = self._holdings[request_id], self.req_to_blocks[request_id]
-        if unpaired := blocks[len(held.host_pages) :]:
-            held.host_pages += self._pair(unpaired)
-        if (missing := self.plan.extra_blocks(len(blocks), self.block_bytes) - len(held.extra)) > 0:
-            held.extra += self.block_pool.get_new_blocks(missing)
+        if request and pages == len(held):
+            return []
+        new, blocks = pool.take(held[-1:], pages - len(held))
+        if self._record_new_block_ids:
+            self.new_block_ids += blocks
+        pool.make_host_room(len(new))
+        if request:
+            ledger.grow(request, pages * self.block_size, offloaded=True)
+        else:
+            request = ledger.admit(request_id, pages * self.block_size, True, pool.host_pages(held))
+        pool.pair(new, request.host_pages[len(held) :])
+        held += new
         return new
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
-        blocks = super().pop_blocks_for_free(request_id)
-        self.unshare(blocks)
-        return [*blocks, *self._holdings.pop(request_id, _Holding()).extra]
+        if request_id in self.ledger.requests:
+            self.ledger.release(request_id)
+        return super().pop_blocks_for_free(request_id)
 
-    def growth(self, request_id: str, from_start: bool) -> Growth | None:
-        held = self._holdings[request_id]
-        (pages, blocks), held.told = (
-            (0, 0) if from_start else held.told,
-            (len(held.host_pages), len(held.extra)),
+    def cache_blocks(self, request: Request, *arguments: Any, **options: Any) -> None:
+        name = request.request_id
+        before = self.num_cached_block.get(name, 0)
+        super().cache_blocks(request, *arguments, **options)
+        if (after := self.num_cached_block.get(name, 0)) > before:
+            self._being_written.update(part.block_id for part in self.req_to_blocks[name][before:after])
+
+    def new_step_starts(self) -> None:
+        self._being_written.clear()
+
+    def prefix_is_being_written(self, request: Request, tokens: int) -> bool:
+        """Such a request waits one step, so that no rank reads host rows in the step that writes them."""
+        if not (tokens and self._being_written):
+            return False
+        hashes = resolve_block_hashes(request.block_hashes, self.block_pool.hash_block_size, self.block_size)
+        hits = (
+            self.block_pool.get_cached_block(hashes[page], [0]) for page in range(tokens // self.block_size)
         )
-        if pages == len(held.host_pages):
-            return None
-        return Growth(held.host_pages[pages:], [block.block_id for block in held.extra[blocks:]])
-
-    def host_pages(self, blocks: Sequence[KVCacheBlock]) -> list[int]:
-        return [self._page_of[block.block_id] for block in blocks]
-
-    def share(self, blocks: Sequence[KVCacheBlock]) -> list[int]:
-        for block in blocks:
-            self._idle.pop(block.block_id, None)
-        return self._host.share(np.array(self.host_pages(blocks), dtype=np.int64)).tolist()
-
-    def unshare(self, blocks: Sequence[KVCacheBlock]) -> None:
-        pages = np.array(self.host_pages(blocks), dtype=np.int64)
-        self._host.free(pages)
-        # A prefix loses its last pages first, as in vLLM's pool.
-        for place in np.flatnonzero(self._host.references[pages] == 1)[::-1]:
-            block = blocks[place]
-            self._idle[block.block_id] = block.block_hash
-            if block.block_hash is None:
-                self._reclaim(block.block_id)
-
-    def _pair(self, blocks: Sequence[KVCacheBlock]) -> list[int]:
-        for block in blocks:
-            if block.block_id in self._idle:  # vLLM has evicted what it held.
-                self._reclaim(block.block_id)
-        while self._host.free_pages < len(blocks):
-            self._reclaim(next(iter(self._idle)))
-        pages = self._host.share(self._host.allocate(len(blocks))).tolist()
-        self._page_of.update((block.block_id, page) for block, page in zip(blocks, pages, strict=True))
-        return pages
-
-    def _reclaim(self, block_id: int) -> None:
-        """Frees an idle page. Its block must be no prefix hit from now on, unless it has a new use."""
-        if self._idle.pop(block_id) == self.block_pool.blocks[block_id].block_hash:
-            self.block_pool.evict_blocks({block_id})
-        self._host.free(np.array([self._page_of.pop(block_id)]))
+        return any(hit and hit[0].block_id in self._being_written for hit in hits)

@@ -4,15 +4,16 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
+from hisparse.offload.guest import Member
+from hisparse.offload.placement import Placement
 from hisparse.transport.wire import Ticket
-from hisparse_vllm.tables import Growth
 from hisparse_vllm.transfers import Cargo
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
-    gone: set[str] = field(default_factory=set)
-    grown: dict[str, Growth] = field(default_factory=dict)
+    placement: Placement | None = None
+    members: dict[str, Member] = field(default_factory=dict)
     offers: dict[int, Cargo] = field(default_factory=dict)  # By a number of the scheduler's.
     revoked: list[int] = field(default_factory=list)
     pulls: list[tuple[str, list[Ticket], Cargo | None]] = field(default_factory=list)

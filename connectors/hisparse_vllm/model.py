@@ -11,19 +11,17 @@ from vllm.distributed.parallel_state import in_the_same_node_as
 from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheGroup
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from hisparse.errors import CapacityError, ConfigError
-from hisparse.kernels.backend import kernels_for
 from hisparse.memory.device import choose_device, require_memory
 from hisparse.memory.pinned import HostMemory
+from hisparse.offload.guest import GuestRows
+from hisparse.offload.host_rows import HostRows
 from hisparse.units import format_bytes
-from hisparse_vllm.attention import attach, mixin_for
+from hisparse_vllm.attention import Shared, attach, mixin_for
 from hisparse_vllm.checks import check_graph_mode, plan_of, settings_of
-from hisparse_vllm.groups import Layers, added_table_bytes, regroup
-from hisparse_vllm.hook import Hook
+from hisparse_vllm.groups import Layers, bind_in_parts, regroup
 from hisparse_vllm.names import TESTED_VERSION
-from hisparse_vllm.plan import Plan
 from hisparse_vllm.startup import is_asked_for
 from hisparse_vllm.transfers import Transfers
 
@@ -37,34 +35,33 @@ class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
             return
         check_graph_mode(vllm_config)  # Again, since vLLM may change the mode after our first check.
         plan, device = plan_of(vllm_config), choose_device(vllm_config.device_config.device_type)
-        layers = [self.model.layers[index].attn for index in plan.layers]
-        mixin_for(layers[0])
+        layout, ranks = plan.geometry.layout, get_tp_group()
+        layers = {layer.index: self.model.layers[layer.index].attn for layer in layout.layers}
+        mixin_for(next(iter(layers.values())))
         # Allocated with the weights, so that vLLM's memory profile sees it.
-        hook = Hook(plan, _host_memory(plan.host_bytes, device), device, kernels_for(device))
-        transfers = _transfers(vllm_config, hook)
-        for place, layer in enumerate(layers):
-            attach(layer, place, hook, transfers)
+        host = HostRows(layout, _host_memory(plan.host_bytes, device))
+        step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        rows = GuestRows(plan.geometry, host, step_tokens, device, writes_host=ranks.rank_in_group == 0)
+        shared = Shared(rows, _transfers(vllm_config, rows))
+        for index in layout.groups:
+            attach(layers[index], index, shared)
+        bind_in_parts(layers, layout)
         if vllm_config.cache_config.kv_cache_memory_bytes:
-            _charge(vllm_config, plan, hook.fixed_bytes + (transfers.ring_bytes if transfers else 0))
+            _charge(vllm_config, rows.fixed_bytes + (shared.transfers.ring_bytes if shared.transfers else 0))
 
     @classmethod
     def get_kv_cache_groups(cls, vllm_config: VllmConfig, layer_configs: Layers) -> list[KVCacheGroup]:
         if not is_asked_for(vllm_config):
             return get_kv_cache_groups(vllm_config, layer_configs)
-        return regroup(plan_of(vllm_config), layer_configs)
+        return regroup(vllm_config, plan_of(vllm_config), layer_configs)
 
 
-def _charge(config: VllmConfig, plan: Plan, buffer_bytes: int) -> None:
-    """Takes all that offload keeps outside vLLM's pool out of a budget that the user has set."""
-    cache = config.cache_config
-    cache.block_size = plan.geometry.layout.page_tokens  # V4's only size, which vLLM itself sets later.
-    groups = regroup(plan, get_kv_cache_layer_configs(config))
-    identity_bytes = cache.kv_cache_memory_bytes // plan.page_bytes * 4
-    ours = buffer_bytes + identity_bytes + added_table_bytes(config, groups)
-    if ours >= cache.kv_cache_memory_bytes:
+def _charge(config: VllmConfig, ours: int) -> None:
+    """Takes what offload keeps outside vLLM's pool out of a budget that the user has set."""
+    if ours >= config.cache_config.kv_cache_memory_bytes:
         message = f"--kv-cache-memory-bytes must exceed hisparse's fixed buffers, {format_bytes(ours)}"
         raise CapacityError(f"{message}: raise it, or lower --max-num-seqs", "gpu", permanent=True)
-    cache.kv_cache_memory_bytes -= ours
+    config.cache_config.kv_cache_memory_bytes -= ours
 
 
 def _host_memory(size: int, device: torch.device) -> HostMemory:
@@ -82,15 +79,15 @@ def _host_memory(size: int, device: torch.device) -> HostMemory:
             return HostMemory(size, device, file=first.fileno())
 
 
-def _transfers(config: VllmConfig, hook: Hook) -> Transfers | None:
+def _transfers(config: VllmConfig, rows: GuestRows) -> Transfers | None:
     role, settings, ranks = config.kv_transfer_config.kv_role, settings_of(config).transfer, get_tp_group()
     if role == "kv_both":
         return None
-    layout = structs.replace(hook.plan.geometry.layout, name="", max_tokens=0)
+    layout = structs.replace(rows.geometry.layout, name="", max_tokens=0)
     identity = {
-        "engine": f"vLLM {TESTED_VERSION} on {hook.device.type}, blocks of version 1",
+        "engine": f"vLLM {TESTED_VERSION} on {rows.device.type}, blocks of version 2",
         "model": config.model_config.served_model_name,
         "layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:16],
         "indexer keys": str(config.attention_config.indexer_kv_dtype),
     }
-    return Transfers(hook, settings, identity, role == "kv_producer", ranks.rank_in_group, ranks.world_size)
+    return Transfers(rows, settings, identity, role == "kv_producer", ranks.rank_in_group, ranks.world_size)

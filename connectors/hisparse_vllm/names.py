@@ -2,4 +2,5 @@
 
 CONNECTOR = "HisparseOffloadConnector"
 ARCHITECTURE = "DeepseekV4ForCausalLM"
+VISION_ARCHITECTURE = "DeepseekV4ForConditionalGeneration"
 TESTED_VERSION = "0.35.0"

@@ -9,7 +9,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from hisparse.offload.guest import Member
 from hisparse.units import format_bytes
+from hisparse_vllm.capacity import capacity
 from hisparse_vllm.checks import settings_of
 from hisparse_vllm.handoff import Receiver, Sender
 from hisparse_vllm.manager import HistoryManager
@@ -30,14 +32,18 @@ class SchedulerSide:
         self._receiver = (
             Receiver(cache, ranks, settings_of(config).transfer) if role == "kv_consumer" else None
         )
-        plan = self._history.plan
-        tokens, on_gpu = plan.host_pages * self._history.block_size, config.cache_config.kv_cache_size_tokens
+        self._pool, self._moved = cache.block_pool, (0, 0)
+        fit = capacity(config, cache.kv_cache_config)
         _log.log(
-            logging.WARNING if tokens < on_gpu else logging.INFO,
-            "hisparse: the host pool of %s holds %s tokens, and the KV cache %s. Both limit admission.",
-            format_bytes(plan.host_bytes),
-            f"{tokens:,}",
-            f"{on_gpu:,}",
+            logging.WARNING if fit.by_host < fit.by_gpu else logging.INFO,
+            "hisparse: %d requests of %s tokens can decode at once, against %d without offload. "
+            "The GPU has room for %d, and the host pool of %s for %d.",
+            min(fit.by_gpu, fit.by_host),
+            f"{config.model_config.max_model_len:,}",
+            fit.stock,
+            fit.by_gpu,
+            format_bytes(self._history.plan.host_bytes),
+            fit.by_host,
         )
 
     def on_new_request(self, request: Request) -> None:
@@ -47,7 +53,11 @@ class SchedulerSide:
     def may_load_async(self, request: Request) -> bool:
         return self.get_num_new_matched_tokens(request, 0)[1]
 
-    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        if self._history.prefix_is_being_written(request, num_computed_tokens):
+            return None, False
         tokens = self._receiver.importable_tokens(request, num_computed_tokens) if self._receiver else 0
         return tokens, tokens > 0
 
@@ -59,11 +69,17 @@ class SchedulerSide:
 
     def build_connector_meta(self, step: SchedulerOutput) -> Orders:
         step.has_sync_kv_loads = True  # Workers then get `start_load_kv` before the forward pass.
-        new = {request.req_id for request in step.scheduled_new_reqs}
-        orders = Orders(gone=step.finished_req_ids | (step.preempted_req_ids or set()) | new)
-        for request in step.num_scheduled_tokens:
-            if growth := self._history.growth(request, from_start=request in new):
-                orders.grown[request] = growth
+        ledger, running = self._history.ledger, step.scheduled_cached_reqs
+        starts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        for new in step.scheduled_new_reqs:
+            starts[new.req_id] = new.num_computed_tokens
+            ledger.arrive(ledger.requests[new.req_id], new.num_computed_tokens)
+        ledger.promote()
+        orders = Orders(ledger.placement())
+        for name, tokens in step.num_scheduled_tokens.items():
+            request = ledger.requests[name]
+            request.tokens = starts[name] + tokens
+            orders.members[name] = Member(request.line, tokens, request.tokens)
         if self._sender:
             self._sender.add_orders(step.num_scheduled_tokens, orders)
         if self._receiver:
@@ -86,13 +102,18 @@ class SchedulerSide:
         return bool(self._sender and self._sender.offers)
 
     def pool_use(self) -> Values:
-        history, blocks = self._history, self._history.block_pool
+        history, blocks, residency = self._history, self._pool, self._history.ledger.residency
         plan, block_bytes = history.plan, history.block_bytes
         gpu = (blocks.num_gpu_blocks - 1) * block_bytes  # vLLM keeps one block empty.
+        free_on_host = history.block_pool.available_host_pages * plan.geometry.layout.host_page_bytes
+        before, self._moved = self._moved, (residency.spilled_pages, residency.promoted_pages)
         return {
             "hisparse_pool_capacity_bytes": {"gpu": gpu, "host": plan.host_bytes},
             "hisparse_pool_used_bytes": {
-                "gpu": gpu - blocks.get_num_free_blocks() * block_bytes,
-                "host": plan.host_bytes - history.available_host_pages * plan.geometry.layout.host_page_bytes,
+                "gpu": gpu - blocks.get_num_free_blocks() * block_bytes + history.ledger.spillable_bytes,
+                "host": plan.host_bytes - free_on_host,
             },
+            "hisparse_pool_reclaimable_bytes": {"gpu": history.ledger.spillable_bytes},
+            "hisparse_spilled_pages_total": {"": self._moved[0] - before[0]},
+            "hisparse_promoted_pages_total": {"": self._moved[1] - before[1]},
         }

@@ -22,6 +22,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     host_pool_gib: Annotated[float, Meta(gt=0, le=1 << 14)]
     hot_rows: int | None = None
     policy: Policy = "decayed"
+    offload: Literal["auto", "always"] = "auto"
+    verify_rows: Annotated[float, Meta(ge=0, le=1)] = 0
     transfer: StagedTransfers = StagedTransfers()
 
     @classmethod

@@ -27,5 +27,18 @@ class OffloadConfig(DeepseekV4ForCausalLMConfig):
             _MODEL_ARCH_BY_HASH.clear()  # An earlier engine of this process has left the stock class there.
 
 
+class VisionConfig(DeepseekV4ForCausalLMConfig):
+    @classmethod
+    def verify_and_update_config(cls, config: VllmConfig) -> None:
+        super().verify_and_update_config(config)
+        if is_asked_for(config):
+            from hisparse.errors import ConfigError
+
+            raise ConfigError(
+                "hisparse does not support DeepSeek-V4-Vision, which this model is: it offloads only "
+                f"the text model, {ARCHITECTURE}"
+            )
+
+
 def is_asked_for(config: VllmConfig) -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.has_connector(CONNECTOR)

@@ -1,33 +1,27 @@
 """Turns a worker's running totals into the increases that vLLM's statistics carry."""
 
+import logging
 import time
 
-import torch
-
-from hisparse.kernels.rows.resolve import COUNTERS
-from hisparse_vllm.hook import Hook
+from hisparse.offload.meter import Meter
 from hisparse_vllm.transfers import Transfers
 
 Values = dict[str, dict[str, int]]
-_READ_SECONDS = 0.25  # Between readings of the counters while steps run.
+_READ_SECONDS = 0.25  # Between readings of the device's counters while steps run.
+_log = logging.getLogger("vllm.hisparse")
 
 
 class Tally:
-    """Every rank reads the same rows, so only the first reports reads."""
+    """Every rank reads the same rows, so only the first reports reads. Each checks its own copies."""
 
-    def __init__(self, hook: Hook, transfers: Transfers | None, rank: int) -> None:
-        self._hook, self._transfers, self._reports_reads = hook, transfers, rank == 0
-        on_gpu = hook.device.type == "cuda"
-        self._counts = torch.zeros(
-            (len(hook.counters), len(COUNTERS)), dtype=torch.int64, device="cpu", pin_memory=on_gpu
-        )
-        self._copied = torch.cuda.Event() if on_gpu else None
+    def __init__(self, meter: Meter, transfers: Transfers | None, rank: int) -> None:
+        self._meter, self._transfers, self._rank = meter, transfers, rank
         self._reported: Values = {}
         self._next_read = 0.0
 
     def increases(self, wait: bool) -> Values:
         """Unless told to wait, as when the engine is idle, it reports the counts that have arrived."""
-        totals = self._read_totals(wait) if self._reports_reads else {}
+        totals = self._row_totals(wait) if wait or time.monotonic() >= self._next_read else {}
         if self._transfers:
             direction, stats = self._transfers.stats()
             totals["hisparse_transfer_bytes_total"] = {direction: stats.bytes}
@@ -37,32 +31,25 @@ class Tally:
             if values != (before := self._reported.get(name, {})):
                 found[name] = {label: value - before.get(label, 0) for label, value in values.items()}
         self._reported |= totals
+        if wrong := sum(found.get("hisparse_wrong_rows_total", {}).values()):
+            _log.error("hisparse: %d rows differed from their host copies, so replies may be wrong", wrong)
         return found
 
-    def _read_totals(self, wait: bool) -> Values:
-        hook, now = self._hook, time.monotonic()
-        if not wait and now < self._next_read:
-            return {}
-        self._next_read = now + _READ_SECONDS
-        if wait or self._copied is None:
-            counts = self._counts.copy_(hook.counters.sum(1)).tolist()
-        elif self._copied.query():
-            counts = self._counts.tolist()
-            self._counts.copy_(hook.counters.sum(1), non_blocking=True)
-            self._copied.record()
-        else:
-            return {}
-        hits, misses = (
-            {
-                str(layer): own[COUNTERS.index(kind)]
-                for layer, own in zip(hook.plan.layers, counts, strict=True)
-            }
-            for kind in ("hits", "misses")
-        )
-        row_bytes = hook.plan.geometry.layout.row_format.row_bytes
-        moved = {"decode": sum(misses.values()) * row_bytes, "prefill": hook.staged_rows * row_bytes}
-        return {
-            "hisparse_cache_hits_total": hits,
-            "hisparse_cache_misses_total": misses,
-            "hisparse_host_to_device_bytes_total": moved,
+    def _row_totals(self, wait: bool) -> Values:
+        meter, self._next_read = self._meter, time.monotonic() + _READ_SECONDS
+        meter.publish()
+        if wait:
+            meter.wait()
+        checks = meter.checks()
+        totals = {
+            "hisparse_verified_rows_total": {"": checks.checked},
+            "hisparse_wrong_rows_total": {"": checks.wrong},
         }
+        if self._rank == 0:
+            reads = meter.reads()
+            for name, kind in (("resident_hits", "resident"), ("hits", "hits"), ("misses", "misses")):
+                totals[f"hisparse_cache_{name}_total"] = {
+                    str(n): getattr(own, kind) for n, own in reads.items()
+                }
+            totals["hisparse_host_to_device_bytes_total"] = meter.link(reads, checks).host_to_device_bytes
+        return totals

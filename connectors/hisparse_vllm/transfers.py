@@ -1,18 +1,20 @@
 """A worker's end of prefill/decode: vLLM's blocks and our host pages, through the core's NIXL staging."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from msgspec import structs
+from torch import Tensor
 
+from hisparse.offload.guest import GuestRows
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.extents import Extents
 from hisparse.transport.importer import Importer, Pull
 from hisparse.transport.settings import TransferSettings
 from hisparse.transport.stats import TransferStats
 from hisparse.transport.wire import Ticket
-from hisparse_vllm.hook import Hook
 
 _log = logging.getLogger("vllm.hisparse")
 
@@ -31,19 +33,23 @@ class Transfers:
 
     def __init__(
         self,
-        hook: Hook,
+        rows: GuestRows,
         settings: TransferSettings,
         identity: Mapping[str, str],
         sends: bool,
         rank: int,
         ranks: int,
     ) -> None:
-        self._hook, self._rank, self._host_layers = hook, rank, hook.host[rank::ranks]
+        self._rows, self._rank = rows, rank
+        self._host_layers = rows.host.memory.tensor.view(len(rows.host.stores), rows.host.pages, -1)[
+            rank::ranks
+        ]
+        self.parts = 1  # Of history in a block. vLLM settles this after it has made the model.
         self.ring_bytes = settings.slots * settings.chunk_bytes
         settings = structs.replace(settings, port=settings.port and settings.port + rank)
         identity = {**identity, "rank": f"{rank} of {ranks}"}
-        self._exporter = Exporter(settings, identity, hook.device) if sends else None
-        self._importer = None if sends else Importer(settings, identity, hook.device)
+        self._exporter = Exporter(settings, identity, rows.device) if sends else None
+        self._importer = None if sends else Importer(settings, identity, rows.device)
         self._offers: dict[int, Ticket] = {}
         self._pulls: dict[str, Pull] = {}
 
@@ -69,7 +75,7 @@ class Transfers:
         assert self._importer
         if cargo is None:
             return self._importer.decline(tickets[self._rank])
-        skip = [count * self._hook.pool.shape[1] for count in cargo.skipped]
+        skip = [count * pool.shape[1] for count, pool in zip(cargo.skipped, self._pools(), strict=False)]
         skip += [cargo.skipped[0] * layer.shape[1] for layer in self._host_layers]
         self._pulls[request] = self._importer.pull(tickets[self._rank], self._parts(cargo), cargo.label, skip)
 
@@ -94,6 +100,11 @@ class Transfers:
             end.close()
         self._exporter = self._importer = None
 
+    def _pools(self) -> Iterator[Tensor]:
+        """The pool as each group numbers it."""
+        pool = self._rows.pool
+        return chain([pool.view(len(pool) * self.parts, -1)], repeat(pool))
+
     def _parts(self, cargo: Cargo) -> list[Extents]:
-        blocks = [Extents.pages(self._hook.pool, group) for group in cargo.blocks]
+        blocks = [*map(Extents.pages, self._pools(), cargo.blocks)]
         return blocks + [Extents.pages(layer, cargo.host_pages) for layer in self._host_layers]

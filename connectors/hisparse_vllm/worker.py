@@ -7,8 +7,9 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
+from hisparse.errors import LayoutError
+from hisparse.offload.guest import Lengths
 from hisparse_vllm.attention import Offloaded
-from hisparse_vllm.hook import Batch
 from hisparse_vllm.messages import Orders, Report
 from hisparse_vllm.tally import Tally, Values
 from hisparse_vllm.transfers import Transfers
@@ -16,15 +17,22 @@ from hisparse_vllm.transfers import Transfers
 
 class WorkerSide:
     _vllm_config: VllmConfig
+    _kv_cache_config: Any
     _connector_metadata: Orders
     _transfers: Transfers | None = None
 
     def register_kv_caches(self, kv_caches: object) -> None:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
         self._layer: Any = next(layer for layer in layers if isinstance(layer, Offloaded))
-        self._hook, self._transfers = self._layer.hook, self._layer.transfers
+        self._rows, self._transfers = self._layer.shared.rows, self._layer.shared.transfers
         self._rank = get_tp_group().rank_in_group
-        self._tally = Tally(self._hook, self._transfers, self._rank)
+        self._tally = Tally(self._rows.meter, self._transfers, self._rank)
+        parts = self._kv_cache_config.kv_cache_groups[0].manager_config.params.parts
+        if len(self._layer.indexer.k_cache.kv_cache) != parts * len(self._rows.pool):
+            raise LayoutError("vLLM's caches do not have the sizes that hisparse expects of V4's")
+        if self._transfers:
+            self._transfers.parts = parts
+        self._rows.warm()
         self._idle = True
 
     def start_load_kv(
@@ -35,19 +43,18 @@ class WorkerSide:
         **unused: Any,
     ) -> None:
         orders, self._idle = self._connector_metadata, not request_ids
-        self._hook.update(orders.gone, orders.grown)
+        self._rows.apply(orders.placement)
         if request_ids:
             batch = attn_metadata[self._layer.swa_cache_layer.prefix]
-            counts = batch.query_start_loc_cpu[: len(request_ids) + 1].diff().tolist()
-            on_device = batch.query_start_loc, batch.seq_lens, batch.token_to_req_indices
-            self._hook.begin(Batch(request_ids, counts, batch.num_decodes, *on_device))
+            lengths = Lengths(batch.query_start_loc, batch.seq_lens, batch.token_to_req_indices)
+            self._rows.begin([orders.members[name] for name in request_ids], batch.num_decodes, lengths)
         if self._transfers:
             self._transfers.revoke(orders.revoked)
             for pull in orders.pulls:
                 self._transfers.pull(*pull)
 
     def finish_forward(self) -> None:
-        self._hook.end()
+        self._rows.end()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         ended = self._transfers.ended_pulls(finished_req_ids) if self._transfers else {}

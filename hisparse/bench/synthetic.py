@@ -74,8 +74,9 @@ def fill_pools(cache: KVManager, generator: torch.Generator) -> None:
             else:  # Bulk copies cross the link several times faster than single rows.
                 near = RowStore.empty(store.format, len(slots), 1, cache.device)
                 cache.kernels.append(values, (near, slots - first))
-                pools.host.memory.write(
-                    store.pages[first].data_ptr() - pools.host.memory.tensor.data_ptr(), near.pages.flatten()
+                pools.host_rows.memory.write(
+                    store.pages[first].data_ptr() - pools.host_rows.memory.tensor.data_ptr(),
+                    near.pages.flatten(),
                 )
 
     for layer, windows in zip(layout.layers, pools.lines.windows, strict=True):
@@ -83,9 +84,9 @@ def fill_pools(cache: KVManager, generator: torch.Generator) -> None:
             fill(blocks, slice(-pools.arena.blocks.count, None))
         if layout.window_tokens:
             fill(RowStore(windows[:, None], layout.row_format, pools.geometry.window_ring))
-    for group, pages in pools.stores.items():
+    for group, pages in pools.rows.stores.items():
         fill(pages, slice(pools.arena.pages.reserved, pools.arena.pages.count))
-        fill(pools.host.stores[group])
+        fill(pools.host_rows.stores[group])
     fill_compressor_state(cache, generator)
 
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.spill_area import SpillArea
-from hisparse.cache.tables import Tables
-from hisparse.kernels.backend import Kernels
+from hisparse.kernels.rows.backend import RowKernels
 from hisparse.kernels.rows.store import RowStore
-from hisparse.layout.layout import PAGE_ROWS, LayerLayout
+from hisparse.layout.layout import LayerLayout
 from hisparse.memory.carver import Carver
 from hisparse.memory.device import upload
+from hisparse.offload.source import PageSource
+from hisparse.offload.tables import Tables
 from hisparse.units import MIB
 
 _MOVE_BYTES = 256 * MIB  # For each copy.
@@ -25,7 +26,7 @@ class Stack:
     """Equal units packed at one end of the arena. Each is owned by the table cell that names it."""
 
     def __init__(
-        self, memory: Tensor, unit_bytes: int, tables: Tables, kernels: Kernels, from_end: bool
+        self, memory: Tensor, unit_bytes: int, tables: Tables, kernels: RowKernels, from_end: bool
     ) -> None:
         capacity = len(memory) // unit_bytes if unit_bytes else 0
         self.units = memory[: capacity * unit_bytes].view(capacity, unit_bytes)
@@ -91,10 +92,10 @@ class Stack:
         return len(self.units) - 1 - numbers if self._from_end else numbers
 
 
-class Arena:
-    def __init__(self, sizing: Sizing, memory: Tensor, tables: Tables, kernels: Kernels) -> None:
+class Arena(PageSource):
+    def __init__(self, sizing: Sizing, memory: Tensor, tables: Tables, kernels: RowKernels) -> None:
         geometry = sizing.geometry
-        self.capacity_bytes = len(memory)
+        self.page_bytes, self._capacity_bytes = geometry.page_bytes, len(memory)
         memory = memory[: len(memory) // 16 * 16]  # Units are multiples of this, so none is lost.
         self.pages = Stack(memory, geometry.page_bytes, tables, kernels, from_end=False)
         # The last block ends with the arena, so the only gap is the one between the two stacks.
@@ -109,8 +110,27 @@ class Arena:
             self.warm()
 
     @property
+    def capacity_bytes(self) -> int:
+        return self._capacity_bytes
+
+    @property
     def free_bytes(self) -> int:
         return self.capacity_bytes - self.pages.used_bytes - self.blocks.used_bytes
+
+    def block_bytes(self, pages: int) -> int:
+        return pages * self.blocks.units.shape[1]
+
+    def take_pages(self, cells: np.ndarray) -> None:
+        self.pages.allocate(cells)
+
+    def give_back_pages(self, cells: np.ndarray) -> None:
+        self.pages.free(cells)
+
+    def take_blocks(self, cells: np.ndarray) -> None:
+        self.blocks.allocate(cells)
+
+    def give_back_blocks(self, cells: np.ndarray) -> None:
+        self.blocks.free(cells)
 
     @property
     def spilling(self) -> bool:
@@ -136,15 +156,6 @@ class Arena:
         self.pages.warm(self.pages.units)
         self.blocks.warm(self.blocks.units)
         self.blocks.warm(self._slot_tables)
-
-    def group_stores(self) -> dict[int, RowStore]:
-        """The pages of each selection group."""
-        format, stores, first = self._layout.row_format, {}, 0
-        for group, layers in self._layout.groups.items():
-            by_layer = self.pages.units.unflatten(1, (-1, format.page_bytes(PAGE_ROWS)))
-            stores[group] = RowStore(by_layer[:, first : first + len(layers)], format, PAGE_ROWS)
-            first += len(layers)
-        return stores
 
     def block_store(self, layer: LayerLayout) -> RowStore | None:
         """What a layer keeps in blocks: its indexer keys, or its rows if it reads them all."""

@@ -7,18 +7,19 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from hisparse.cache.overlap import micro_batches
 from hisparse.cache.pools import Pools
-from hisparse.cache.staging import Part, stage
 from hisparse.cache.step import FIELD_WORDS, Step
 from hisparse.cache.stepper import NO_RING
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels.attention.sparse import Window
+from hisparse.kernels.backend import Kernels
 from hisparse.kernels.rows import codec
-from hisparse.kernels.rows.batch import Tokens
-from hisparse.kernels.rows.paging import ListedRows, PagedRows, translate
+from hisparse.kernels.rows.paging import PagedRows
 from hisparse.kernels.rows.store import RowStore
+from hisparse.layout.formats import RowFormat
 from hisparse.layout.layout import LayerLayout
-from hisparse.offload.overlap import micro_batches
+from hisparse.offload.batch import Part
 
 T = TypeVar("T")
 _MAX_SCORES = 1 << 26  # Scores held at once, so that a long prefill needs bounded memory.
@@ -30,7 +31,7 @@ class Selection(NamedTuple):
     step: Step
     group: int
     entries: Tensor  # int32 [tokens, k]
-    resolved: bool  # The entries are device slots. Otherwise they are row numbers, still to be staged.
+    resolved: bool  # All entries are device slots. Otherwise only those of decodes are.
 
 
 class LayerCache:
@@ -39,25 +40,17 @@ class LayerCache:
     No method waits for the device, so those of a decode step can be captured in a CUDA graph.
     """
 
-    def __init__(self, pools: Pools, layer: LayerLayout) -> None:
+    def __init__(self, pools: Pools, layer: LayerLayout, kernels: Kernels) -> None:
         layout = pools.geometry.layout
         self.layout = layer
-        self.kernels = pools.kernels
+        self.kernels = kernels
         self.max_tokens = pools.geometry.settings.max_tokens
-        self._pools = pools
+        self._pools, self._rows = pools, pools.rows
         self._blocks = pools.arena.block_store(layer)
-        self._window = self._pages = self._host = None
-        self._group_index = -1
+        self._window = None
         if layout.window_tokens:
             pages = pools.lines.windows[layout.layers.index(layer)][:, None]
             self._window = RowStore(pages, layout.row_format, pools.geometry.window_ring)
-        if layer.group is not None:
-            self._group_index = list(layout.groups).index(layer.group)
-            place = layout.groups[layer.group].index(layer.index)
-            self._pages = pools.stores[layer.group].layer(place)
-            if pools.geometry.offloads and pools.host.pages:
-                self._host = pools.host.stores[layer.group].layer(place)
-        self._hot = pools.hot.group(self._group_index)
 
     @property
     def compressor_state(self) -> Tensor:
@@ -72,28 +65,30 @@ class LayerCache:
     def history(self) -> PagedRows:
         """All rows of a layer that does not select among them."""
         store = self._has(None if self.layout.offloadable else self._blocks, "history that is read whole")
-        return PagedRows(store, self._pools.tables.on_device.blocks, self.layout.ratio)
+        return PagedRows(store, self._rows.tables.blocks, self.layout.ratio)
 
     @property
     def keys(self) -> PagedRows:
         """The indexer keys of a layer that selects."""
         store = self._has(self._blocks if self.layout.selects else None, "indexer keys")
-        return PagedRows(store, self._pools.tables.on_device.blocks, self.layout.ratio)
+        return PagedRows(store, self._rows.tables.blocks, self.layout.ratio)
 
     def append(self, step: Step, rows: Tensor) -> None:
-        """Stores `rows` [tokens, elements]. Only the rows of tokens that close a group are read."""
+        """Stores `rows`: values [tokens, elements], or packed rows as uint8 [tokens, row bytes].
+
+        Only the rows of tokens that close a group are read.
+        """
         step.check(self._pools)
-        if self._pages is None:
-            store = self._has(self._blocks, "history")
-            self.kernels.append(rows, (store, step.write.blocks[self.layout.ratio]))
+        if self.layout.offloadable:
+            format = self._pools.geometry.layout.row_format
+            self._rows.append(step, self.layout.index, self._values_or_store(step, rows, format))
         else:
-            mirror = (self._host, step.write.host) if self._host else None
-            self.kernels.append(rows, (self._pages, step.write.device[self._group_index]), mirror)
+            self._append_to_blocks(step, rows, self._has(self._blocks, "history"))
 
     def append_keys(self, step: Step, keys: Tensor) -> None:
         """Stores indexer keys, as `append` stores rows."""
         step.check(self._pools)
-        self.kernels.append(keys, (self.keys.store, step.write.blocks[self.layout.ratio]))
+        self._append_to_blocks(step, keys, self.keys.store)
 
     def append_window(self, step: Step, rows: Tensor) -> Window:
         """Stores each token's window row, and returns the windows that the step's tokens see."""
@@ -101,10 +96,10 @@ class LayerCache:
         ring, scratch = self._has(self._window, "window"), step.window_scratch
         tokens = self._pools.geometry.layout.window_tokens
         if scratch is None:
-            self.kernels.append(rows, (ring, step.write.window))
+            self.kernels.append(rows, (ring, step.window_slots))
             return Window(ring, step.window_base, ring.page_rows, tokens)
         store = RowStore.empty(ring.format, scratch.rows, ring.page_rows, self._pools.device)
-        self.kernels.append(rows, (store, step.write.window))
+        self.kernels.append(rows, (store, step.window_slots))
         self.kernels.copy_rows(ring, store, *scratch.restore)
         self.kernels.copy_rows(store, ring, *scratch.save)
         return Window(store, step.window_base, NO_RING, tokens)
@@ -123,7 +118,7 @@ class LayerCache:
         self._check(queries, "queries", count, heads, keys.store.format.elements)
         self._check(weights, "weights", count, heads)
         # With nothing to resolve, top-k translates its result on the way out.
-        table = None if pools.geometry.offloads else pools.tables.on_device.resident
+        table = None if pools.geometry.offloads else pools.rows.tables.resident
         # Pieces that start on whole vectors share their compiled kernels.
         k, piece = pools.geometry.layout.top_k, max(_MAX_SCORES // step.history_rows & -FIELD_WORDS, 1)
 
@@ -141,20 +136,12 @@ class LayerCache:
             found = [choose(score(part), part) for part in parts]
             entries = found[0] if len(found) == 1 else torch.cat(found)
             return self.select(step, entries) if table is None else self._selection(step, entries, True)
-        entries = torch.empty((count, k), dtype=torch.int32, device=pools.device)
-        for part, lane in zip(chain(*micro_batches(count)), step.fetch_lanes, strict=False):
-            scores = score(part)
-            with lane.fork(scores, entries):
-                rows = choose(scores, part)
-                slots = self._locate(step, rows, part, lane.in_line) if table is None else rows
-                if len(slots) == count:
-                    entries = slots
-                else:
-                    entries[part] = slots
+        parts_and_lanes = zip(chain(*micro_batches(count)), step.fetch_lanes, strict=False)
+        entries = self._rows.select_beside(step, self.layout.index, parts_and_lanes, score, choose)
         return self._selection(step, entries, True, background=True)
 
     def select(self, step: Step, rows: Tensor) -> Selection:
-        """Selects `rows`, int32 [tokens, top-k], for the whole group; a decode step fetches its misses here.
+        """Selects `rows`, int32 [tokens, top-k], for the whole group; decodes fetch their misses here.
 
         A negative entry is no row, and neither is one that its token cannot see yet.
         """
@@ -164,7 +151,7 @@ class LayerCache:
         if rows.dtype != torch.int32:
             raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
         step.await_fetches()
-        return self._selection(step, self._locate(step, rows, slice(None)), step.is_decode)
+        return self._selection(step, self._rows.select(step, self.layout.index, rows), step.is_decode)
 
     def read(self, selection: Selection) -> Iterator[Part]:
         """This layer's selected rows on the device: in one part or in several.
@@ -174,16 +161,16 @@ class LayerCache:
         """
         step, group, entries, resolved = selection
         step.check(self._pools)
-        if self._pages is None or group != self.layout.group:
+        if not self.layout.offloadable or group != self.layout.group:
             raise RequestError(f"layer {self.layout.index} does not share the selection of layer {group}")
         if step.selections[group] is not entries:
             raise RequestError(f"layer {group} has selected again, which may have evicted these rows")
+        pages = self._rows.layers[self.layout.index].pages
         if step.in_background[group]:
-            return self._read_as_it_lands(step, self._pages, entries)
-        if not resolved:
-            return stage(self._pools, step, entries, self._pages, self._host)
-        cuts = [chunk.tokens for chunk in step.staging.chunks] if step.staging else [slice(0, len(entries))]
-        return iter([Part(tokens, self._pages, entries[tokens]) for tokens in cuts])
+            return self._read_as_it_lands(step, pages, entries)
+        if resolved and not step.is_decode:
+            return iter([Part(chunk.tokens, pages, entries[chunk.tokens]) for chunk in step.chunks])
+        return self._while_current(step, self._rows.read(step, self.layout.index, entries))
 
     def gather(self, selection: Selection) -> Tensor:
         """The selected rows as float32 [tokens, top-k, elements], with zeros for none."""
@@ -198,39 +185,32 @@ class LayerCache:
         lanes = iter(step.fetch_lanes)
         for batches in micro_batches(len(entries)):
             busy = [lane for lane in islice(lanes, len(batches)) if lane.busy]
-            with self._pools.meter.waiting(self.layout.index, bool(busy and self._host)):
+            with self._rows.meter.waiting(self.layout.index, bool(busy and self._rows.fetches)):
                 for lane in busy:
                     lane.join()
             tokens = slice(batches[0].start, batches[-1].stop)
             yield Part(tokens, pages, entries[tokens])
 
-    def _locate(self, step: Step, rows: Tensor, part: slice, in_line: bool = True) -> Tensor:
-        """The entries for `rows`. Only a step of one token for each request can be taken in parts."""
-        pools, group = self._pools, self.layout.index
-        if step.is_decode and self._host:
-            mode = pools.geometry.resolve_mode(step.shape.queries, reading=True)
-            with pools.meter.waiting(group, in_line):
-                slots, *fetch = self.kernels.resolve(
-                    rows.contiguous(), step.segments.cut(part), pools.tables.on_device, self._hot, mode
-                )
-                self.kernels.copy_rows(
-                    pools.host.stores[group], pools.stores[group], *fetch, follows_resolve=True
-                )
-            if pools.geometry.verified_rows:
-                self._verify(rows.contiguous(), slots[0], step.tokens.cut(part))
-            return slots[0]
-        line, position, _ = step.tokens.cut(part)
-        rows = torch.where(rows < ((position + 1) // self.layout.ratio)[:, None], rows, -1).contiguous()
-        return translate(pools.tables.on_device.resident, line, rows) if step.is_decode else rows
+    def _while_current(self, step: Step, parts: Iterator[Part]) -> Iterator[Part]:
+        for _ in step.chunks:
+            step.check(self._pools)
+            yield next(parts)
 
-    def _verify(self, rows: Tensor, slots: Tensor, tokens: Tokens) -> None:
-        pools, group = self._pools, self.layout.index
-        for place in range(pools.stores[group].layers):
-            found = ListedRows(pools.stores[group].layer(place), slots)
-            host = PagedRows(
-                pools.host.stores[group].layer(place), pools.tables.on_device.host, self.layout.ratio
-            )
-            self.kernels.verify(rows, tokens, found, host, pools.geometry.verified_rows, pools.meter.verdicts)
+    def _append_to_blocks(self, step: Step, rows: Tensor, store: RowStore) -> None:
+        given, slots = self._values_or_store(step, rows, store.format), step.block_slots[self.layout.ratio]
+        if isinstance(given, Tensor):
+            self.kernels.append(given, (store, slots))
+        else:
+            tokens = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
+            self.kernels.copy_rows(given, store, tokens, slots)
+
+    def _values_or_store(self, step: Step, rows: Tensor, format: RowFormat) -> Tensor | RowStore:
+        if rows.dtype != torch.uint8:
+            return rows
+        self._check(rows, "packed rows", step.shape.tokens, format.row_bytes)
+        store = RowStore.empty(format, len(rows), 1, rows.device)
+        store.pages[:, 0, : format.row_bytes] = rows
+        return store
 
     def _selection(self, step: Step, entries: Tensor, resolved: bool, background: bool = False) -> Selection:
         step.selections[self.layout.index], step.in_background[self.layout.index] = entries, background

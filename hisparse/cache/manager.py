@@ -1,6 +1,7 @@
 """The KV manager: the life of a request in the cache."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -10,16 +11,16 @@ from hisparse.cache import snapshots
 from hisparse.cache.guard import Guard
 from hisparse.cache.layer import LayerCache
 from hisparse.cache.pools import Pools
-from hisparse.cache.request import Request, Snapshot
-from hisparse.cache.residency import Residency
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.step import Step
 from hisparse.cache.stepper import Stepper
-from hisparse.errors import CapacityError, RequestError, check_range
+from hisparse.errors import CapacityError, RequestError, TransferError, check_range
 from hisparse.kernels.backend import Kernels, kernels_for
 from hisparse.layout.layout import Layout
 from hisparse.memory.device import choose_device
 from hisparse.offload.geometry import ROLLBACK_TOKENS
+from hisparse.offload.ledger import Ledger
+from hisparse.offload.request import Request, Snapshot
 from hisparse.offload.settings import CacheSettings
 from hisparse.offload.stats import CacheStats, PoolUsage
 
@@ -45,12 +46,14 @@ class KVManager:
         self.device = choose_device(device)
         self.kernels = kernels or kernels_for(self.device)
         with torch.inference_mode(False):  # So that the cache can be used in either mode.
-            # For the rest of this package; it is not part of the public API.
-            self.pools = Pools(Sizing.of(layout, settings).fitted(), self.device, self.kernels)
-            self._layers = {layer.index: LayerCache(self.pools, layer) for layer in layout.layers}
-        self._requests: dict[Hashable, Request] = {}
-        self._residency = Residency(self.pools, self._requests.values())
-        self._stepper = Stepper(self.pools)
+            # For this package and its benchmarks.
+            self.pools = pools = Pools(Sizing.of(layout, settings).fitted(), self.device, self.kernels.rows)
+            self._layers = {layer.index: LayerCache(pools, layer, self.kernels) for layer in layout.layers}
+        # For our own engine. None of these is part of the public API.
+        self.geometry, self.meter = pools.geometry, pools.rows.meter
+        self.ledger = Ledger(pools.geometry, pools.tables, pools.host, pools.arena, pools.ready_for_spill)
+        self._requests = self.ledger.requests
+        self._stepper = Stepper(pools)
         self._has_rings = bool(layout.window_tokens or self.pools.lines.rings)
         self._step: Step | None = None
         self._guard = Guard()
@@ -84,14 +87,28 @@ class KVManager:
         if request_id in self._requests:
             raise RequestError(f"request {request_id!r} is already admitted")
         shared = self._shared_pages(max_tokens, start)
-        offloaded = self._residency.choose_offload(int(max_tokens), len(shared))
+        offloaded = self.ledger.check_new(int(max_tokens), len(shared))
         self.pools.settle()
-        self._end_step()
         with self._guard.changing():
-            request = self._requests[request_id] = self._residency.admit(int(max_tokens), offloaded, shared)
-            self.pools.meter.begin_request(request.line)
+            with self._changing():
+                request = self.ledger.admit(request_id, int(max_tokens), offloaded, shared)
+            self.meter.begin_request(request.line)
             if start:
                 snapshots.restore(self.pools, request, start)
+
+    def grow(self, request_id: Hashable, max_tokens: int) -> None:
+        """Lets an admitted request reach `max_tokens`, as if it had asked for them. It never shrinks.
+
+        Raises CapacityError, which names the pool, if the further tokens do not fit.
+        """
+        self._guard.check()
+        request = self._request(request_id)
+        check_range("max_tokens", max_tokens, 1, self.settings.max_tokens, RequestError)
+        if max_tokens > request.max_tokens:
+            offloaded = self.ledger.check_growth(request, int(max_tokens))
+            self.pools.settle()
+            with self._changing():
+                self.ledger.grow(request, int(max_tokens), offloaded)
 
     def refusal(
         self, max_tokens: int, start: Snapshot | None = None, without: Iterable[Hashable] = ()
@@ -100,7 +117,7 @@ class KVManager:
         self._guard.check()
         shared = self._shared_pages(max_tokens, start)
         try:
-            self._residency.choose_offload(max_tokens, len(shared), [*map(self._request, without)])
+            self.ledger.check_new(max_tokens, len(shared), [*map(self._request, without)])
         except CapacityError as error:
             return error.with_traceback(None)
         return None
@@ -121,11 +138,13 @@ class KVManager:
         elif not requests:
             raise RequestError("a step needs a request, or pad_to")
         counts = [int(count) for count in tokens.values()]
-        self._end_step()
+        with self._changing():
+            if not self.geometry.writes_through:
+                for request, count in zip(requests, counts, strict=True):
+                    if count <= self.settings.max_queries:
+                        self.ledger.end_prefill(request)
+            self.ledger.promote()
         with self._guard.changing():
-            self._residency.end_prefill(requests, counts)
-            self._residency.promote()
-            self.pools.tables.flush()
             self._step = self._stepper.build(requests, counts, pad_to)
             for request, count in zip(requests, counts, strict=True):
                 request.tokens += count
@@ -145,16 +164,16 @@ class KVManager:
         self._end_step()
         kept = request.tokens - int(tokens)
         if request.has_hot_buffer and kept // ratio < request.tokens // ratio:
-            positions = self.pools.hot.position_of[:, request.line]
-            positions.masked_fill_(positions >= kept // ratio, -1)
+            self.pools.rows.forget(request.line, kept // ratio)
         request.tokens = kept  # Last, so that an error above leaves no stale row.
 
     def release(self, request_id: Hashable) -> None:
         """Frees all that a request holds. Releasing one that is not admitted does nothing."""
-        if (request := self._requests.pop(request_id, None)) and not self.failure:
-            with self._guard.changing():
-                self._end_step()
-                self._residency.release(request)
+        if self.failure:
+            self._requests.pop(request_id, None)
+        elif request_id in self._requests:
+            with self._changing():
+                self.ledger.release(request_id)
 
     def save(self, request_id: Hashable) -> Snapshot:
         """Snapshots a request once its step has been launched. It can no longer roll back past here.
@@ -179,23 +198,25 @@ class KVManager:
 
         Without `wait`, any thread may call it, and the device's counts are those last published.
         """
-        pools, residency = self.pools, self._residency
+        pools, residency, admission = self.pools, self.ledger.residency, self.ledger.admission
         arena, page = pools.arena, self.layout.host_page_bytes
         host_used = (pools.host.pages - pools.host.free_pages) * page
         if wait:
-            pools.meter.publish()
-            pools.meter.wait()
-        reads, checks = pools.meter.reads(), pools.meter.checks()
+            self.meter.publish()
+            self.meter.wait()
+        reads, checks = self.meter.reads(), self.meter.checks()
         return CacheStats(
             pools={
                 "gpu": PoolUsage(
-                    arena.capacity_bytes, residency.reserved_bytes, arena.capacity_bytes - arena.free_bytes
+                    arena.capacity_bytes,
+                    admission.reserved_bytes(admission.total),
+                    arena.capacity_bytes - arena.free_bytes,
                 ),
                 "host": PoolUsage(pools.host.pages * page, host_used, host_used),
                 "requests": PoolUsage(self.settings.max_requests, len(self._requests), len(self._requests)),
             },
             reads=reads,
-            link=pools.meter.link(reads, checks),
+            link=self.meter.link(reads, checks),
             checks=checks,
             spilled_pages=residency.spilled_pages,
             promoted_pages=residency.promoted_pages,
@@ -209,7 +230,7 @@ class KVManager:
         """
         if not self.pools.geometry.verified_rows:
             return []
-        lines, host = self.pools.meter.lines_with_wrong_rows(), self.pools.host
+        lines, host = self.meter.lines_with_wrong_rows(), self.pools.host
         if found := [r for r in self._requests.values() if r.line in lines and not r.suspect]:
             host.blame(np.concatenate([request.host_pages for request in found]))
             for request in self._requests.values():
@@ -218,7 +239,7 @@ class KVManager:
 
     def take_misses(self) -> dict[Hashable, int]:
         """For the engine: each request's misses from the last call up to the meter's last `publish`."""
-        by_line = self.pools.meter.take_misses()
+        by_line = self.meter.take_misses()
         return {request_id: by_line[request.line] for request_id, request in self._requests.items()}
 
     def close(self) -> None:
@@ -250,6 +271,18 @@ class KVManager:
             RequestError,
         )
         return start.rows[: start.tokens // self.layout.page_tokens] if start else np.empty(0, dtype=np.int64)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Carries out what the ledger decides in the block, also if a write-back ends it early."""
+        with self._guard.changing():
+            self._end_step()
+            try:
+                yield
+            except TransferError:
+                self.pools.rows.apply(self.ledger.placement())
+                raise
+            self.pools.rows.apply(self.ledger.placement())
 
     def _end_step(self) -> None:
         """Pages may move now, which would leave the step's slots pointing at other rows."""

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from hisparse.cache.manager import KVManager
-from hisparse.cache.request import Snapshot
+from hisparse.offload.request import Snapshot
 
 _ROOT = b""
 
@@ -39,7 +39,7 @@ class PrefixIndex:
         # The tree of all their pages' hashes, in which every leaf is a snapshot's key.
         self._parents: dict[bytes, bytes] = {}
         self._children: dict[bytes, dict[bytes, None]] = {}
-        self._host = cache.pools.host
+        self._host = cache.ledger.host
         self._references = np.zeros_like(self._host.references)  # Those that this index holds.
 
     def __contains__(self, last_hash: bytes) -> bool:
@@ -104,7 +104,7 @@ class PrefixIndex:
     def make_room_for(self, max_tokens: int, start: Snapshot | None) -> None:
         """Makes room for a new request's host pages, if it is one that would be offloaded."""
         layout = self._cache.layout
-        if self._cache.pools.geometry.worth_offloading(pages := layout.pages(max_tokens)):
+        if self._cache.geometry.worth_offloading(pages := layout.pages(max_tokens)):
             self.make_room(pages - (start.tokens // layout.page_tokens if start else 0), keep=start)
 
     def evict(self, keep: Snapshot | None = None) -> bool:

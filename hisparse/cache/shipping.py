@@ -9,10 +9,10 @@ import numpy as np
 from msgspec import structs
 
 from hisparse.cache.pools import Pools
-from hisparse.cache.request import BlockRun, Snapshot
 from hisparse.cache.snapshots import runs_extents, state_bytes
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import Layout
+from hisparse.offload.request import BlockRun, Snapshot
 from hisparse.transport.extents import Extents
 from hisparse.units import ceil_div, format_bytes
 
@@ -65,7 +65,7 @@ def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages:
             if left:
                 held_runs.append(BlockRun(min(run.blocks, left), host.share(run.pages)))
                 left -= held_runs[-1].blocks
-    sizes = [*(host.group_page_bytes * bool(layout.groups)).tolist(), pools.block_rows.shape[1], 0]
+    sizes = [*(pools.host_rows.group_page_bytes * bool(layout.groups)).tolist(), pools.block_rows.shape[1], 0]
     skip = [held_pages * size for size in sizes]
     snapshot = Snapshot(tokens, np.concatenate([held_rows, rows]), held_runs + runs, state, pools)
     if lender:
@@ -84,5 +84,5 @@ def _new_pages(pools: Pools, tokens: int, held_pages: int) -> tuple[int, int, in
 def _parts(
     pools: Pools, tokens: int, rows: np.ndarray, runs: list[BlockRun], state: np.ndarray
 ) -> list[Extents]:
-    state_part = pools.host.extents(state).cut(0, state_bytes(pools, tokens))
-    return [*pools.host.extents_by_group(rows), runs_extents(pools, runs), state_part]
+    state_part = pools.host_rows.extents(state).cut(0, state_bytes(pools, tokens))
+    return [*pools.host_rows.extents_by_group(rows), runs_extents(pools, runs), state_part]

@@ -9,10 +9,9 @@ A snapshot's bytes depend on the layout alone, so another worker can use them wh
 import numpy as np
 
 from hisparse.cache.pools import Pools
-from hisparse.cache.request import BlockRun, Request, Snapshot
-from hisparse.cache.residency import write_back
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import CompressorLayout
+from hisparse.offload.request import BlockRun, Request, Snapshot
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import copy
 from hisparse.units import ceil_div, format_bytes
@@ -44,9 +43,12 @@ def save(pools: Pools, request: Request) -> Snapshot:
         raise CapacityError(message, "host", needed > host.pages, missing)
 
     if pools.write_back and request.offloaded:
-        write_back(pools, request)
+        pools.save_resident(request)
     copied, block_pages, state_pages = fresh = [host.allocate(n, rotated=False) for n in (new_rows, *sizes)]
-    places = [host.extents(block_pages).cut(0, blocks.nbytes), host.extents(state_pages).cut(0, state.nbytes)]
+    places = [
+        pools.host_rows.extents(block_pages).cut(0, blocks.nbytes),
+        pools.host_rows.extents(state_pages).cut(0, state.nbytes),
+    ]
     move = pools.write_back.write if pools.write_back else copy
     try:
         pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
@@ -55,7 +57,7 @@ def save(pools: Pools, request: Request) -> Snapshot:
         host.free(np.concatenate(fresh))
         raise
     host.share(np.concatenate([rows, *(run.pages for run in runs)]))
-    pools.meter.state_bytes_out += blocks.nbytes + state.nbytes
+    pools.rows.meter.state_bytes_out += blocks.nbytes + state.nbytes
     if first_block < pages:
         runs.append(BlockRun(pages - first_block, block_pages))
     rows = np.concatenate([rows, copied])
@@ -79,20 +81,24 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
     if request.offloaded:  # A last page that is partly written will diverge, so the request gets a copy.
         whole = snapshot.tokens // layout.page_tokens
         own = request.host_pages[whole : len(snapshot.rows)]
-        pools.copy_pages(host.stores, snapshot.rows[whole:], host.stores, own)
+        stores = pools.host_rows.stores
+        pools.rows.copy_pages(stores, snapshot.rows[whole:], stores, own)
     resident = tables.pages("resident", line, 0, min(request.resident, len(snapshot.rows)))
-    pools.pages_to_device(snapshot.rows[: len(resident)], resident)
+    pools.rows.load(snapshot.rows[: len(resident)], resident)
     blocks, state = _block_rows(pools, request, 0, layout.pages(snapshot.tokens)), _state(pools, request)
-    places = [runs_extents(pools, snapshot.runs), host.extents(snapshot.state).cut(0, state.nbytes)]
+    places = [
+        runs_extents(pools, snapshot.runs),
+        pools.host_rows.extents(snapshot.state).cut(0, state.nbytes),
+    ]
     copy(Extents.join(places), Extents.join([blocks, state]))
-    pools.meter.state_bytes_in += blocks.nbytes + state.nbytes
+    pools.rows.meter.state_bytes_in += blocks.nbytes + state.nbytes
 
 
 def runs_extents(pools: Pools, runs: list[BlockRun]) -> Extents:
     """The blocks in host memory, without the padding after each run."""
-    host, block_bytes = pools.host, pools.block_rows.shape[1]
-    parts = [host.extents(run.pages).cut(0, run.blocks * block_bytes) for run in runs]
-    return Extents.join(parts or [host.extents(np.empty(0, dtype=np.int64))])
+    block_bytes = pools.block_rows.shape[1]
+    parts = [pools.host_rows.extents(run.pages).cut(0, run.blocks * block_bytes) for run in runs]
+    return Extents.join(parts or [pools.host_rows.extents(np.empty(0, dtype=np.int64))])
 
 
 def state_bytes(pools: Pools, tokens: int) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 from hisparse.errors import RequestError
 from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.layout.layout import Layout
+from hisparse.offload.batch import Batch
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.lane import Lane
 from hisparse.units import ceil_div
@@ -23,15 +24,6 @@ class StepShape(NamedTuple):
     queries: int  # The most tokens of any request.
 
 
-class WriteSlots(NamedTuple):
-    """Where each token's rows go, int32 [tokens] with -1 for nowhere."""
-
-    device: Tensor  # [groups, tokens]: a resident page or the hot buffer.
-    host: Tensor
-    blocks: dict[int, Tensor]  # By ratio.
-    window: Tensor
-
-
 class WindowScratch(NamedTuple):
     """A chunk can be longer than the window's ring, so it attends over a scratch copy."""
 
@@ -40,22 +32,8 @@ class WindowScratch(NamedTuple):
     save: tuple[Tensor, Tensor]  # Slots in the scratch, and in the ring.
 
 
-class Chunk(NamedTuple):
-    """Tokens whose selected rows fit the staging buffer together."""
-
-    tokens: slice
-    rows: int
-    spilled: bool
-
-
-class StagingPlan(NamedTuple):
-    chunks: list[Chunk]
-    base: Tensor  # [tokens]: the first staging slot of the token's rows.
-    by_position: Tensor  # [tokens]: a row goes to base + its position, not base + its column.
-
-
 @dataclass(eq=False)
-class Step:
+class Step(Batch):
     """Returned by `KVManager.begin_step`, and valid until the manager's next call that changes anything.
 
     Its tokens are those of its requests, in the order given, followed by any padding.
@@ -63,13 +41,11 @@ class Step:
 
     shape: StepShape
     is_decode: bool
-    tokens: Tokens
-    segments: Segments
     history_rows: int  # No token sees more offloadable rows. It is the same for all decode steps.
-    write: WriteSlots
+    block_slots: dict[int, Tensor]  # By ratio: where each token's row goes in the blocks, or -1.
+    window_slots: Tensor
     window_base: Tensor
     window_scratch: WindowScratch | None
-    staging: StagingPlan | None
     owner: object | None
     selections: dict[int, Tensor] = field(default_factory=dict)  # The latest entries of each group.
     in_background: dict[int, bool] = field(default_factory=dict)  # Whether they are made in the fetch lanes.
@@ -104,11 +80,8 @@ def block_ratios(layout: Layout) -> list[int]:
 
 def step_words(geometry: Geometry) -> int:
     """int32 words of the fixed decode buffer for each request, alignment included."""
-    # Per token: `Tokens`, two window fields, slots of three tables and the blocks before and after
-    # compression, and a device slot for each group.
-    token_fields = (
-        len(Tokens._fields) + 2 + 2 * (3 + len(block_ratios(geometry.layout))) + len(geometry.layout.groups)
-    )
-    return FIELD_WORDS * (
-        len(Segments._fields) + token_fields * ceil_div(geometry.settings.max_queries, FIELD_WORDS)
-    )
+    layout = geometry.layout
+    # Per token: `Tokens`, two window fields, the block slots, and the new row with its slots.
+    token_fields = len(Tokens._fields) + 2 + len(block_ratios(layout)) + 2 + len(layout.groups)
+    token_vectors = token_fields * ceil_div(geometry.settings.max_queries, FIELD_WORDS)
+    return FIELD_WORDS * (len(Segments._fields) + token_vectors)

@@ -1,26 +1,29 @@
 """Turns a list of requests into a `Step`: a few numpy operations, one upload, no wait for the device."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from torch import Tensor
 
 from hisparse.cache.launches import RepeatedLaunches
+from hisparse.cache.overlap import MOST_MICRO_BATCHES
 from hisparse.cache.pools import Pools
-from hisparse.cache.request import Request
-from hisparse.cache.staging import plan_staging
-from hisparse.cache.step import FIELD_WORDS, Step, StepShape, WindowScratch, WriteSlots, block_ratios
-from hisparse.cache.tables import TableName
+from hisparse.cache.step import FIELD_WORDS, Step, StepShape, WindowScratch, block_ratios
 from hisparse.kernels.rows.batch import Segments, Tokens
+from hisparse.kernels.rows.slots import NewRows
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import allocate_words, upload
 from hisparse.offload.lane import Lane
-from hisparse.offload.overlap import MOST_MICRO_BATCHES
 from hisparse.offload.predicate import is_decode_batch
+from hisparse.offload.request import Request
+from hisparse.offload.tables import TableName
 from hisparse.units import round_up
 
 NO_RING = 1 << 30  # A ring longer than any position: a scratch window does not wrap.
 
 
-class _Batch:
+class _Spans:
     """The arrays of a batch, by request and by token."""
 
     def __init__(self, requests: list[Request], counts: list[int]) -> None:
@@ -29,126 +32,129 @@ class _Batch:
         self.count = np.array(counts, dtype=np.int64)
         self.first_token = self.count.cumsum() - self.count
         self.owner, self.position = _ranges(self.start, self.count)
+        self.token_line = self.line[self.owner]
+
+
+class _Field(NamedTuple):
+    values: np.ndarray
+    padding: int
 
 
 class Stepper:
     def __init__(self, pools: Pools) -> None:
         self._pools = pools
-        layout = pools.geometry.layout
-        self._block_ratios = block_ratios(layout)
-        ratios = [layout.ratio] * 3 + self._block_ratios
-        self._ratios = upload(np.array(ratios, dtype=np.int32), pools.device)
-        tables: list[TableName] = ["resident", "host"]
-        tables += ["blocks" for _ in self._block_ratios]
-        self._table_starts = np.stack(
-            [pools.tables.cells(table, 0, np.zeros(1, np.int64)) for table in tables]
-        )
+        self._block_ratios = block_ratios(pools.geometry.layout)
         self._repeated = RepeatedLaunches(pools.device)
-        self._lanes = (
-            Lane(pools.device),
-            tuple(Lane(pools.device, urgent=True) for _ in range(MOST_MICRO_BATCHES)),
-        )
+        self._side_lane = Lane(pools.device)
+        self._fetch_lanes = tuple(Lane(pools.device, urgent=True) for _ in range(MOST_MICRO_BATCHES))
 
     def build(self, requests: list[Request], counts: list[int], pad_to: int | None) -> Step:
-        pools, geometry = self._pools, self._pools.geometry
-        layout, batch = geometry.layout, _Batch(requests, counts)
-        is_decode = is_decode_batch(counts, geometry.settings.max_queries)
-        queries = max(counts, default=1)
+        pools, geometry, spans = self._pools, self._pools.geometry, _Spans(requests, counts)
+        is_decode, queries = is_decode_batch(counts, geometry.settings.max_queries), max(counts, default=1)
         shape = StepShape(len(counts), sum(counts), queries)
-        if is_decode and pad_to is not None:
+        if padded := is_decode and pad_to is not None:
+            assert pad_to is not None
             shape = StepShape(pad_to, pad_to * queries, queries)
-        line, position = batch.line[batch.owner], batch.position
 
-        scratch, window_base = None, line * geometry.window_ring
-        window_slot = window_base + position % geometry.window_ring
-        if not is_decode and layout.window_tokens:
-            scratch, window_base = self._window_scratch(batch)
-            window_slot = window_base + position
-
-        # A position is the token's slot in its own request, so compressing it gives the new row's number.
-        page, offset = np.divmod(position, layout.page_tokens)
-        pages = pools.tables.values[self._table_starts + (line * geometry.table_pages + page)]
-        slots = [position, *np.where(pages >= 0, pages * layout.page_tokens + offset, -1)]
-        by_request = _pack([batch.line, batch.first_token, batch.count, batch.start], shape.requests, 0)
-        by_token = _pack(
-            [line, batch.start[batch.owner], window_base, position, window_slot, *slots], shape.tokens, -1
+        scratch, window_base, window_slots = self._windows(spans, is_decode)
+        by_request = [
+            _Field(spans.line, 0),
+            _Field(spans.first_token, len(spans.position)),
+            _Field(spans.count, 0),
+            _Field(spans.start, 0),
+        ]
+        by_token = [
+            _Field(spans.token_line, 0),
+            _Field(spans.position, -1),
+            _Field(spans.start[spans.owner], 0),
+            _Field(window_base, 0),
+            _Field(window_slots, -1),
+            *(_Field(self._new_slots("blocks", spans, ratio), -1) for ratio in self._block_ratios),
+        ]
+        segments, token_fields, new_rows = self._upload(by_request, by_token, shape, fixed=is_decode)
+        line, position, start, base, window, *block_slots = token_fields
+        ends = spans.start + spans.count
+        chunks, staging = pools.rows.plan(
+            spans.line, spans.count, ends, spans.count <= geometry.settings.max_queries
         )
-        by_request[1, len(counts) :] = len(line)
-        by_token[:3, len(line) :] = 0
-        segments, fields, compressed, device_slots = self._upload(by_request, by_token, len(slots), is_decode)
-        new_rows, resident, host, *blocks = compressed[:, : shape.tokens].unbind()
-        token_line, start, base, token_position, window = fields[:5, : shape.tokens].unbind()
-        longest = geometry.settings.max_tokens if is_decode else int(position.max()) + 1
         step = Step(
+            segments=Segments(*segments),
+            tokens=Tokens(line, position, start),
+            new_rows=new_rows,
+            chunks=chunks,
+            staging=staging,
             shape=shape,
             is_decode=is_decode,
-            tokens=Tokens(token_line, token_position, start),
-            segments=Segments(*segments[:, : shape.requests].unbind()),
-            history_rows=layout.pages(longest) * PAGE_ROWS,
-            write=WriteSlots(
-                device_slots[:, : shape.tokens],
-                host,
-                dict(zip(self._block_ratios, blocks, strict=True)),
-                window,
-            ),
+            history_rows=geometry.layout.pages(geometry.settings.max_tokens if is_decode else int(ends.max()))
+            * PAGE_ROWS,
+            block_slots=dict(zip(self._block_ratios, block_slots, strict=True)),
+            window_slots=window,
             window_base=base,
             window_scratch=scratch,
-            staging=None if is_decode else plan_staging(pools, requests, counts),
             owner=pools,
         )
         if is_decode:  # The kernels of other batches fill the GPU on their own.
-            step.side_lane, step.fetch_lanes = self._lanes
-        on_device, on_host = pages[:2, position % layout.ratio == layout.ratio - 1] >= 0  # Of each new row.
-        pools.meter.appended_rows += int(on_host.sum())
-        placing = is_decode and geometry.offloads and not on_device.all()
-
-        def find_slots() -> None:
-            pools.kernels.compress_slots(fields[-len(slots) :], self._ratios, compressed)
-            found = resident
-            if placing:  # A new row of a spilled page goes straight into the hot buffer, where it is no miss.
-                tables, mode = pools.tables.on_device, geometry.resolve_mode(queries, reading=False)
-                found = pools.kernels.resolve(
-                    new_rows[:, None], step.segments, tables, pools.hot, mode
-                ).slots[..., 0]
-            step.write.device.copy_(found)
-
-        if is_decode and pad_to is not None:  # Such steps come in few shapes.
-            self._repeated.run((shape, placing), find_slots)
+            step.side_lane, step.fetch_lanes = self._side_lane, self._fetch_lanes
+        pools.rows.meter.appended_rows += int(
+            (self._new_slots("host", spans, geometry.layout.ratio) >= 0).sum()
+        )
+        if padded:  # Such steps come in few shapes.
+            self._repeated.run((shape, chunks[0].spilled), lambda: pools.rows.place(step))
         else:
-            find_slots()
+            pools.rows.place(step)
         return step
 
-    def _upload(
-        self, by_request: np.ndarray, by_token: np.ndarray, slot_fields: int, fixed: bool
-    ) -> list[Tensor]:
-        """The two arrays on the device, then room for the compressed slots and each group's device slots."""
-        pools, width = self._pools, by_token.shape[1]
-        shapes = [by_request.shape, by_token.shape, (slot_fields, width), (len(pools.stores), width)]
-        sizes = [lines * words for lines, words in shapes]
-        buffer = pools.lines.step if fixed else allocate_words(sum(sizes), pools.device)
-        upload(np.concatenate([by_request.ravel(), by_token.ravel()]), pools.device, buffer[: sum(sizes[:2])])
-        return [
-            part.view(shape)
-            for part, shape in zip(buffer[: sum(sizes)].split_with_sizes(sizes), shapes, strict=True)
-        ]
+    def _new_slots(self, table: TableName, spans: _Spans, ratio: int) -> np.ndarray:
+        """The slot of the row that each token closes, or -1."""
+        row = np.where(spans.position % ratio == ratio - 1, spans.position // ratio, -1)
+        return self._pools.tables.slots(
+            table, spans.token_line, row, self._pools.geometry.layout.page_tokens // ratio
+        )
 
-    def _window_scratch(self, batch: _Batch) -> tuple[WindowScratch, np.ndarray]:
+    def _upload(
+        self, by_request: list[_Field], by_token: list[_Field], shape: StepShape, fixed: bool
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor], NewRows]:
+        """Both sets of fields on the device, and room for the new rows. Decodes always get the same buffer."""
+        pools, requests, tokens = (
+            self._pools,
+            _pack(by_request, shape.requests),
+            _pack(by_token, shape.tokens),
+        )
+        known = np.concatenate([requests.ravel(), tokens.ravel()])
+        words = len(known) + (2 + len(pools.rows.stores)) * tokens.shape[1]
+        buffer = pools.lines.step if fixed else allocate_words(words, pools.device)
+        upload(known, pools.device, buffer[: len(known)])
+        request_fields = buffer[: requests.size].view(requests.shape)[:, : shape.requests]
+        token_fields = buffer[requests.size : words].view(-1, tokens.shape[1])[:, : shape.tokens]
+        *given, numbers, host = token_fields[: len(tokens) + 2].unbind()
+        return request_fields.unbind(), given, NewRows(numbers, host, token_fields[len(tokens) + 2 :])
+
+    def _windows(self, spans: _Spans, is_decode: bool) -> tuple[WindowScratch | None, np.ndarray, np.ndarray]:
+        """Each token's window and its own slot in it: in its request's ring, or in a prompt's scratch."""
+        geometry = self._pools.geometry
+        if is_decode or not geometry.layout.window_tokens:
+            base = spans.token_line * geometry.window_ring
+            return None, base, base + spans.position % geometry.window_ring
+        scratch, base = self._window_scratch(spans)
+        return scratch, base, base + spans.position
+
+    def _window_scratch(self, spans: _Spans) -> tuple[WindowScratch, np.ndarray]:
         """Lays out each request's earlier window rows and its new ones, end to end."""
         geometry, device = self._pools.geometry, self._pools.device
         ring = geometry.window_ring
-        earlier = np.minimum(batch.start, geometry.layout.window_tokens - 1)
-        ends = (earlier + batch.count).cumsum()
-        base = ends - batch.count - batch.start
+        earlier = np.minimum(spans.start, geometry.layout.window_tokens - 1)
+        ends = (earlier + spans.count).cumsum()
+        base = ends - spans.count - spans.start
 
         def slots(start: np.ndarray, count: np.ndarray) -> tuple[Tensor, Tensor]:
             owner, position = _ranges(start, count)
-            in_ring, in_scratch = batch.line[owner] * ring + position % ring, base[owner] + position
+            in_ring, in_scratch = spans.line[owner] * ring + position % ring, base[owner] + position
             return upload(in_ring.astype(np.int32), device), upload(in_scratch.astype(np.int32), device)
 
-        kept = np.minimum(batch.count, ring)
-        in_ring, in_scratch = slots(batch.start + batch.count - kept, kept)
-        scratch = WindowScratch(int(ends[-1]), slots(batch.start - earlier, earlier), (in_scratch, in_ring))
-        return scratch, base[batch.owner]
+        kept = np.minimum(spans.count, ring)
+        in_ring, in_scratch = slots(spans.start + spans.count - kept, kept)
+        scratch = WindowScratch(int(ends[-1]), slots(spans.start - earlier, earlier), (in_scratch, in_ring))
+        return scratch, base[spans.owner]
 
 
 def _ranges(start: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -157,7 +163,8 @@ def _ranges(start: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return owner, np.arange(len(owner)) + (start - count.cumsum() + count)[owner]
 
 
-def _pack(fields: list[np.ndarray], length: int, padding: int) -> np.ndarray:
-    packed = np.full((len(fields), round_up(length, FIELD_WORDS)), padding, dtype=np.int32)
-    packed[:, : len(fields[0])] = np.concatenate(fields).reshape(len(fields), len(fields[0]))
+def _pack(fields: list[_Field], length: int) -> np.ndarray:
+    packed = np.empty((len(fields), round_up(length, FIELD_WORDS)), dtype=np.int32)
+    for line, (values, padding) in zip(packed, fields, strict=True):
+        line[: len(values)], line[len(values) :] = values, padding
     return packed

@@ -59,7 +59,7 @@ class Engine:
         self.vocabulary = source.vocabulary
         self.model = source.load(dtype, device, cache_settings.max_tokens, settings.moe_backend, track)
         self.cache = KVManager(layout, fit_to_machine(layout, cache_settings, device), device)
-        if settings.verify_rows and not self.cache.pools.geometry.offloads:
+        if settings.verify_rows and not self.cache.geometry.offloads:
             _log.warning("verify_rows has nothing to check: with these settings no row is offloaded")
         self._scheduler = Scheduler(self.cache, settings.max_batch_tokens, settings.prefix_interval)
         capturable = all(variant.capturable for variant in self.model.moe_variants)

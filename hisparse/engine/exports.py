@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
-from hisparse.cache.request import Snapshot
 from hisparse.engine.identity import request_label
 from hisparse.engine.reuse import PrefixReuse
 from hisparse.engine.sequence import Sequence
+from hisparse.offload.request import Snapshot
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.wire import Ticket
 
@@ -48,7 +48,7 @@ class Exports:
     def revoke_suspects(self) -> None:
         """Ends the leases that share or copied host pages of a request in which a row was wrong."""
         for ticket, snapshot in self._leased.items():
-            if self._cache.pools.host.suspects(snapshot.rows, snapshot.sources):
+            if self._cache.ledger.host.suspects(snapshot.rows, snapshot.sources):
                 self.open().revoke(ticket)
 
     def collect(self) -> None:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
-from hisparse.cache.request import Snapshot
 from hisparse.engine.identity import request_label
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Sequence
+from hisparse.offload.request import Snapshot
 from hisparse.transport.importer import Importer, Pull
 from hisparse.transport.wire import Ticket
 
@@ -129,9 +129,7 @@ class Imports:
         """The host pages that its admission will take, beyond those of its snapshot."""
         layout = self._cache.layout
         pages = layout.pages(sequence.cache_tokens)
-        return (pages - saved_tokens // layout.page_tokens) * self._cache.pools.geometry.worth_offloading(
-            pages
-        )
+        return (pages - saved_tokens // layout.page_tokens) * self._cache.geometry.worth_offloading(pages)
 
     def _recompute(self, sequence: Sequence, reason: str) -> None:
         _log.warning("Request %d is computed here, since its import failed: %s", sequence.id, reason)

@@ -35,11 +35,11 @@ class Recorder:
         self._steps = {"decode": 0, "prefill": 0}
         self._step_seconds = {"decode": 0.0, "prefill": 0.0}
         self._first_tokens, self._later_tokens = Histogram(), Histogram()
-        cache.pools.meter.times_fetches = True
+        cache.meter.times_fetches = True
 
     def launched(self, batch: dict[Sequence, int]) -> None:
         """Call it before the sequences advance, while the device is busy and counting costs nothing."""
-        self._cache.pools.meter.publish()
+        self._cache.meter.publish()
         self._prefilling = sum(count for sequence, count in batch.items() if not sequence.decodes)
 
     def stepped(self, began: float) -> None:

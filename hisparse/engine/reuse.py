@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from hisparse.cache.manager import KVManager
 from hisparse.cache.prefix import PrefixIndex, common_pages, extend_hashes
-from hisparse.cache.request import Snapshot
 from hisparse.engine.sequence import Sequence
 from hisparse.errors import CapacityError
+from hisparse.offload.request import Snapshot
 
 
 class PrefixReuse:
@@ -76,7 +76,7 @@ class PrefixReuse:
     def remember(self, sequence: Sequence, imported: Snapshot) -> None:
         """Keeps an imported prompt, so that the next turn of its conversation need not send it again."""
         if sequence.hashes:
-            self._cache.pools.host.share(imported.pages)
+            self._cache.ledger.host.share(imported.pages)
             self.index.add(sequence.hashes, dataclasses.replace(imported))
 
     def forget(self, sequence: Sequence) -> None:
@@ -85,7 +85,7 @@ class PrefixReuse:
 
     def save(self, sequence: Sequence) -> Snapshot | None:
         """Snapshots a running sequence, evicting unused prefixes for room. None if there is still none."""
-        host, page_bytes = self._cache.pools.host, self._cache.layout.host_page_bytes
+        host, page_bytes = self._cache.ledger.host, self._cache.layout.host_page_bytes
         while True:
             try:
                 return self._cache.save(sequence.id)

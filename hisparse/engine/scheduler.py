@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
-from hisparse.cache.request import Snapshot
 from hisparse.engine.reuse import PrefixReuse
 from hisparse.engine.sequence import Sequence
+from hisparse.offload.request import Snapshot
 
 _ORDER = attrgetter("order")
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hisparse.cache.request import Snapshot
 from hisparse.errors import RequestError, check_range
+from hisparse.offload.request import Snapshot
 from hisparse.offload.settings import MAX_TOKENS
 from hisparse.transport.wire import Ticket
 

@@ -1,4 +1,4 @@
-"""The two sets of kernels."""
+"""All the kernels of our own engine, for a GPU and for a CPU."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,15 +8,17 @@ from torch import Tensor
 
 from hisparse.kernels.attention import compress, rope, scores, sparse, topk
 from hisparse.kernels.body import experts, matmul, route, streams
-from hisparse.kernels.rows import append, copy, resolve, slots, verify
+from hisparse.kernels.rows import resolve
+from hisparse.kernels.rows.backend import TORCH_ROWS, TRITON_ROWS, RowKernels
 
 
 class Kernels(NamedTuple):
     name: str
-    compress_slots: Callable[..., None]
+    new_slots: Callable[..., None]
     append: Callable[..., None]
     resolve: Callable[..., resolve.Resolved]
     copy_rows: Callable[..., None]
+    verify: Callable[..., None]
     scores: Callable[..., Tensor]
     top_k: Callable[..., Tensor]
     attention: Callable[..., Tensor]
@@ -31,15 +33,16 @@ class Kernels(NamedTuple):
     dispatch: Callable[..., experts.Dispatch]
     swiglu: Callable[..., Tensor]
     combine: Callable[..., Tensor]
-    verify: Callable[..., None]
+
+    @property
+    def rows(self) -> RowKernels:
+        """Those that the offload sees."""
+        return RowKernels(*(getattr(self, name) for name in RowKernels._fields))
 
 
 TRITON = Kernels(
     "triton",
-    slots.compress_slots_triton,
-    append.append_triton,
-    resolve.resolve_triton,
-    copy.copy_rows_triton,
+    *TRITON_ROWS,
     scores.scores_triton,
     topk.top_k_triton,
     sparse.attention_triton,
@@ -54,14 +57,10 @@ TRITON = Kernels(
     experts.dispatch_triton,
     experts.swiglu_triton,
     experts.combine_triton,
-    verify.verify_triton,
 )
 TORCH = Kernels(
     "torch",
-    slots.compress_slots_torch,
-    append.append_torch,
-    resolve.resolve_torch,
-    copy.copy_rows_torch,
+    *TORCH_ROWS,
     scores.scores_torch,
     topk.top_k_torch,
     sparse.attention_torch,
@@ -76,7 +75,6 @@ TORCH = Kernels(
     experts.dispatch_torch,
     experts.swiglu_torch,
     experts.combine_torch,
-    verify.verify_torch,
 )
 
 

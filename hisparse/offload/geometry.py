@@ -5,7 +5,6 @@ import math
 from msgspec import Struct
 
 from hisparse.errors import ConfigError
-from hisparse.kernels.rows.resolve import ResolveMode
 from hisparse.layout.layout import PAGE_ROWS, Layout
 from hisparse.offload.settings import MAX_HOT_ROWS, MAX_QUERIES, CacheSettings
 from hisparse.units import ceil_div
@@ -56,6 +55,15 @@ class Geometry(Struct, frozen=True):
         return self.hot_rows > 0
 
     @property
+    def always_spills(self) -> bool:
+        return self.offloads and self.settings.offload == "always"
+
+    @property
+    def writes_through(self) -> bool:
+        """Whether rows of resident pages reach the host as they are appended."""
+        return self.settings.spill_transport == "local"
+
+    @property
     def hot_pages(self) -> int:
         return ceil_div(self.hot_rows, PAGE_ROWS)
 
@@ -68,16 +76,15 @@ class Geometry(Struct, frozen=True):
         """Of each token's selection in a decode step."""
         return math.ceil(self.settings.verify_rows * self.layout.top_k) if self.offloads else 0
 
-    def resolve_mode(self, queries: int, reading: bool) -> ResolveMode:
-        return ResolveMode(self.layout.ratio, queries, self.settings.policy == "decayed", reading)
-
     def worth_offloading(self, pages: int) -> bool:
         """Under "auto", a request no larger than a hot buffer just stays resident."""
         return self.offloads and (self.settings.offload == "always" or pages > self.hot_pages)
 
     def least_pages(self, pages: int, offloaded: bool) -> int:
         """The device pages that a request of `pages` pages can always count on."""
-        return self.hot_pages if offloaded else pages if self.page_bytes else 0
+        return (
+            self.hot_pages if offloaded and self.worth_offloading(pages) else pages if self.page_bytes else 0
+        )
 
     def arena_bytes(self, pages: int, offloaded: bool) -> int:
         """What admission reserves of the arena for a request."""

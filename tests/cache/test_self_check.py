@@ -43,7 +43,7 @@ def flip_a_bit(store, slot, layer, byte):
 
 def wipe_host_page(cache, page):
     cache.stats()  # Waits for the GPU's writes.
-    for store in cache.pools.host.stores.values():
+    for store in cache.pools.host_rows.stores.values():
         store.pages[page * 64 :][:64] = 0
 
 
@@ -72,7 +72,7 @@ def test_one_wrong_bit_marks_its_request_alone_and_not_the_next_on_its_line(
     cache = spilled(backend, small_layout(base, "fp8"), 1).cache
     slots = select_first_rows(cache, group).entries
     assert cache.corrupted() == []
-    flip_a_bit(cache.pools.stores[group], slots[1, 5], layer, byte)
+    flip_a_bit(cache.pools.rows.stores[group], slots[1, 5], layer, byte)
     select_first_rows(cache, group)
     assert cache.corrupted() == ["b"] and cache.stats().checks.wrong == 1
     cache.release("b")
@@ -83,7 +83,7 @@ def test_one_wrong_bit_marks_its_request_alone_and_not_the_next_on_its_line(
 def test_a_fraction_of_the_rows_is_checked_and_each_in_its_turn(backend):
     cache = spilled(backend, small_layout(), 0.25).cache
     for slot in select_first_rows(cache, 1).entries[0, 2:5]:
-        flip_a_bit(cache.pools.stores[1], slot, 0, 7)
+        flip_a_bit(cache.pools.rows.stores[1], slot, 0, 7)
     for _ in range(4):
         select_first_rows(cache, 1)
     stats = cache.stats()
@@ -245,7 +245,7 @@ def test_a_request_is_not_failed_for_a_page_that_was_reused_after_it_copied_it(d
     driver.admit("b", 384)
     driver.step({"b": 200})
     assert set(snapshot.rows) <= set(cache._requests["b"].host_pages)
-    cache.pools.host.memory.tensor.zero_()
+    cache.pools.host_rows.memory.tensor.zero_()
     driver.step({"resumed": 1, "b": 1})
     assert cache.corrupted() == ["b"]
 

@@ -97,7 +97,7 @@ def test_under_nixl_a_prompt_reaches_the_host_by_nixl_alone(device, monkeypatch,
     driver = Driver(tight_cache(V4, device, 1, 1024, spare_pages=4, offload="always", spill_transport="nixl"))
     driver.admit("a", 1024)
     driver.step({"a": 700})
-    assert (driver.cache.pools.host.memory.tensor == 255).all()
+    assert (driver.cache.pools.host_rows.memory.tensor == 255).all()
     if broken:
         with pytest.raises(AssertionError):
             driver.step({"a": 1})

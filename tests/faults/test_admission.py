@@ -188,4 +188,4 @@ def test_the_plan_is_what_the_manager_allocates_and_admits(model, context, host_
         pools = cache.stats().pools
         assert cache.gpu_bytes == 2 * gpu + shared and pools["gpu"].reserved == pools["gpu"].capacity
         assert pools["gpu"].capacity - layout.page_bytes < pools["gpu"].used
-        assert cache.pools.host.memory.tensor.nbytes == pools["host"].used == 2 * host
+        assert cache.pools.host_rows.memory.tensor.nbytes == pools["host"].used == 2 * host

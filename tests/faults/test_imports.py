@@ -39,7 +39,7 @@ def scatter(cache, stride):
 def test_every_kind_of_cache_is_exact_after_an_import_between_fragmented_pools(device, theirs, ours):
     model, host_bytes = Attending(device), 120 * LAYOUT.host_page_bytes
     sender, receiver = (model.cache(mode, host_bytes=host_bytes) for mode in (theirs, ours))
-    receiver.pools.host.memory.tensor.fill_(255)
+    receiver.pools.host_rows.memory.tensor.fill_(255)
     scatter(sender, 2), scatter(receiver, 3)
     sender.admit("a", 1024)
     counts = [378, *[1] * 8]  # The import has an open group of each ratio, and decode closes both.

@@ -102,7 +102,7 @@ def test_an_earlier_request_in_the_same_place_changes_no_eviction(device):
             driver.step({request: 64})
             for _ in range(steps):
                 driver.step({request: 1}, choose=lambda _, rows=rows: torch.randperm(rows)[: GLM.top_k])
-        return [sorted(rows) for rows in cache.pools.hot.position_of[:, 1].tolist()]
+        return [sorted(rows) for rows in cache.pools.rows.hot.position_of[:, 1].tolist()]
 
     assert hot_rows_after(20) == hot_rows_after(0)
 
@@ -142,7 +142,7 @@ def test_garbage_in_scratch_memory_changes_no_eviction(backend, monkeypatch, que
             driver.step({"a": 219})
             for _ in range(4):
                 driver.step({"a": queries})
-                held.append(driver.cache.pools.hot.position_of[0, 0].tolist())
+                held.append(driver.cache.pools.rows.hot.position_of[0, 0].tolist())
         assert driver.cache.stats().total_reads.misses > hot_rows
         return held
 

@@ -89,7 +89,7 @@ def test_link_bytes_equal_those_that_the_copies_move(make_engine, monkeypatch, o
 
     def side(memory):
         storage = memory.untyped_storage().data_ptr()
-        return "host" if storage == pools.host.memory.tensor.untyped_storage().data_ptr() else "device"
+        return "host" if storage == pools.host_rows.memory.tensor.untyped_storage().data_ptr() else "device"
 
     def copy_rows(source, target, source_slots, target_slots, counts=None, **options):
         rows = int(((source_slots >= 0) & (target_slots >= 0)).sum() if counts is None else counts.sum())
@@ -222,7 +222,7 @@ def test_a_duration_counts_in_the_first_bucket_that_holds_it():
 @pytest.mark.gpu
 def test_a_replayed_graph_times_its_waits_as_cuda_events_do_and_reading_does_not_wait():
     cache = KVManager(LAYOUT, CacheSettings(max_requests=1, max_tokens=256, offload="always"), "cuda")
-    meter, graph = cache.pools.meter, torch.cuda.CUDAGraph()
+    meter, graph = cache.pools.rows.meter, torch.cuda.CUDAGraph()
     meter.times_fetches = True
     with meter.waiting(1, True):
         torch.cuda._sleep(1)

@@ -127,7 +127,7 @@ def decode_outputs(kv_format, dtype, device, offload, graphs=False):
     )
     settings = CacheSettings(max_requests=3, max_tokens=1024, offload=offload, max_queries=2)
     cache = KVManager(layout, settings, device)
-    cache.pools.host.memory.tensor.fill_(255)
+    cache.pools.host_rows.memory.tensor.fill_(255)
     forward, generator, outputs = partial(model, cache=cache), torch.Generator().manual_seed(0), []
     runner = GraphRunner(forward) if graphs else forward
     schedule = (

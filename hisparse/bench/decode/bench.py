@@ -182,7 +182,7 @@ class DecodeBench:
             offload=cache.settings.offload,
             batch=batch,
             selections=kind,
-            hot_rows=cache.pools.geometry.hot_rows,
+            hot_rows=cache.geometry.hot_rows,
             fetching=fetching,
             miss_rate=(cache.stats().total_reads - before).miss_rate,
             step=timing,

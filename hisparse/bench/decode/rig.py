@@ -54,7 +54,7 @@ class Rig:
             cache.pools.arena.spill_area.clear()
         step = cache.begin_step(self._batch)
         self._lines = step.tokens.line.clone()
-        for rows in warm_up if cache.pools.geometry.offloads else ():
+        for rows in warm_up if cache.geometry.offloads else ():
             for group, chosen in zip(cache.layout.groups, rows, strict=True):
                 cache.layer(group).select(step, chosen)
 
@@ -77,9 +77,10 @@ class Rig:
         """Raises unless the last step, given `rows`, left the host's bytes in the slots of some requests."""
         pools, sample = self.cache.pools, slice(None, None, ceil_div(len(self._batch), _CHECKED_REQUESTS))
         for (group, slots), chosen in zip(self._slots.items(), rows, strict=True):
-            on_host = translate(pools.tables.on_device.host, self._lines[sample], chosen[sample])
+            on_host = translate(pools.rows.tables.host, self._lines[sample], chosen[sample])
             if not torch.equal(
-                pools.stores[group].read(slots[sample]).cpu(), pools.host.stores[group].read(on_host)
+                pools.rows.stores[group].read(slots[sample]).cpu(),
+                pools.host_rows.stores[group].read(on_host),
             ):
                 raise HisparseError(f"layer {group} read wrong bytes at batch {len(self._batch)}")
 
@@ -87,7 +88,7 @@ class Rig:
         """Hands the rows to the stand-in for top-k, and draws the step's tokens."""
         pools = self.cache.pools
         if not pools.geometry.offloads:  # Here top-k gives slots.
-            rows = translate(pools.tables.on_device.resident, self._lines, rows)
+            rows = translate(pools.rows.tables.resident, self._lines, rows)
         self._chosen.copy_(rows)
         if rows.is_cuda:
             torch.cuda.synchronize()

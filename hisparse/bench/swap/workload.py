@@ -26,7 +26,7 @@ class Workload:
         settings = CacheSettings(max_requests=requests, max_tokens=tokens, offload="always", policy=policy)
         self.cache, self.rows = KVManager(layout, settings, device), rows
         self.layers = [self.cache.layer(group) for group in layout.groups]
-        self.host = self.cache.pools.host
+        self.host = self.cache.pools.host_rows
         for chunk in self.host.memory.tensor.view(torch.int32).split(64 * MIB):
             chunk.copy_(torch.empty_like(chunk, device=device).random_(-(1 << 31), 1 << 31))
         for request in range(requests):

@@ -176,7 +176,9 @@ def _poison(cache: KVManager) -> None:
     pools = cache.pools
     for tensor in (pools.arena.blocks.units, pools.lines.windows, *pools.lines.ring_stacks.values()):
         tensor.fill_(255)
-    pools.host.memory.tensor.numpy().fill(255)  # Torch's threads would go on spinning into the timed part.
+    pools.host_rows.memory.tensor.numpy().fill(
+        255
+    )  # Torch's threads would go on spinning into the timed part.
 
 
 def _check(cache: KVManager, expected: list[int], route: str) -> None:

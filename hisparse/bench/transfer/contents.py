@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hisparse.cache.manager import KVManager
-from hisparse.cache.tables import TableName
 from hisparse.kernels.rows.store import RowStore
+from hisparse.offload.tables import TableName
 
 
 def digest(cache: KVManager, request_id: Hashable) -> list[int]:
@@ -27,7 +27,7 @@ def _contents(cache: KVManager, request_id: Hashable) -> Iterator[Tensor]:
         slots = pools.tables.slots(table, line, np.arange(tokens // ratio), layout.page_tokens // ratio)
         return store.read(torch.from_numpy(slots))
 
-    for store in pools.host.stores.values():
+    for store in pools.host_rows.stores.values():
         yield read(store, "host", layout.ratio)
     for place, layer in enumerate(layout.layers):
         if blocks := pools.arena.block_store(layer):

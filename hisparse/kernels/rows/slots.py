@@ -1,37 +1,64 @@
-"""Token slots to compressed slots.
+"""Finds where the rows that a step closes belong, from positions that only the device may know."""
 
-A token slot is block x tokens per block + offset. With `ratio` tokens to a row, the token that closes
-a group has the compressed slot block x rows per block + offset div ratio; any other has -1. The ratio
-divides the tokens per block, so that is simply token slot div ratio.
-"""
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels.rows.batch import Tokens
+from hisparse.kernels.rows.paging import load_slots, translate
+from hisparse.layout.layout import PAGE_ROWS
+
 _BLOCK = 256
+_PAGE = tl.constexpr(PAGE_ROWS)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _compress_slots_kernel(
-    token_slots: tl.tensor, ratios: tl.tensor, out: tl.tensor, tokens: int, BLOCK: tl.constexpr
+class NewRows(NamedTuple):
+    """For each token, int32: the row that it closes, and that row's slots. -1 is none."""
+
+    numbers: Tensor
+    host: Tensor
+    device: Tensor  # [groups, tokens]
+
+    def cut(self, tokens: slice) -> "NewRows":
+        return NewRows(self.numbers[tokens], self.host[tokens], self.device[:, tokens])
+
+
+@triton.jit(do_not_specialize=["count", "table_pages", "group_stride"])
+def _new_slots_kernel(
+    tokens: Tokens,
+    resident: tl.tensor,
+    host: tl.tensor,
+    out: NewRows,
+    count: int,
+    table_pages: int,
+    group_stride: int,
+    RATIO: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    line = tl.program_id(1)
-    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    slot = tl.load(token_slots + line * tokens + token, token < tokens, -1)
-    ratio = tl.load(ratios + line)
-    closes = (slot >= 0) & (slot % ratio == ratio - 1)
-    tl.store(out + line * tokens + token, tl.where(closes, slot // ratio, -1), token < tokens)
+    token, group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    position = tl.load(tokens.position + token, token < count, -1)
+    first_cell = tl.load(tokens.line + token, token < count, 0).to(tl.int64) * table_pages
+    closes, row = (position >= 0) & (position % RATIO == RATIO - 1), position // RATIO
+    on_device = load_slots(resident + first_cell, row, closes, _PAGE)
+    tl.store(out.device + group * group_stride + token, on_device, token < count)
+    if group == 0:
+        tl.store(out.numbers + token, tl.where(closes, row, -1), token < count)
+        tl.store(out.host + token, load_slots(host + first_cell, row, closes, _PAGE), token < count)
 
 
-def compress_slots_triton(token_slots: Tensor, ratios: Tensor, out: Tensor) -> None:
-    """Fills int32 `out` from `token_slots`, both contiguous [lines, tokens]; each line has its ratio."""
-    lines, tokens = token_slots.shape
-    _compress_slots_kernel[triton.cdiv(tokens, _BLOCK), lines](token_slots, ratios, out, tokens, _BLOCK)
+def new_slots_triton(tokens: Tokens, resident: Tensor, host: Tensor, ratio: int, out: NewRows) -> None:
+    """Fills `out` through two page tables of one shape. Every group gets the resident slot."""
+    groups, count = out.device.shape
+    _new_slots_kernel[triton.cdiv(count, _BLOCK), groups](
+        tokens, resident, host, out, count, host.shape[1], out.device.stride(0), ratio, _BLOCK
+    )
 
 
-def compress_slots_torch(token_slots: Tensor, ratios: Tensor, out: Tensor) -> None:
-    ratio = ratios[:, None]
-    closes = (token_slots >= 0) & (token_slots % ratio == ratio - 1)
-    out.copy_(torch.where(closes, token_slots // ratio, -1))
+def new_slots_torch(tokens: Tokens, resident: Tensor, host: Tensor, ratio: int, out: NewRows) -> None:
+    position = tokens.position
+    out.numbers.copy_(torch.where((position >= 0) & (position % ratio == ratio - 1), position // ratio, -1))
+    for table, slots in ((host, out.host), (resident, out.device)):
+        slots.copy_(translate(table, tokens.line, out.numbers[:, None])[:, 0])

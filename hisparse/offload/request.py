@@ -1,4 +1,4 @@
-"""The cache's records of requests, live and saved."""
+"""The ledger's records of requests, live and saved."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,0 +1,49 @@
+"""A forward pass, as the rows see it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hisparse.kernels.rows.batch import Segments, Tokens
+from hisparse.kernels.rows.slots import NewRows
+from hisparse.kernels.rows.store import RowStore
+
+
+class Chunk(NamedTuple):
+    """Adjacent tokens that read together: decodes through their hot buffers, or others through staging."""
+
+    requests: slice
+    tokens: slice
+    queries: int  # The most tokens of one of its requests if they are decodes, and otherwise 0.
+    spilled: bool  # Some of their rows are only on the host.
+    rows: int = 0  # Of the staging buffer.
+
+
+class Staging(NamedTuple):
+    """Where each token's selected rows go in the staging buffer."""
+
+    base: Tensor  # [tokens]: the first slot.
+    by_position: Tensor  # [tokens]: a row goes to base + its position, not base + its column.
+
+
+class Part(NamedTuple):
+    """The selected rows of some of a step's tokens: int32 `slots` [tokens, k] in `store`, -1 for none."""
+
+    tokens: slice
+    store: RowStore
+    slots: Tensor
+
+
+@dataclass(eq=False)
+class Batch:
+    """Chunks are cut by the batch's shape alone, never by where pages lie.
+
+    So attention gets the same calls whether rows are resident or not, and its output is the same to the bit.
+    """
+
+    segments: Segments
+    tokens: Tokens
+    new_rows: NewRows  # `RowCache.place` fills them.
+    chunks: list[Chunk]
+    staging: Staging | None  # None if all are decodes.

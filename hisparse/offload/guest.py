@@ -1,0 +1,208 @@
+"""A `RowCache` inside another engine: its pages lie in the engine's pool, and its steps in fixed buffers.
+
+Call `apply`, `begin` and `end` around each forward pass. Between them each layer calls `write`, and then
+`select` on `decodes`, or `read_pages`. Outside a step those touch no row, so dummy passes are harmless.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hisparse.errors import LayoutError, RequestError
+from hisparse.kernels.rows.backend import row_kernels_for
+from hisparse.kernels.rows.batch import Segments, Tokens
+from hisparse.kernels.rows.resolve import COUNTERS
+from hisparse.kernels.rows.slots import NewRows
+from hisparse.kernels.rows.store import RowStore
+from hisparse.layout.layout import PAGE_ROWS
+from hisparse.memory.device import upload
+from hisparse.offload.batch import Batch, Chunk
+from hisparse.offload.blocks import tables_per_block
+from hisparse.offload.buffers import Buffers
+from hisparse.offload.geometry import Geometry
+from hisparse.offload.host_rows import HostRows
+from hisparse.offload.rows import RowCache
+from hisparse.offload.tables import table_shapes
+from hisparse.units import ceil_div, round_up
+
+_SHAPES = (1, 4, 5, 17, 64)  # A batch size for each way in which resolve and the fetch are launched.
+
+
+class Member(NamedTuple):
+    """A request of a step. `end` is its length after it: exact for a prompt, at least that for a decode."""
+
+    line: int
+    tokens: int
+    end: int
+
+
+class Lengths(NamedTuple):
+    """A step's int32 lengths on the device, which alone knows how many drafts the last one accepted."""
+
+    first_token: Tensor  # [requests + 1]
+    end: Tensor  # [requests]
+    request_of_token: Tensor
+
+
+class GuestRows(RowCache):
+    """The engine writes each layer's new rows to `outbox`, at their tokens' numbers.
+
+    `fixed_bytes` is what it takes of the GPU outside the pool.
+    """
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        host: HostRows,
+        step_tokens: int,
+        device: torch.device,
+        writes_host: bool = True,
+    ) -> None:
+        lines, groups, format = (
+            geometry.settings.max_requests,
+            len(geometry.layout.groups),
+            geometry.layout.row_format,
+        )
+        self.fixed_bytes = 0
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            tensor = torch.zeros(shape, dtype=dtype, device=device)
+            self.fixed_bytes += tensor.nbytes
+            return tensor
+
+        def store(rows: int) -> RowStore:
+            pages = zeros(ceil_div(rows, PAGE_ROWS), 1, format.page_bytes(PAGE_ROWS), dtype=torch.uint8)
+            return RowStore(pages, format, PAGE_ROWS)
+
+        buffers = Buffers(
+            tables=zeros(sum(count * width for count, width in table_shapes(geometry).values())),
+            counters=zeros(groups, lines, len(COUNTERS), dtype=torch.int64),
+            staging=store(geometry.staging_rows),
+            position_of=zeros(groups, lines, geometry.hot_rows),
+            age=zeros(groups, lines, geometry.hot_rows),
+            clock=zeros(groups, lines),
+        )
+        super().__init__(geometry, buffers, host, row_kernels_for(device), writes_host)
+        self.outbox = store(step_tokens)
+        self._by_request = zeros(len(Segments._fields), round_up(lines, 4))
+        self._by_token = zeros(len(Tokens._fields) + 2 + groups, round_up(step_tokens, 4))
+        self._token_numbers = self._numbers(step_tokens)
+        self._step: Batch | None = None
+        self._page_table = zeros(0, 0)
+        self._clear()
+
+    def bind_pool(self, pool: Tensor) -> None:
+        """Takes the engine's pool as uint8 [blocks, bytes]. Graphs stay valid if it starts where the last did."""
+        if not pool.is_contiguous():
+            raise LayoutError(f"the pool's blocks must be contiguous, but the strides are {pool.stride()}")
+        layout, self.pool = self.geometry.layout, pool
+        tables = pool.view(torch.int32).view(
+            -1, pool.shape[1] // 4 // tables_per_block(layout, pool.shape[1])
+        )
+        self.bind(pool, tables[:, : len(layout.groups) * PAGE_ROWS].unflatten(1, (-1, PAGE_ROWS)))
+
+    def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
+        """The first `decodes` members read through their hot buffers."""
+        lines, counts, ends = np.array(members).T
+        count, total, queries = len(lines), int(counts.sum()), self.geometry.settings.max_queries
+        if counts[:decodes].max(initial=1) > queries or not counts.all():
+            raise RequestError(f"a request needs a token in a step, and a decode may have at most {queries}")
+        batch = self._step = self._view(count, total)
+        line, first, size, start = batch.segments
+        upload(lines.astype(np.int32), self.device, line)
+        first.copy_(lengths.first_token[:count])
+        self._by_request[1, count:] = total
+        torch.sub(lengths.first_token[1 : count + 1], first, out=size)
+        torch.sub(lengths.end[:count], size, out=start)
+        own = Segments(*self._by_request.index_select(1, lengths.request_of_token[:total]))
+        torch.add(self._token_numbers[:total], own.start - own.first_token, out=batch.tokens.position)
+        batch.tokens.line.copy_(own.line), batch.tokens.start.copy_(own.start)
+        if queries > 1:  # The rows of rejected drafts will be written again.
+            self.forget(line, start[:, None] // self.geometry.layout.ratio)
+        chunks, batch.staging = self.plan(lines, counts, ends, np.arange(count) < decodes, paged=True)
+        batch.chunks = [chunk._replace(queries=queries) if chunk.queries else chunk for chunk in chunks]
+        self.place(batch)
+        if decodes < count:
+            self._page_table = self._prompts_pages(
+                batch, self.geometry.layout.pages(int(ends[decodes:].max()))
+            )
+
+    def end(self) -> None:
+        if self._step is not None:
+            self._step = None
+            self._clear()
+
+    def write(self, layer: int, tokens: int) -> None:
+        """Sends the outbox to the layer's pages and to the host."""
+        self.append(self._view(0, tokens), layer, self.outbox)
+
+    def decodes(self, requests: int, tokens: int) -> Batch:
+        """The first requests of any step, padding included, for `select`."""
+        if tokens > requests * self.geometry.settings.max_queries:
+            raise RequestError(f"{tokens} tokens are too many for a decode of {requests} requests")
+        return self._view(requests, tokens)
+
+    def read_pages(
+        self, layer: int, rows: Tensor, prompts: slice
+    ) -> Iterator[tuple[slice, RowStore, Tensor]]:
+        """Yields runs of the `prompts` among the requests, a store, and a page table [requests, pages] into it.
+
+        Of a history there, only the selected `rows` [all tokens, k] are valid, until the next run is taken.
+        """
+        pages, batch = self.layers[layer].pages, self._step
+        if batch is None:
+            yield prompts, pages, rows.new_zeros((prompts.stop, self.geometry.table_pages))
+            return
+        for chunk in batch.chunks:
+            if chunk.spilled and not chunk.queries:
+                self.stage(
+                    batch, chunk, layer, self._visible(batch, chunk.tokens, rows[chunk.tokens]), self.outbox
+                )
+                yield chunk.requests, self.staging, self._page_table
+            elif not chunk.queries:
+                yield chunk.requests, pages, self._page_table
+
+    def warm(self) -> None:
+        """Launches every kernel in every shape, on no row, so that none is compiled while requests wait."""
+        layer, settings = next(iter(self.layers)), self.geometry.settings
+        for requests in {min(size, settings.max_requests, len(self._token_numbers)) for size in _SHAPES}:
+            none = torch.full(
+                (requests, self.geometry.layout.top_k), -1, dtype=torch.int32, device=self.device
+            )
+            batch = self.decodes(requests, requests)
+            self.place(batch)
+            self.select(batch, layer, none)
+        self.write(layer, 1)
+        for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
+            self.kernels.copy_rows(store, self.staging, none[0], none[0])
+        self.copy_pages(self.host.stores, np.full(1, -1), self.stores, np.full(1, -1))
+
+    def _view(self, requests: int, tokens: int) -> Batch:
+        """The fixed buffers, as a batch of decodes."""
+        line, start, position, numbers, host = self._by_token[:5, :tokens].unbind()
+        chunk = Chunk(slice(None), slice(None), self.geometry.settings.max_queries, spilled=True)
+        new_rows = NewRows(numbers, host, self._by_token[5:, :tokens])
+        return Batch(
+            Segments(*self._by_request[:, :requests]), Tokens(line, position, start), new_rows, [chunk], None
+        )
+
+    def _clear(self) -> None:
+        """Makes every request and token padding. Any line and start will do for such a token."""
+        self._by_request.zero_()
+        self._by_token[2:].fill_(-1)
+
+    def _prompts_pages(self, batch: Batch, width: int) -> Tensor:
+        assert batch.staging
+        table = batch.segments.line.new_zeros((len(batch.segments.line), width))
+        for requests, _, queries, spilled, _ in batch.chunks:
+            if spilled and not queries:
+                first = batch.staging.base[batch.segments.first_token[requests]] // PAGE_ROWS
+                table[requests] = (first[:, None] + self._numbers(width)).clamp_max_(
+                    len(self.staging.pages) - 1
+                )
+            elif not queries:
+                table[requests] = self.tables.resident[batch.segments.line[requests], :width].clamp_min_(0)
+        return table

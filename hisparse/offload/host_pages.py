@@ -1,0 +1,55 @@
+"""Who owns the pages of the host pool."""
+
+import numpy as np
+
+
+class HostPages:
+    """Which pages of a host pool are in use. Pages are reference-counted.
+
+    For the self-check, a page gets a new name each time it is allocated. A name holds no reference.
+    """
+
+    def __init__(self, pages: int) -> None:
+        self.pages = self.free_pages = pages
+        self.references = np.zeros(pages, dtype=np.int32)
+        self._names = np.arange(pages)  # A name modulo `pages` is its page.
+        self._blamed = np.empty(0, dtype=np.int64)  # Names under which a page may have had a wrong row.
+        self._allocations = 0
+
+    def allocate(self, count: int, rotated: bool = True) -> np.ndarray:
+        """The first free run that is long enough, or else the lowest free pages."""
+        if not count:
+            return np.empty(0, dtype=np.int64)
+        free = self.references == 0
+        first = free.tobytes().find(b"\1" * count)
+        # A slice would keep the numbers of all free pages alive for as long as its owner.
+        pages = np.arange(first, first + count) if first >= 0 else np.flatnonzero(free)[:count].copy()
+        self.references[pages] = 1
+        self._names[pages] += self.pages
+        self.free_pages -= count
+        if not rotated:
+            return pages
+        # Requests that decode in step would otherwise write a power of two apart. Such addresses
+        # collide on their way into host memory, and the writes take a hundred times longer.
+        self._allocations += 1
+        return np.roll(pages, self._allocations)
+
+    def share(self, pages: np.ndarray) -> np.ndarray:
+        self.references[pages] += 1
+        return pages
+
+    def free(self, pages: np.ndarray) -> None:
+        self.references[pages] -= 1
+        self.free_pages += int((self.references[pages] == 0).sum())
+
+    def names(self, pages: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """Those of the pages, and the `earlier` names that are blamed or still can be."""
+        matter = (self._names[earlier % self.pages] == earlier) | np.isin(earlier, self._blamed)
+        return np.union1d(self._names[pages], earlier[matter])
+
+    def blame(self, pages: np.ndarray) -> None:
+        self._blamed = np.union1d(self._blamed, self._names[pages])
+
+    def suspects(self, pages: np.ndarray, earlier: np.ndarray) -> bool:
+        """Whether any of the pages, or of the `earlier` names, is blamed."""
+        return bool(np.isin(np.concatenate([self._names[pages], earlier]), self._blamed).any())

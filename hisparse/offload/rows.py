@@ -1,0 +1,249 @@
+"""The part that moves rows, on each rank. It decides nothing: a `Placement` says where pages lie.
+
+A selection's route is `select`, then `read`. No method waits for the device, and those of a decode read only
+their batch's tensors, so a CUDA graph can capture them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hisparse.kernels.rows.backend import RowKernels
+from hisparse.kernels.rows.paging import ListedRows, PagedRows, translate
+from hisparse.kernels.rows.resolve import HotState, PageTables, ResolveMode
+from hisparse.kernels.rows.store import RowStore
+from hisparse.layout.layout import PAGE_ROWS
+from hisparse.memory.device import upload
+from hisparse.offload.batch import Batch, Chunk, Part, Staging
+from hisparse.offload.buffers import Buffers, page_stores, table_views
+from hisparse.offload.geometry import Geometry
+from hisparse.offload.host_rows import HostRows
+from hisparse.offload.lane import Lane
+from hisparse.offload.meter import Meter
+from hisparse.offload.placement import Placement
+from hisparse.offload.staging import Reader, find_sources, plan_chunks, staging_slots
+
+_PAGES_AT_ONCE = 4096
+
+
+class LayerRows(NamedTuple):
+    group: int  # Its place among the groups.
+    pages: RowStore
+    host: RowStore | None  # None if nothing can be offloaded.
+
+
+class RowCache:
+    """Of several ranks that share one host pool, only one `writes_host`."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        buffers: Buffers,
+        host: HostRows,
+        kernels: RowKernels,
+        writes_host: bool = True,
+    ) -> None:
+        self.geometry, self.host, self.kernels = geometry, host, kernels
+        self.device, self.staging = buffers.tables.device, buffers.staging
+        self.tables: PageTables = table_views(geometry, buffers.tables.fill_(-1))
+        self.meter = Meter(geometry.layout, buffers.counters.zero_(), verifies=geometry.verified_rows > 0)
+        self.fetches = geometry.offloads and host.pages > 0
+        self._buffers, self._writes_host = buffers, writes_host
+        self._resident_pages = np.zeros(geometry.settings.max_requests, dtype=np.int64)
+
+    def bind(self, pages: Tensor, slot_of: Tensor) -> None:
+        """Takes the GPU's pages as uint8 [pages, bytes], and the blocks' slot tables."""
+        buffers, groups = self._buffers, self.geometry.layout.groups
+        self.stores = page_stores(self.geometry.layout, pages)
+        self.hot = HotState(slot_of, buffers.position_of, buffers.age, buffers.clock, buffers.counters)
+        self._hot = {group: self.hot.group(index) for index, group in enumerate(groups)}
+        self.layers = {
+            layer: LayerRows(
+                index,
+                self.stores[group].layer(place),
+                self.host.stores[group].layer(place) if self.fetches else None,
+            )
+            for index, (group, layers) in enumerate(groups.items())
+            for place, layer in enumerate(layers)
+        }
+
+    def apply(self, placement: Placement | None) -> None:
+        if placement is None:
+            return
+        if len(placement.cells):
+            self._buffers.tables[upload(placement.cells, self.device)] = upload(placement.values, self.device)
+        self._resident_pages[[*placement.resident]] = [*placement.resident.values()]
+        if len(placement.emptied_lines):
+            self.hot.position_of.index_fill_(1, upload(placement.emptied_lines, self.device), -1)
+            # Stamps left by an earlier owner would make miss counts depend on the past.
+            self.hot.slot_of.index_fill_(0, upload(placement.emptied_blocks, self.device), 0)
+        self.load(placement.host_pages, placement.device_pages)
+
+    def load(self, host_pages: np.ndarray, device_pages: np.ndarray) -> None:
+        self.meter.pages_in += len(host_pages)
+        self.copy_pages(self.host.stores, host_pages, self.stores, device_pages)
+
+    def copy_pages(
+        self,
+        source: dict[int, RowStore],
+        source_pages: np.ndarray,
+        target: dict[int, RowStore],
+        target_pages: np.ndarray,
+    ) -> None:
+        """Copies whole pages of every group."""
+        for first in range(0, len(source_pages), _PAGES_AT_ONCE):
+            pages = np.stack([side[first : first + _PAGES_AT_ONCE] for side in (source_pages, target_pages)])
+            slots = pages[..., None].astype(np.int32) * PAGE_ROWS + np.arange(PAGE_ROWS, dtype=np.int32)
+            sources, targets = upload(slots.reshape(2, -1), self.device)
+            for group in source:
+                self.kernels.copy_rows(source[group], target[group], sources, targets)
+
+    def plan(
+        self,
+        lines: np.ndarray,
+        counts: np.ndarray,
+        ends: np.ndarray,
+        decodes: np.ndarray,
+        paged: bool = False,
+    ) -> tuple[list[Chunk], Staging | None]:
+        """Cuts a batch into chunks, given each request's line, new tokens, length after them, and kind."""
+        layout = self.geometry.layout
+        spilled = (self._resident_pages[lines] * layout.page_tokens < ends) & self.fetches
+        if decodes.all():
+            return [Chunk(slice(None), slice(None), int(counts.max(initial=1)), bool(spilled.any()))], None
+        columns = (column.tolist() for column in (counts, ends // layout.ratio, decodes, spilled))
+        return plan_chunks(self.geometry, map(Reader, *columns), self.device, paged)
+
+    def place(self, batch: Batch) -> None:
+        """Finds the slots of a step's new rows. A decode's row of a spilled page goes into its hot buffer."""
+        new = batch.new_rows
+        if not self.stores:
+            return
+        self.kernels.new_slots(
+            batch.tokens, self.tables.resident, self.tables.host, self.geometry.layout.ratio, new
+        )
+        for requests, tokens, queries, spilled, _ in batch.chunks:
+            if queries and spilled:
+                segments, mode = batch.segments.cut(requests), self._mode(queries, reading=False)
+                found = self.kernels.resolve(new.numbers[tokens, None], segments, self.tables, self.hot, mode)
+                new.device[:, tokens] = found.slots[..., 0]
+
+    def forget(self, lines: Tensor | int, first_rows: Tensor | int) -> None:
+        """Drops the hot rows of rejected drafts: of one line, or of `lines` [n] from `first_rows` [n, 1] on."""
+        positions = self.hot.position_of[:, lines]
+        self.hot.position_of[:, lines] = positions.masked_fill(positions >= first_rows, -1)
+
+    def append(self, batch: Batch, layer: int, rows: Tensor | RowStore) -> None:
+        """Stores a layer's new rows on the GPU and the host: values [tokens, elements], or packed ones."""
+        group, pages, host = self.layers[layer]
+        targets = [(pages, batch.new_rows.device[group])]
+        if host and self._writes_host:
+            targets.append((host, batch.new_rows.host))
+        if isinstance(rows, Tensor):
+            return self.kernels.append(rows, *targets)
+        tokens = self._numbers(len(batch.new_rows.host))
+        for store, slots in targets:
+            self.kernels.copy_rows(rows, store, tokens, slots)
+
+    def select(self, batch: Batch, group: int, rows: Tensor) -> Tensor:
+        """Takes a group's selected `rows` [tokens, k], fetches what decodes miss, and returns entries.
+
+        An entry is a slot for a decode, and otherwise a row. One that its token cannot see yet becomes -1.
+        """
+        entries = [
+            self._resolve(batch, chunk, group, rows[chunk.tokens])
+            if chunk.queries
+            else self._visible(batch, chunk.tokens, rows[chunk.tokens])
+            for chunk in batch.chunks
+        ]
+        return entries[0] if len(entries) == 1 else torch.cat(entries)
+
+    def select_beside(
+        self,
+        batch: Batch,
+        group: int,
+        parts: Iterable[tuple[slice, Lane]],
+        score: Callable[[slice], Tensor],
+        choose: Callable[[Tensor, slice], Tensor],
+    ) -> Tensor:
+        """`select` for decodes of one token, in parts, whose entries are valid once their lanes are joined.
+
+        Each part is scored on the current stream. Its top-k, resolve and fetch run in its lane, beside
+        whatever comes next. Where nothing is ever offloaded, `choose` gives slots.
+        """
+        shape = (len(batch.tokens.line), self.geometry.layout.top_k)
+        entries = torch.empty(shape, dtype=torch.int32, device=self.device)
+        for part, lane in parts:
+            scores = score(part)
+            with lane.fork(scores, entries):
+                found = choose(scores, part)
+                if self.geometry.offloads:
+                    found = self._resolve(batch, Chunk(part, part, 1, True), group, found, lane.in_line)
+                if len(found) == len(entries):
+                    entries = found
+                else:
+                    entries[part] = found
+        return entries
+
+    def read(self, batch: Batch, layer: int, entries: Tensor) -> Iterator[Part]:
+        """A layer's selected rows on the device, chunk by chunk. The next may overwrite the last."""
+        pages = self.layers[layer].pages
+        for chunk in batch.chunks:
+            tokens, own = slice(*chunk.tokens.indices(len(entries))[:2]), entries[chunk.tokens]
+            if chunk.queries:
+                yield Part(tokens, pages, own)
+            elif chunk.spilled:
+                yield Part(tokens, self.staging, self.stage(batch, chunk, layer, own))
+            else:
+                yield Part(tokens, pages, translate(self.tables.resident, batch.tokens.line[tokens], own))
+
+    def stage(
+        self, batch: Batch, chunk: Chunk, layer: int, rows: Tensor, new: RowStore | None = None
+    ) -> Tensor:
+        """Copies a chunk's selected rows to the staging buffer, and returns their slots there.
+
+        Only those come from the host that are neither resident nor in `new`, which has this step's rows.
+        """
+        (_, pages, host), ratio = self.layers[layer], self.geometry.layout.ratio
+        assert batch.staging and host
+        slots = staging_slots(batch.staging, chunk, rows)
+        sources = find_sources(batch, chunk, rows, slots, self.tables, ratio, from_step=new is not None)
+        for store, found in zip((pages, host, new), sources, strict=True):
+            if store:
+                self.kernels.copy_rows(store, self.staging, found, self._numbers(chunk.rows))
+        self.meter.count_staged(sources.host)
+        return slots
+
+    def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
+        if not self.fetches:
+            visible = self._visible(batch, chunk.tokens, rows)
+            return translate(self.tables.resident, batch.tokens.line[chunk.tokens], visible)
+        rows, segments = rows.contiguous(), batch.segments.cut(chunk.requests)
+        with self.meter.waiting(group, in_line):
+            mode = self._mode(chunk.queries, reading=True)
+            slots, *fetch = self.kernels.resolve(rows, segments, self.tables, self._hot[group], mode)
+            self.kernels.copy_rows(self.host.stores[group], self.stores[group], *fetch, follows_resolve=True)
+        if samples := self.geometry.verified_rows:
+            for layer in self.geometry.layout.groups[group]:
+                _, pages, host = self.layers[layer]
+                assert host
+                found, copies = ListedRows(pages, slots[0]), PagedRows(host, self.tables.host, mode.ratio)
+                self.kernels.verify(
+                    rows, batch.tokens.cut(chunk.tokens), found, copies, samples, self.meter.verdicts
+                )
+        return slots[0]
+
+    def _visible(self, batch: Batch, tokens: slice, rows: Tensor) -> Tensor:
+        seen = (batch.tokens.position[tokens] + 1) // self.geometry.layout.ratio
+        return torch.where(rows < seen[:, None], rows, -1).contiguous()
+
+    def _mode(self, queries: int, reading: bool) -> ResolveMode:
+        return ResolveMode(
+            self.geometry.layout.ratio, queries, self.geometry.settings.policy == "decayed", reading
+        )
+
+    def _numbers(self, count: int) -> Tensor:
+        return torch.arange(count, dtype=torch.int32, device=self.device)
