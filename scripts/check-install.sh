@@ -19,5 +19,6 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
   env/bin/python -c 'import hisparse_transformers, hisparse_vllm.hook as hook, sys; assert hook.__file__.startswith(sys.prefix)'
   grep -q 'hisparse_vllm:register' env/lib/*/site-packages/hisparse-*.dist-info/entry_points.txt
   env/bin/hisparse plan deepseek-v4-flash --context 128K --trace sample
+  env/bin/python -c 'from hisparse.traces.trace import SHIPPED, load_trace; [load_trace(name) for name in SHIPPED]'
   env/bin/hisparse demo --layers 3 --requests 1 --context 4K --steps 2 --json
 done

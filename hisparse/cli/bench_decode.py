@@ -20,7 +20,10 @@ def decode(
         options.token_option("May be repeated. The middle one gets every measurement.", "32K 128K 512K"),
     ] = None,
     trace: Annotated[
-        list[str] | None, typer.Option(help="Recorded selections. May be repeated.", show_default="sample")
+        list[str] | None,
+        typer.Option(
+            help=f"An .npz file, or {options.BUILT_IN_TRACES}. May be repeated.", show_default="sample"
+        ),
     ] = None,
     gpu_bytes: options.GpuBytes = None,
     host_bytes: options.HostBytes = None,

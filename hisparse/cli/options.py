@@ -9,9 +9,12 @@ import typer
 
 from hisparse.layout.builder import KVFormat
 from hisparse.offload.settings import MAX_TOKENS, Policy
+from hisparse.traces.trace import SAMPLE, SHIPPED
 from hisparse.units import GIB
 
 MODEL_HELP = "A preset name, a config.json, a model folder or a hub name."
+BUILT_IN_TRACES = f"a built-in trace: {', '.join((SAMPLE, *SHIPPED))}"
+TRACE_HELP = f"An .npz file, a saved SGLang reply, or {BUILT_IN_TRACES}."
 
 
 def parse_tokens(text: str) -> int:

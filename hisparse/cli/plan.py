@@ -36,7 +36,7 @@ def plan(
     kv_format: options.Format = "fp8",
     trace: Annotated[
         list[str] | None,
-        typer.Option(help="An .npz trace, a saved SGLang reply, or 'sample'. May be repeated."),
+        typer.Option(help=f"{options.TRACE_HELP} May be repeated."),
     ] = None,
     max_requests: Annotated[
         int | None, typer.Option(min=1, max=MOST_REQUESTS, help="The most requests that you expect at once.")

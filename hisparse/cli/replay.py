@@ -14,7 +14,7 @@ from hisparse.traces.replies import load_traces
 
 
 def replay(
-    trace: Annotated[str, typer.Argument(help="An .npz trace, a saved SGLang reply, or 'sample'.")],
+    trace: Annotated[str, typer.Argument(help=options.TRACE_HELP)],
     model: Annotated[str, typer.Option(help=options.MODEL_HELP)] = "deepseek-v4-flash",
     top_k: Annotated[
         int | None, typer.Option(min=1, help="Columns of the trace to use.", show_default="all")

@@ -21,7 +21,8 @@ TRACE_VERSION = 1
 MAX_ARRAY_BYTES = GIB
 MAX_ROWS = MAX_STEPS = 1 << 24
 MAX_STEP_SELECTIONS = 1 << 23  # The most layers times the largest top-k.
-SAMPLE = "sample"
+SAMPLE = "sample"  # A small cut of "code".
+SHIPPED = ("code", "legal", "manual")  # The traces behind the published figures.
 WARMUP_STEPS = 64
 _HEADER_BYTES = 1 << 14  # More than numpy accepts.
 _CHECKED_AT_ONCE = 1 << 20
@@ -60,10 +61,10 @@ class _Archive(io.FileIO):
 
 
 def load_trace(name: str | os.PathLike[str]) -> Trace:
-    """Reads an .npz file. The name "sample" is the trace that ships with hisparse."""
+    """Reads an .npz file. `SAMPLE` and `SHIPPED` name built-in traces, unless a file has that name."""
     path = Path(name)
-    if os.fspath(name) == SAMPLE and not path.is_file():
-        path = Path(__file__).with_name("sample-trace.npz")
+    if os.fspath(name) in (SAMPLE, *SHIPPED) and not path.is_file():
+        path = Path(__file__).with_name(f"{path}-trace.npz")
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("a trace must be a file, not a directory, a pipe or a device")
