@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from hisparse import Layout, load_layout
-from hisparse.bench.decode.result import DecodePoint, DecodeResult
-from hisparse.bench.swap.bench import SwapPoint, SwapResult
 from hisparse.planner.fetch import FetchCost, fetch_ms, fit_fetch, nearest
 from hisparse.planner.step import StepCost, fit_step
+from hisparse.results.decode import DecodePoint, DecodeResult
+from hisparse.results.swap import SwapPoint, SwapResult
 
 ROOT = Path(__file__).resolve().parent.parent
 SWAP, DECODE = ROOT / "docs/results/swap.json", ROOT / "docs/results/decode.json"

@@ -1,24 +1,9 @@
 """Times short pieces of device work."""
 
-import statistics
 import time
 from collections.abc import Callable
 
 import torch
-from msgspec import Struct
-
-
-class Timing(Struct, frozen=True):
-    """Microseconds: the median, and the quartiles round it."""
-
-    median: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, samples: list[float]) -> "Timing":
-        low, median, high = statistics.quantiles(samples, method="inclusive")
-        return cls(median, low, high)
 
 
 def timer(work: Callable[[], object], device: torch.device) -> Callable[[], float]:

@@ -6,10 +6,10 @@ import typer
 from msgspec import structs
 
 from hisparse.bench.decode.bench import DecodeBench
-from hisparse.bench.decode.result import DecodeResult, DecodeSettings
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
+from hisparse.results.decode import DecodeResult, DecodeSettings
 from hisparse.units import format_bytes, format_tokens
 
 

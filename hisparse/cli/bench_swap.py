@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from hisparse.bench.swap.bench import SwapResult, SwapSettings, bench_swap
-from hisparse.bench.timing import Timing
+from hisparse.bench.swap.bench import SwapSettings, bench_swap
 from hisparse.cli import options
 from hisparse.cli.output import print_json, print_report, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
+from hisparse.results.swap import SwapResult
+from hisparse.results.timing import Timing
 from hisparse.units import GIB, format_bytes
 
 

@@ -7,8 +7,6 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, structs
 
-from hisparse.bench.decode.result import DecodeResult
-from hisparse.bench.swap.bench import SwapResult
 from hisparse.errors import ConfigError
 from hisparse.layout.builder import load_layout
 from hisparse.layout.layout import Layout
@@ -16,6 +14,8 @@ from hisparse.layout.source import is_preset, read_json_object
 from hisparse.planner import defaults
 from hisparse.planner.fetch import FetchCost, fit_fetch, group_row_bytes, nearest
 from hisparse.planner.step import StepCost, fit_step
+from hisparse.results.decode import DecodeResult
+from hisparse.results.swap import SwapResult
 
 RESULT_VERSION = 1
 MAX_POINTS = 1024

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from hisparse.bench.swap.bench import SwapPoint
 from hisparse.errors import ConfigError
 from hisparse.layout.layout import Layout
+from hisparse.results.swap import SwapPoint
 
 # Of the latency, for every model: a benchmark has too few small batches to fit one share for each.
 _SERIAL_SHARE = 0.3

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct, structs
 
-from hisparse.bench.decode.result import DecodePoint
 from hisparse.errors import ConfigError
 from hisparse.layout.layout import Layout
 from hisparse.planner.fetch import FetchCost, check_measured, fetch_ms
+from hisparse.results.decode import DecodePoint
 from hisparse.units import GIB
 
 

@@ -9,8 +9,8 @@ import torch
 
 from hisparse import HisparseError
 from hisparse.bench.decode.bench import DecodeBench
-from hisparse.bench.decode.result import DecodeSettings
 from hisparse.models.deepseek_v4.random_checkpoint import SMALL_MODEL
+from hisparse.results.decode import DecodeSettings
 from hisparse.traces.selections import Shape, from_traces
 from hisparse.traces.trace import Trace
 from tests.support import TINY_MODEL, assert_one_line

@@ -10,11 +10,11 @@ import pytest
 from msgspec.structs import astuple
 
 from hisparse import CacheSettings, KVManager, load_layout
-from hisparse.bench.decode.result import DecodeResult
-from hisparse.bench.swap.bench import SwapResult
 from hisparse.planner import defaults
 from hisparse.planner.fetch import FetchCost
 from hisparse.planner.step import StepCost
+from hisparse.results.decode import DecodeResult
+from hisparse.results.swap import SwapResult
 from hisparse.units import GIB
 from scripts import fit_planner
 from scripts.fit_planner import DECODE, SWAP

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from hisparse.bench.decode import overheads
 from hisparse.bench.decode.budget import LIGHT_BATCHES, Budget
-from hisparse.bench.decode.floor import Ceilings, Part, against_floor
+from hisparse.bench.decode.floor import against_floor, measure_ceilings
 from hisparse.bench.decode.rank import RankWeights
-from hisparse.bench.decode.result import Comparison, DecodePoint, DecodeResult, DecodeSettings, Selections
 from hisparse.bench.decode.rig import SPARE_TOKENS, Rig
-from hisparse.bench.timing import Timing
 from hisparse.errors import CapacityError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
@@ -25,6 +23,9 @@ from hisparse.models.deepseek_v4.config import AttentionConfig, BodyConfig
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.offload.settings import CacheSettings, Offload
 from hisparse.progress import Track, silent
+from hisparse.results.decode import Comparison, DecodePoint, DecodeResult, DecodeSettings, Selections
+from hisparse.results.floor import Part
+from hisparse.results.timing import Timing
 from hisparse.traces.selections import at_rate, check_trace, from_traces
 from hisparse.traces.trace import load_trace
 from hisparse.units import GIB
@@ -65,7 +66,7 @@ class DecodeBench:
             torch.bfloat16 if self.device.type == "cuda" else torch.float32, self.device
         )
         self.model = Model(config, self._weights, max(settings.contexts) + SPARE_TOKENS, track=track)
-        self._ceilings = Ceilings.measure(self._weights.dtype, self.device)
+        self._ceilings = measure_ceilings(self._weights.dtype, self.device)
         self._resident_step: list[Part] = []
         self.points: list[DecodePoint] = []
 

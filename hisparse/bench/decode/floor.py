@@ -7,46 +7,31 @@ from functools import partial
 from typing import Any
 
 import torch
-from msgspec import Struct
 from torch import Tensor
 
 from hisparse.bench.decode.rank import RankWeights
 from hisparse.bench.decode.rig import Rig
 from hisparse.bench.timing import timer
 from hisparse.models.deepseek_v4.config import AttentionConfig
+from hisparse.results.floor import Ceilings, Part
 from hisparse.units import GIB, MIB
 
 _KERNELS = {"indexer": "scores", "top-k": "top_k", "attention": "attention"}
 _Call = partial[Any]
 
 
-class Ceilings(Struct, frozen=True):
-    bytes_per_second: float  # The better of a large copy, with both directions counted, and a read.
-    operations_per_second: float  # Of a large product in the model's type.
-
-    @classmethod
-    def measure(cls, dtype: torch.dtype, device: torch.device) -> "Ceilings":
-        size, side = (GIB, 8192) if device.type == "cuda" else (32 * MIB, 512)
-        source, matrix = (
-            torch.rand(size // 4, device=device),
-            torch.randn(side, side, device=device).to(dtype),
-        )
-        # A kernel, since a graph would hand a plain copy to the slower copy engine.
-        copy = _microseconds(partial(torch.neg, source, out=torch.empty_like(source)), device)
-        return cls(
-            1e6 * size * max(2 / copy, 1 / _microseconds(source.sum, device)),
-            2e6 * side**3 / _microseconds(lambda: matrix @ matrix, device),
-        )
-
-
-class Part(Struct, frozen=True):
-    """Its floor is the larger of its bytes over the bandwidth and its operations over the rate."""
-
-    name: str
-    microseconds: float
-    floor_microseconds: float
-    bytes: int
-    operations: int
+def measure_ceilings(dtype: torch.dtype, device: torch.device) -> Ceilings:
+    size, side = (GIB, 8192) if device.type == "cuda" else (32 * MIB, 512)
+    source, matrix = (
+        torch.rand(size // 4, device=device),
+        torch.randn(side, side, device=device).to(dtype),
+    )
+    # A kernel, since a graph would hand a plain copy to the slower copy engine.
+    copy = _microseconds(partial(torch.neg, source, out=torch.empty_like(source)), device)
+    return Ceilings(
+        1e6 * size * max(2 / copy, 1 / _microseconds(source.sum, device)),
+        2e6 * side**3 / _microseconds(lambda: matrix @ matrix, device),
+    )
 
 
 def against_floor(

@@ -5,7 +5,6 @@ import time
 
 import torch
 
-from hisparse.bench.timing import Timing
 from hisparse.cache.manager import KVManager
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Completion, Sampling, Sequence
@@ -14,6 +13,7 @@ from hisparse.layout.layout import Layout
 from hisparse.memory.pinned import HostMemory
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.offload.settings import CacheSettings, Offload
+from hisparse.results.timing import Timing
 
 
 def first_token_seconds(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from hisparse.bench.decode.result import DecodeResult
+from hisparse.results.decode import DecodeResult
 from hisparse.units import format_bytes, format_tokens
 
 _SERIES = {"never": ("all on the GPU", "C1"), "always": ("hisparse", "C0")}

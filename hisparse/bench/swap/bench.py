@@ -12,12 +12,14 @@ from msgspec import Struct
 
 from hisparse.bench.swap.contenders import Contender, Ours, SGLang, TorchGather, load_peer
 from hisparse.bench.swap.workload import Workload
-from hisparse.bench.timing import Timing, timer
+from hisparse.bench.timing import timer
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.layout.builder import load_layout
 from hisparse.memory.device import choose_device
 from hisparse.offload.settings import Policy
 from hisparse.progress import Track, silent
+from hisparse.results.swap import SwapPoint, SwapResult
+from hisparse.results.timing import Timing
 from hisparse.traces.selections import Shape, at_rate
 from hisparse.units import GIB, MIB
 
@@ -34,30 +36,6 @@ class SwapSettings(Struct, frozen=True, kw_only=True):
     policy: Policy = "decayed"
     peer: Path | None = None
     device: str | None = None
-
-
-class SwapPoint(Struct, frozen=True, kw_only=True):
-    """Times are for one selection group."""
-
-    model: str
-    top_k: int
-    group_layers: int
-    pool_bytes: int
-    batch: int
-    miss_rate: float  # As our cache counted it.
-    ours: Timing
-    torch_gather: Timing
-    sglang: Timing | None
-    gb_per_second: float  # Fetched bytes over our whole time, resolve included.
-
-
-class SwapResult(Struct, frozen=True, kw_only=True):
-    version: int = 1
-    device: str
-    policy: str
-    bulk_gb_per_second: float
-    speedup_over_sglang: float | None  # The geometric mean.
-    points: list[SwapPoint]
 
 
 def bench_swap(settings: SwapSettings, track: Track = silent) -> SwapResult:

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 
-from hisparse.bench.swap.bench import SwapResult
+from hisparse.results.swap import SwapResult
 
 _SERIES = {"ours": "hisparse", "sglang": "SGLang", "torch_gather": "torch gather, no resolve"}
 

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hisparse.bench.decode.floor import Ceilings, Part
-from hisparse.bench.timing import Timing
 from hisparse.offload.settings import Offload, Policy
+from hisparse.results.floor import Ceilings, Part
+from hisparse.results.timing import Timing
 from hisparse.units import GIB
 
 Selections = Literal["traces", "15% misses", "no reuse"]

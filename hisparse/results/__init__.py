@@ -1,0 +1,1 @@
+"""The results that benchmarks write and the planner reads."""
