@@ -146,7 +146,7 @@ class Engine:
         began = time.perf_counter()
         self._exports.collect()
         imported = []
-        for sequence, token in self._imports.advance():
+        for sequence, token in self._imports.advance(self._exports.hold_memory):
             self._extend(sequence, token)
             imported.append(sequence)
         self._recorder.extended(imported)

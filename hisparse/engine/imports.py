@@ -1,6 +1,7 @@
 """The decode side of a hand-over: a sequence's prompt arrives as a snapshot while others decode.
 
 It then joins the scheduler as a preempted sequence would. If anything fails, it joins as a new one.
+Either way it has kept its place in the queue.
 """
 
 import bisect
@@ -24,6 +25,7 @@ _log = logging.getLogger(__name__)
 class _Arriving(NamedTuple):
     pull: Pull
     snapshot: Snapshot
+    ticket: Ticket
 
 
 class Imports:
@@ -42,6 +44,7 @@ class Imports:
         self._queued: list[tuple[Sequence, Ticket]] = []  # For host memory, in the scheduler's order.
         self._arriving: dict[Sequence, _Arriving] = {}
         self._abandoned: list[_Arriving] = []  # Their pages may still be written.
+        self.lack_memory = False  # Whether the first queued import waits for host pages.
 
     def __len__(self) -> int:
         return len(self._queued) + len(self._arriving)
@@ -49,11 +52,6 @@ class Imports:
     @property
     def hold_memory(self) -> bool:
         return bool(self._arriving or self._abandoned)
-
-    @property
-    def lack_memory(self) -> bool:
-        """Whether the first queued import waits for host pages."""
-        return self._scheduler.blocked_import is not None
 
     def open(self) -> Importer:
         self.importer = self.importer or self._make_importer()
@@ -76,36 +74,58 @@ class Imports:
                 return True
         return False
 
-    def advance(self) -> Iterator[tuple[Sequence, int]]:
+    def advance(self, leases_hold_memory: bool) -> Iterator[tuple[Sequence, int]]:
         """Passes ended imports to the scheduler. Yields those that succeeded, with their token."""
-        for sequence in [sequence for sequence, (pull, _) in self._arriving.items() if pull.done]:
-            pull, snapshot = arriving = self._arriving.pop(sequence)
+        for sequence in [sequence for sequence, arriving in self._arriving.items() if arriving.pull.done]:
+            pull, snapshot, ticket = arriving = self._arriving.pop(sequence)
             token = int.from_bytes(pull.note[:4], "little")
             if pull.error or len(pull.note) != 4 or token >= self._vocabulary_size:
                 self._abandoned.append(arriving)
                 self._recompute(sequence, str(pull.error or "the peer sent no valid first token"))
+                if pull.error and pull.error.fault == "timeout":
+                    self._give_up_on_peer(ticket)
             else:
                 self._scheduler.add_prefilled(sequence, snapshot)
                 yield sequence, token
+        # Asked first, so that a pull that ends meanwhile is either waited for or freed.
+        cancelling = not all(arriving.pull.done for arriving in self._abandoned)
         for arriving in [arriving for arriving in self._abandoned if arriving.pull.settled]:
             self._abandoned.remove(arriving)
             self._cache.drop(arriving.snapshot)
-        blocked = None
-        while self._queued and len(self._arriving) < MAX_PULLS:
-            sequence, ticket = self._queued[0]
-            if not self._start(sequence, ticket):
-                busy = self._arriving or self._scheduler.running or self._scheduler.next_in_line(sequence)
-                if busy and self._fits_an_empty_pool(sequence):
-                    blocked = sequence
-                    break
-                self.open().decline(ticket)
-                self._recompute(sequence, "the host pool has no room for the import")
-            del self._queued[0]
-        self._scheduler.blocked_import = blocked
+        self._start_queued(cancelling, leases_hold_memory)
+        unfinished = [*self._arriving, *(sequence for sequence, _ in self._queued[:1])]
+        self._scheduler.first_import = min(unfinished, key=lambda sequence: sequence.order, default=None)
 
     def close(self) -> None:
         if self.importer:
             self.importer.close()
+
+    def _start_queued(self, cancelling: bool, leases_hold_memory: bool) -> None:
+        scheduler, lack_memory, snapshots_may_pass = self._scheduler, False, False
+        while self._queued and len(self._arriving) < MAX_PULLS:
+            sequence, ticket = self._queued[0]
+            if not self._start(sequence, ticket):
+                earlier = any(other.order < sequence.order for other in scheduler.waiting[:1])
+                busy = self._arriving or cancelling or scheduler.running or earlier
+                if (busy or any(s.suspended for s in scheduler.waiting)) and self._fits_an_empty_pool(
+                    sequence
+                ):
+                    lack_memory, snapshots_may_pass = True, not (busy or leases_hold_memory)
+                    break
+                self.open().decline(ticket)
+                self._recompute(sequence, "the host pool has no room for the import")
+            del self._queued[0]
+        self.lack_memory, scheduler.snapshots_may_pass = lack_memory, snapshots_may_pass
+
+    def _give_up_on_peer(self, late: Ticket) -> None:
+        """Or each of its queued imports would hold up the queue for a timeout of its own."""
+        queued, self._queued = self._queued, []
+        for sequence, ticket in queued:
+            if (ticket.host, ticket.port) == (late.host, late.port):
+                self.open().decline(ticket)
+                self._recompute(sequence, "an earlier import from the same peer timed out")
+            else:
+                self._queued.append((sequence, ticket))
 
     def _start(self, sequence: Sequence, ticket: Ticket) -> bool:
         """Starts the pull if the host pool can also take it, and all that are before it, to their ends."""
@@ -118,7 +138,7 @@ class Imports:
             return False
         snapshot, targets, skip = shipping.blank(pools, tokens, lender, held_pages)
         pull = self.open().pull(ticket, targets, request_label(sequence.tokens, sequence.sampling), skip)
-        self._arriving[sequence] = _Arriving(pull, snapshot)
+        self._arriving[sequence] = _Arriving(pull, snapshot, ticket)
         return True
 
     def _fits_an_empty_pool(self, sequence: Sequence) -> bool:

@@ -30,7 +30,10 @@ class Scheduler:
         self._cache, self._max_batch_tokens = cache, max_batch_tokens
         self.reuse = PrefixReuse(cache, prefix_interval)
         self.blocked_by: str | None = None  # The pool that kept the first waiting sequence out of the step.
-        self.blocked_import: Sequence | None = None  # It waits for host memory, and keeps its place.
+        # The first sequence whose import has not ended. It keeps its place, so that the speed of transfers
+        # decides no order. Snapshots behind it may pass only when nothing else can free the memory it needs.
+        self.first_import: Sequence | None = None
+        self.snapshots_may_pass = False
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -56,17 +59,10 @@ class Scheduler:
         sequence.suspended = snapshot
         self.add(sequence)
 
-    def next_in_line(self, blocked: Sequence | None) -> Sequence | None:
-        """The first waiting sequence that may go before a `blocked` import.
-
-        Of those behind the import, one with a snapshot may: only its end frees that host memory.
-        """
-        return next((s for s in self.waiting if not blocked or s.order < blocked.order or s.suspended), None)
-
     def schedule(self, transfers_hold_memory: bool = False) -> dict[Sequence, int]:
         """The next step: a token of each decoding sequence, and chunks of prompts up to the budget."""
         outcome = _ADVANCED
-        while outcome.advanced and (sequence := self.next_in_line(self.blocked_import)):
+        while outcome.advanced and (sequence := self._next_in_line()):
             outcome = self._advance_queue(sequence, transfers_hold_memory)
         self.blocked_by = outcome.full_pool
         batch, budget = {}, self._max_batch_tokens
@@ -83,6 +79,16 @@ class Scheduler:
         for sequence, tokens in batch.items():
             sequence.computed += tokens
             self.reuse.record(sequence)
+
+    def _next_in_line(self) -> Sequence | None:
+        for sequence in self.waiting:
+            if not self.first_import or sequence.order < self.first_import.order:
+                return sequence
+            if not self.snapshots_may_pass:
+                break
+            if sequence.suspended:
+                return sequence
+        return None
 
     def _advance_queue(self, sequence: Sequence, transfers_hold_memory: bool) -> _Outcome:
         """Admits the sequence or frees something for it, unless it must wait."""

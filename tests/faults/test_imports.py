@@ -126,9 +126,10 @@ def test_others_decode_while_the_last_chunk_is_late(engine, monkeypatch, ending)
         read(reader, path, source, chunk, *rest)
 
     monkeypatch.setattr(Reader, "read", hold_the_last)
+    other = second.submit([5, 6], tokens(9))
     result = second.submit(prompt, tokens(5), ticket=prefill(first, prompt, tokens(5)))
     second.step()
-    assert late.wait(60) and len(second.generate([[5, 6]], tokens(9))[0].token_ids) == 9
+    assert late.wait(60) and [second.step() for _ in range(8)] == [[other]] * 8 and other.finish_reason
     assert result.token_ids == [] and second.status().importing == 1
     if ending == "aborted":
         second.abort(result.id)
