@@ -9,6 +9,7 @@ import typer
 from hisparse.cli.bench_decode import decode
 from hisparse.cli.bench_swap import swap
 from hisparse.cli.bench_transfer import transfer
+from hisparse.cli.bench_vllm import vllm
 from hisparse.cli.dashboard import dashboard
 from hisparse.cli.demo import demo
 from hisparse.cli.doctor import doctor
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in (dashboard, demo, doctor, generate, plan, random_checkpoint, replay, serve):
         app.command()(command)
     benchmarks = typer.Typer(help="Measure speed.")
-    for benchmark in (swap, decode, transfer):
+    for benchmark in (swap, decode, transfer, vllm):
         benchmarks.command()(benchmark)
     app.add_typer(benchmarks, name="bench")
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]

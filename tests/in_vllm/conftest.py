@@ -3,30 +3,39 @@
 import importlib.util
 import json
 import os
-import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 
 if importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["*"]
 else:
+    paths = [str(Path(__file__).parent / "plugin"), str(Path(__file__).parents[2])]
     os.environ |= {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_OFFLINE": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
-        "TORCH_COMPILE_DISABLE": "1",
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "NCCL_SOCKET_IFNAME": "lo",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "vllm-cache"),
-        "PYTHONPATH": f"{Path(__file__).parent / 'plugin'}:{Path(__file__).parents[2]}",
+        "PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),
     }
-    sys.path.append(str(Path(__file__).parent / "plugin"))
+    if torch.cuda.is_available():
+        os.environ |= {"VLLM_DEEP_GEMM_WARMUP": "skip", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    else:
+        os.environ |= {
+            "TORCH_COMPILE_DISABLE": "1",
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "vllm-cache"),
+        }
+    sys.path.append(paths[0])
+    pytest.register_assert_rewrite("tests.in_vllm.stepped", "tests.in_vllm.stock")
 
 
 @pytest.fixture(scope="session")
@@ -53,10 +62,33 @@ def model(once):
 
 @pytest.fixture(scope="session")
 def stock(once, model):
-    """Each prompt's reply. The CPU kernels give the same bits however a prompt is batched or chunked."""
+    """Each prompt's reply from stock vLLM, where it runs alone."""
+    from tests.in_vllm.engines import FAR
+    from tests.in_vllm.stock import Stock
 
     def run(path):
-        command = [sys.executable, "-m", "tests.in_vllm.engines", model, path]
-        subprocess.run(command, env=os.environ | {"VLLM_PLUGINS": "cpu_adapter"}, check=True, timeout=600)
+        with Stock(model, **FAR) as engine:
+            path.write_text(json.dumps(engine.alone()))
 
     return json.loads(once("stock.json", run).read_text())
+
+
+@pytest.fixture(scope="session")
+def oracle(request, model):
+    """Makes a function that gives stock vLLM's replies to a run, for an engine with these options.
+
+    The CPU kernels give the same bits however a prompt is batched or chunked. CUDA's do not, so there a stock
+    engine goes through the very same steps.
+    """
+    from tests.in_vllm.stock import Stock
+
+    @contextmanager
+    def oracle(**options):
+        if torch.cuda.is_available() or os.environ.get("HISPARSE_FOLLOW_STEPS"):
+            with Stock(model, **options) as engine:
+                yield engine.follow
+        else:
+            alone = request.getfixturevalue("stock")
+            yield lambda run: {name: alone[name] for name in run.replies()}
+
+    return oracle

@@ -1,15 +1,22 @@
 """A small V4, prompts for it, and ways to run them in vLLM."""
 
 import contextlib
+import copy
 import gc
 import json
 import sys
 from pathlib import Path
 
+import pytest
+import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
+from hisparse.bench.vllm.model import rank_config
 from tests.support import random_tokens, write_model
+
+ON_GPU = torch.cuda.is_available()
+cpu_only = pytest.mark.skipif(ON_GPU, reason="needs kernels whose bits do not depend on the batch, or many ranks")
 
 # The CPU kernels fix top-k, the expert counts and the row sizes.
 MODEL = {
@@ -41,6 +48,17 @@ ENGINE = {
 }
 FAR = {"max_model_len": 8192}
 ASYNC = {"additional_config": {"async_scheduling": True}}
+HOST_PAGES = 64
+if ON_GPU:  # FlashMLA and DeepGEMM need V4's real sizes.
+    ENGINE |= {
+        "load_format": "dummy",
+        "enforce_eager": False,
+        "max_num_seqs": 80,
+        "kv_cache_memory_bytes": 1 << 30,
+        "gpu_memory_utilization": 0.02,
+        "compilation_config": {"cudagraph_capture_sizes": [1, 2, 3, 4, 8, 12, 72, 264]},
+    }
+    ASYNC, HOST_PAGES = {}, 256  # There it is the default.
 HOST_PAGE_GIB = 2 * 64 * 592 / 2**30
 NEW_TOKENS = 10
 
@@ -55,22 +73,28 @@ PROMPTS = {
     "other": random_tokens(1021, 4),
     "short": random_tokens(250, 5),
     "tiny": random_tokens(2, 6),
+    # Its last token is a chunk of its own, as it is for a decode server.
+    "whole": _SHARED + random_tokens(257, 8),
 }
+CROWD = {f"crowd{number}": _SHARED + random_tokens(3 + number % 5, 10 + number) for number in range(68)}
 
 
 def write(folder):
     write_model(folder, **MODEL)
+    if ON_GPU:
+        small = {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "vocab_size": 512, "moe_intermediate_size": 256}
+        (folder / "config.json").write_text(json.dumps(rank_config() | small | {"max_position_embeddings": 1 << 14}))
 
 
 def offload(role="kv_both", **settings):
-    """The smallest hot buffers, so that every step evicts."""
-    extra = {"host_pool_gib": 64 * HOST_PAGE_GIB, "hot_rows": 513} | settings
+    """Every row spilled, and the smallest hot buffers, so that every step evicts."""
+    extra = {"host_pool_gib": HOST_PAGES * HOST_PAGE_GIB, "hot_rows": 513, "offload": "always"} | settings
     return {"kv_connector": "HisparseOffloadConnector", "kv_role": role, "kv_connector_extra_config": extra}
 
 
 @contextlib.contextmanager
 def running(model, **options):
-    llm = LLM(model, **ENGINE | options)
+    llm = LLM(model, **copy.deepcopy(ENGINE | options))
     try:
         yield llm
     finally:
@@ -79,9 +103,9 @@ def running(model, **options):
         cleanup_dist_env_and_memory()
 
 
-def sampling(name):
+def sampling(name, tokens=NEW_TOKENS):
     """A reply of only two tokens makes drafts right about half the time."""
-    options = {"max_tokens": NEW_TOKENS, "logprobs": 0, "ignore_eos": True, "detokenize": False}
+    options = {"max_tokens": tokens, "logprobs": 0, "ignore_eos": True, "detokenize": False}
     return SamplingParams(temperature=0, allowed_token_ids=[5, 6] if name == "echo" else None, **options)
 
 
@@ -97,10 +121,6 @@ def generate(llm, *names):
     return dict(zip(names, map(reply, outputs), strict=True))
 
 
-def assert_stock(found, stock):
-    assert found == {name: stock[name] for name in found}
-
-
 def counters(llm):
     """The hits and misses of each rank."""
     return llm.llm_engine.collective_rpc("read_counters")
@@ -109,11 +129,8 @@ def counters(llm):
 class Probe:
     """Added to vLLM's workers."""
 
-    def layer(self):
-        return self.model_runner.model.model.layers[1].attn
-
     def read_counters(self):
-        return self.layer().hook.counters.sum((0, 1))[1:].tolist()
+        return self.model_runner.model.model.layers[1].attn.shared.rows.hot.counters.sum((0, 1))[1:].tolist()
 
     def describe(self):
         pools = {
@@ -121,9 +138,4 @@ class Probe:
             for line in Path("/proc/self/maps").read_text().splitlines()
             if "hisparse-host" in line
         }
-        return type(self.model_runner.model).__name__, "hisparse_vllm.hook" in sys.modules, sorted(pools)
-
-
-if __name__ == "__main__":
-    with running(sys.argv[1], **FAR) as llm:
-        Path(sys.argv[2]).write_text(json.dumps(generate(llm, *PROMPTS)))
+        return type(self.model_runner.model).__name__, "hisparse_vllm.attention" in sys.modules, sorted(pools)

@@ -1,123 +1,69 @@
-"""One offloaded engine against stock vLLM: tokens and log-probabilities must have the same bits."""
+"""An engine with the connector against stock vLLM: tokens and log-probabilities must have the same bits."""
 
 import pytest
-from vllm import SamplingParams
+import torch
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 
 from hisparse import ConfigError
+from hisparse.kernels.rows.backend import row_kernels_for
+from hisparse.offload import guest
 from hisparse_vllm.connector import HisparseOffloadConnector
-from tests.in_vllm.engines import (
-    ASYNC,
-    FAR,
-    HOST_PAGE_GIB,
-    PROMPTS,
-    assert_stock,
-    counters,
-    generate,
-    offload,
-    reply,
-    running,
-    sampling,
-)
-from tests.vllm_driver import WITHOUT_FETCH
+from tests.in_vllm.engines import ASYNC, CROWD, FAR, HOST_PAGE_GIB, ON_GPU, PROMPTS, generate, offload, running
+from tests.in_vllm.offloaded import offloaded
+from tests.in_vllm.stepped import Stepped
+from tests.in_vllm.stock import Stock
+from tests.support import without_fetches
 
 
-class Stepped:
-    """Drives an engine a step at a time."""
+class OneEngine:
+    SETTINGS, OPTIONS = (), ()
 
-    def __init__(self, llm):
-        self.llm, self.engine = llm, llm.llm_engine
-        self.scheduler = self.engine.engine_core.engine_core.scheduler
-        self.history = self.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
-        self.hook = llm.apply_model(lambda model: model.model.layers[1].attn.hook)[0]
-        self.outputs, self.preempted = {}, set()
-
-    def add(self, *names):
-        for name in names:
-            self.outputs.pop(name, None)
-            self.engine.add_request(name, {"prompt_token_ids": PROMPTS[name]}, sampling(name))
-
-    def step(self):
-        self.outputs |= {output.request_id: output for output in self.engine.step()}
-        requests = self.scheduler.requests.values()
-        self.preempted |= {r.request_id.split("-")[0] for r in requests if r.num_preemptions}
-
-    def until_decoding(self, *names):
-        while not self.outputs.keys() >= set(names):
-            self.step()
-
-    def finish(self):
-        while self.engine.has_unfinished_requests():
-            self.step()
-        self.step()
-        blocks = self.history.block_pool
-        assert blocks.get_num_free_blocks() == blocks.num_gpu_blocks - 1
-        assert self.history.available_host_pages == self.history.plan.host_pages
-        return {name: reply(output) for name, output in self.outputs.items() if output.finished}
-
-    def evictions(self):
-        """At least: each time a request starts, 513 misses in each of two layers may take free slots."""
-        return counters(self.llm)[0][1] - self._misses - 2 * 513 * (len(self.outputs) + len(self.preempted))
-
-    def __enter__(self):
-        self._misses = counters(self.llm)[0][1]
-        return self
-
-    def __exit__(self, *error):
-        self.engine.abort_request(list(PROMPTS))
-
-
-class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
-    def llm(cls, model, stock):
-        with running(model, kv_transfer_config=offload(), max_num_batched_tokens=701, **ASYNC) as llm:
-            assert llm.llm_engine.vllm_config.max_concurrent_batches == 2
-            yield llm
+    def begin(cls, model, oracle):
+        options = {"max_num_batched_tokens": 701} | ASYNC | dict(cls.OPTIONS)
+        with offloaded(model, oracle, dict(cls.SETTINGS), **options) as begin:
+            yield begin
 
     @pytest.fixture
-    def run(self, llm):
-        with Stepped(llm) as run:
+    def run(self, begin):
+        with begin() as run:
+            assert run.engine.vllm_config.max_concurrent_batches == 2
             yield run
 
-    def test_chunked_prefill_beside_decodes_and_a_prefix_shared_as_it_is_written(self, run, stock):
-        run.llm.reset_prefix_cache()
+
+class EveryRowSpilled(OneEngine):
+    def test_chunked_prefill_beside_decodes_and_prefixes_of_running_and_finished_requests(self, run):
         run.add("tiny", "short", "long", "branch")
-        assert_stock(found := run.finish(), stock)
-        assert len(found) == 4 and run.outputs["branch"].num_cached_tokens == 2816
+        run.drain()
+        run.add("edge", "other")
+        run.assert_stock("tiny", "short", "long", "branch", "edge", "other")
+        assert run.outputs["branch"].num_cached_tokens == run.outputs["edge"].num_cached_tokens == 2816
+        assert any(min(counts) == 1 and max(counts) > 200 for counts in run.token_counts())
         assert run.evictions() > 2000
+        assert set(run.graphs) == ({"full", "piecewise"} if ON_GPU and not self.OPTIONS else set())
 
-    def test_a_prefix_of_a_finished_request(self, run, stock):
-        generate(run.llm, "long")
-        run.add("edge", "branch", "other")
-        assert_stock(found := run.finish(), stock)
-        assert len(found) == 3 and run.outputs["edge"].num_cached_tokens == 2816
-        assert run.evictions() > 2000
-
-    def test_preemption_by_a_full_gpu_pool(self, run, stock):
+    def test_preemption_by_a_full_gpu_pool(self, run):
         run.add("long", "edge")
         run.until_decoding("long", "edge")
-        run.step()
-        blocks = run.history.block_pool
-        taken = blocks.get_new_blocks(blocks.get_num_free_blocks())
-        while not run.preempted:
-            run.step()
-        blocks.free_blocks(taken)
-        assert_stock(found := run.finish(), stock)
-        assert len(found) == 2 and run.evictions() > 2000
+        with run.crowded(spare=0):
+            while not run.preempted:
+                run.step()
+        run.assert_stock("long", "edge")
+        assert run.evictions() > 2000
 
-    def test_aborts_in_prefill_and_in_decode_free_everything(self, run, stock):
+    def test_aborts_in_prefill_and_in_decode_free_everything(self, run):
         run.add("long", "edge")
         run.until_decoding("long", "edge")
-        run.engine.add_request("other", {"prompt_token_ids": PROMPTS["other"][::-1]}, sampling("other"))
+        run.add_prompt("other", PROMPTS["other"][::-1], 10)
         run.step()
-        run.engine.abort_request(["edge", "other"])
+        run.abort("edge", "other")
         run.add("branch")
-        assert_stock(found := run.finish(), stock)
-        assert found.keys() == {"long", "branch"} and run.evictions() > 2000
+        run.assert_stock("long", "branch")
+        assert run.evictions() > 2000
 
-    def test_the_dummy_batches_of_a_warm_up_disturb_nothing(self, run, stock):
+    def test_the_dummy_batches_of_a_warm_up_disturb_nothing(self, run):
         def warm_up(worker):
             worker.model_runner._dummy_run(64)
             worker.model_runner._dummy_run(4, uniform_decode=True)
@@ -125,57 +71,137 @@ class TestOneEngine:
         run.add("short")
         run.until_decoding("short")
         run.llm.collective_rpc(warm_up)
-        assert run.finish() == {"short": stock["short"]}
+        run.assert_stock("short")
 
-    def test_without_the_fetch_the_replies_differ(self, run, stock, monkeypatch):
-        monkeypatch.setattr(run.hook, "_kernels", WITHOUT_FETCH)
-        found = generate(run.llm, "tiny")["tiny"]
-        assert found[0] == stock["tiny"][0] and found != stock["tiny"]
+    def test_control_a_single_wrong_row_changes_the_reply(self, run):
+        name = "long" if ON_GPU else "other"
+        run.add(name)
+        while not (run.history.ledger.requests and run.request(name).tokens > 256):
+            run.step()
+        with torch.inference_mode():
+            run.reads()  # Waits for the first chunk.
+            host, first = run.rows.layers[1].host, int(run.request(name).host_pages[0]) * 64
+            host.pages[first + 40] = host.pages[first + 41].clone()
+        assert run.finish()[name] != run.stock_replies()[name]
 
-
-def test_a_full_host_pool_makes_requests_wait_preempts_them_and_forgets_prefixes(model, stock):
-    config = offload(host_pool_gib=17 * HOST_PAGE_GIB)
-    with running(model, kv_transfer_config=config) as llm, Stepped(llm) as run:
-        run.add("long", "other", "short", "tiny")  # 12, 4, 1 and 1 pages, and each but the last will grow.
-        run.until_decoding("long", "other", "short")
-        assert "tiny" not in run.outputs
-        assert_stock(found := run.finish(), stock)
-        assert len(found) == 4 and run.preempted
-        run.engine.add_request(
-            "filler", {"prompt_token_ids": PROMPTS["long"][:-1800:-1]}, SamplingParams(max_tokens=1)
-        )
-        run.until_decoding("filler")
-        del run.outputs["filler"]
-        run.add("branch")
-        assert_stock(run.finish(), stock)
-        assert run.outputs["branch"].num_cached_tokens < 2816
+    @pytest.mark.gpu
+    def test_a_batch_that_is_scanned_in_two_parts(self, run):
+        run.add("long")
+        run.drain()
+        run.add(*CROWD)
+        run.assert_stock("long", *CROWD)
+        assert max(len(step.tokens) for step in run.schedules) == 68 and run.evictions() > 50_000
 
 
-def test_ngram_speculation(model, stock):
-    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-    config = offload(hot_rows=3 * 513)
-    with running(
-        model, kv_transfer_config=config, speculative_config=drafts, **ASYNC, **FAR, disable_log_stats=False
-    ) as llm:
-        assert_stock(generate(llm, "far"), stock)
-        assert counters(llm)[0][1] - 2 * 3 * 513 > 2000  # Misses beyond the free slots of two layers.
-        assert_stock(generate(llm, "long", "echo", "short"), stock)
-        values = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
-        drafted, accepted = (values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
-        assert 0 < accepted < drafted - 20
+class TestEveryRowSpilled(EveryRowSpilled):
+    """On a GPU, in full and piecewise graphs."""
 
 
-def test_an_engine_that_does_not_ask_is_stock(model, stock):
-    with running(model) as llm:
-        assert_stock(generate(llm, "short"), stock)
+@pytest.mark.gpu
+class TestEveryRowSpilledEagerly(EveryRowSpilled):
+    OPTIONS = (("enforce_eager", True),)
+
+
+class TestResidency(OneEngine):
+    SETTINGS = (("offload", "auto"), ("verify_rows", 0.25))
+
+    def test_with_room_no_row_crosses_the_link(self, run):
+        run.add("tiny", "long")
+        run.assert_stock("tiny", "long")
+        assert run.reads().resident > 2 * 9 * 512 and run.reads().hits == run.reads().misses == 0
+        assert run.bytes_in("prefill") == run.bytes_in("pages") == 0
+
+    def test_spills_and_promotions_in_the_middle_of_decodes(self, run, monkeypatch):
+        monkeypatch.setattr(run.history.ledger, "_calm_steps", 2)
+        run.add("long", "edge")
+        run.until_decoding("long", "edge")
+        assert run.bytes_in("pages") == 11 * 2 * 64 * 584  # The second one's prefix, once.
+        with run.crowded(spare=0):
+            assert run.request("long").resident == run.request("edge").resident == 0
+        for _ in range(3):
+            run.step()
+        assert run.reads().misses > 512
+        run.assert_stock("long", "edge")
+        assert run.history.ledger.residency.promoted_pages >= 24
+
+    def test_a_prompt_that_is_spilled_halfway_copies_each_row_at_most_once_a_chunk(self, run):
+        run.add("whole")
+        while not (run.history.ledger.requests and run.request("whole").tokens > 2304):
+            run.step()
+        spilled_from = run.request("whole").tokens
+        with run.crowded(spare=0):
+            assert run.request("whole").has_hot_buffer
+        run.assert_stock("whole")
+        chunks = [start for step in run.schedules for start, count in step.tokens.values() if count > 1]
+        assert 0 < run.bytes_in("prefill") <= sum(start // 4 for start in chunks if start >= spilled_from) * 2 * 584
+        assert run.rows.meter.checks().checked > 1000 and run.rows.meter.checks().wrong == 0
+
+    def test_the_self_check_finds_a_damaged_page(self, run):
+        run.add("short")
+        run.until_decoding("short")
+        page = run.history.ledger.tables.pages("resident", run.request("short").line, 0, 1)[0]
+        with torch.inference_mode():
+            run.rows.layers[1].pages.pages[page, 0, : 8 * 576] = 0
+        assert run.finish() != run.stock_replies()
+        run.reads()
+        assert run.rows.meter.checks().wrong > 0
+
+
+class TestControls:
+    def test_stock_equals_stock(self, model):
+        """Through the same steps, in another process."""
+        with Stock(model, **ASYNC) as other, running(model, **ASYNC) as llm, Stepped(llm) as run:
+            run.add("tiny", "short", *["long", "branch"] * ON_GPU)
+            run.drain()
+            assert len(run.replies()) >= 2 and run.replies() == other.follow(run)
+            assert len({value for _, value in run.replies()["short"]}) == 10
+            self.check_that_an_engine_that_does_not_ask_is_stock(llm)
+
+    def check_that_an_engine_that_does_not_ask_is_stock(self, llm):
+        assert "Offloaded" not in llm.apply_model(lambda model: type(model.model.layers[1].attn).__name__)[0]
         # So it is when the model is another, or VLLM_PLUGINS leaves ours out. The connector must not go on.
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         scheduler.vllm_config.kv_transfer_config = KVTransferConfig(**offload())
         with pytest.raises(ConfigError, match="needs its plugin"):
-            HisparseOffloadConnector(
-                scheduler.vllm_config, KVConnectorRole.SCHEDULER, scheduler.kv_cache_config
-            )
+            HisparseOffloadConnector(scheduler.vllm_config, KVConnectorRole.SCHEDULER, scheduler.kv_cache_config)
         scheduler.vllm_config.kv_transfer_config = None
-        assert llm.apply_model(lambda model: type(model.model.layers[1].attn).__name__) == [
-            "DeepseekV4CPUAttention"
-        ]
+
+
+class TestWithoutFetch:
+    def test_control_without_the_fetch_the_replies_differ(self, model, oracle, monkeypatch):
+        """The kernels are changed before the start, so that graphs capture no fetch either."""
+        monkeypatch.setattr(guest, "row_kernels_for", lambda device: without_fetches(row_kernels_for(device)))
+        with offloaded(model, oracle, {}) as begin, begin() as run:
+            run.add("short")
+            found, stock = run.finish()["short"], run.stock_replies()["short"]
+            assert found[0] == stock[0] and found != stock
+
+
+class TestSmallHostPool:
+    def test_requests_wait_or_are_preempted_and_prefixes_are_forgotten(self, model, oracle):
+        with offloaded(model, oracle, {"host_pool_gib": 17 * HOST_PAGE_GIB}) as begin, begin() as run:
+            run.add("long", "other", "short", "tiny")  # 12, 4, 1 and 1 pages, and each but the last will grow.
+            run.until_decoding("long", "other", "short")
+            assert "tiny" not in run.outputs
+            run.drain()
+            assert run.preempted
+            run.add_prompt("filler", PROMPTS["long"][:-1800:-1], 1)
+            run.drain()
+            run.add("branch")
+            run.assert_stock("long", "other", "short", "tiny", "branch")
+            assert run.outputs["branch"].num_cached_tokens < 2816 and run.evictions() > 1000
+
+
+class TestSpeculation:
+    def test_ngram_drafts_accepted_and_rejected(self, model, oracle):
+        drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+        options = {"speculative_config": drafts, "disable_log_stats": False} | ASYNC | FAR
+        with offloaded(model, oracle, {"hot_rows": 3 * 513}, **options) as begin, begin() as run:
+            run.add("far")
+            run.drain()
+            assert run.evictions() > 2000
+            run.add("long", "echo", "short")
+            run.assert_stock("far", "long", "echo", "short")
+            values = {metric.name: getattr(metric, "value", None) for metric in run.llm.get_metrics()}
+            drafted, accepted = (values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
+            assert 0 < accepted < drafted - 20

@@ -14,8 +14,10 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.in_vllm.engines import ASYNC, ENGINE, NEW_TOKENS, PROMPTS, offload
-from tests.vllm_driver import eventually
+from tests.in_vllm.engines import ASYNC, ENGINE, FAR, HOST_PAGES, NEW_TOKENS, ON_GPU, PROMPTS, cpu_only, offload
+from tests.support import wait_until
+
+VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 
 
 class Server:
@@ -23,13 +25,13 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
-        command = [Path(sys.executable).parent / "vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
-        options |= ASYNC | {"kv_transfer_config": connector, "served_model_name": "v4"}
+        command = [*VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}"]
+        options |= ASYNC | FAR | {"kv_transfer_config": connector, "served_model_name": "v4", "skip_tokenizer_init": False}
         for name, value in (ENGINE | options).items():
             flag = f"--{name.replace('_', '-')}"
-            command += (
-                [flag] if value is True else [flag, value if isinstance(value, str) else json.dumps(value)]
-            )
+            if value is not False:
+                text = value if isinstance(value, str) else json.dumps(value)
+                command += [flag] if value is True else [flag, text]
         with log.open("w") as file:
             environment = os.environ | {"UCX_NET_DEVICES": "lo"}
             self.process = subprocess.Popen(
@@ -83,46 +85,58 @@ def servers(model, tmp_path_factory):
     decoder = offload("kv_consumer", transfer=transfer) | {"kv_load_failure_policy": "recompute"}
     with (
         contextlib.closing(
-            Server(model, logs / "prefill", offload("kv_producer", transfer=transfer))
+            Server(model, logs / "prefill", offload("kv_producer", transfer=transfer, verify_rows=0.1))
         ) as prefill,
         contextlib.closing(Server(model, logs / "decode", decoder)) as decode,
     ):
-        eventually(lambda: prefill.is_up() and decode.is_up(), 600)
+        wait_until(lambda: prefill.is_up() and decode.is_up(), 600)
         yield prefill, decode
 
 
 def test_one_server_gives_the_stock_reply_and_counts_its_reads(servers, stock):
     server = servers[0]
     assert 'fault="checksum"' in requests.get(f"{server.url}/metrics", timeout=60).text  # Before any failure.
-    assert server.reply("long") == stock["long"]
+    assert server.reply("whole") == stock["whole"]
 
     def reads():
         return sum(server.metric(f"hisparse_cache_{kind}_total", layer="3") for kind in ("hits", "misses"))
 
-    eventually(lambda: reads() >= (NEW_TOKENS - 1) * 512)
+    wait_until(lambda: reads() >= NEW_TOKENS * 512)
     misses = server.metric("hisparse_cache_misses_total")
-    assert reads() == (NEW_TOKENS - 1) * 512 and misses > 2 * 513 + 2000
+    assert reads() == NEW_TOKENS * 512 and misses > 2 * 513 + 2000
     assert server.metric("hisparse_host_to_device_bytes_total", path="decode") == misses * 584
-    assert server.metric("hisparse_pool_capacity_bytes", pool="host") == 64 * 2 * 64 * 592
+    assert server.metric("hisparse_verified_rows_total") > 2 * NEW_TOKENS * 50
+    assert "hisparse_wrong_rows_total{" in requests.get(f"{server.url}/metrics", timeout=60).text
+    assert server.metric("hisparse_wrong_rows_total") == 0
+    assert server.metric("hisparse_pool_capacity_bytes", pool="host") == HOST_PAGES * 2 * 64 * 592
 
 
-def test_the_decoder_imports_all_that_it_lacks_and_gives_the_stock_reply(servers, stock):
+def test_the_decoder_imports_a_prompt_and_gives_the_stock_reply(servers, stock):
+    prefill, decode = servers
+    assert decode.reply("whole", prefill.prefill(PROMPTS["whole"])) == stock["whole"]
+    # Twelve pages in host memory and their blocks, and the windows.
+    assert decode.metric("hisparse_transfer_bytes_total") > 12 * (75_776 + 19_008)
+    wait_until(lambda: decode.metric("hisparse_cache_misses_total") > 2 * 513 + 2000)
+    assert decode.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0
+    wait_until(lambda: prefill.is_empty() and decode.is_empty())
+
+
+@cpu_only
+def test_the_decoder_imports_only_what_it_lacks(servers, stock):
     prefill, decode = servers
     head = PROMPTS["long"][:2817]  # Its import ends on a page edge, so it leaves a prefix behind.
+    before = decode.metric("hisparse_transfer_bytes_total")
     decode.complete(head, prefill.prefill(head), max_tokens=1)
-    whole = decode.metric("hisparse_transfer_bytes_total")
+    whole = decode.metric("hisparse_transfer_bytes_total") - before
     for name in ("long", "edge", "tiny"):
         assert decode.reply(name, prefill.prefill(PROMPTS[name])) == stock[name]
-    # Eleven pages in host memory, their blocks, and a window: the later prompts needed only the last.
-    page = 75_776 + 37_440
-    assert (
-        whole > 11 * page and whole < decode.metric("hisparse_transfer_bytes_total") < 3 * whole - 11 * page
-    )
-    assert decode.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0
-    assert decode.metric("hisparse_cache_misses_total") > 2 * 2 * 513 + 2000
-    eventually(lambda: prefill.is_empty() and decode.is_empty())
+    # Eleven pages in host memory, their blocks, and the windows: the later prompts needed only the last.
+    later, page = decode.metric("hisparse_transfer_bytes_total") - before - whole, 75_776 + 19_008
+    assert whole > 11 * page and 0 < later < 2 * whole - 11 * page
+    wait_until(lambda: prefill.is_empty() and decode.is_empty())
 
 
+@cpu_only
 def test_a_prompt_whose_oldest_window_block_is_freed_as_it_ends(servers):
     """After 191 tokens vLLM drops a block that the 191st, which the decoder repeats, still reads."""
     prefill, decode = servers
@@ -147,7 +161,7 @@ def test_a_bad_ticket_ends_in_a_local_prefill(servers, stock):
         logged = len(decode.log.read_text())
         found = decode.complete(PROMPTS["tiny"], params, max_tokens=1)["choices"][0]["logprobs"]
         assert found["token_logprobs"] == [stock["tiny"][0][1]] and cause in decode.log.read_text()[logged:]
-    eventually(lambda: prefill.is_empty() and decode.is_empty())
+    wait_until(lambda: prefill.is_empty() and decode.is_empty())
 
 
 def test_a_client_that_leaves_during_an_import_frees_its_memory(servers):
@@ -158,12 +172,24 @@ def test_a_client_that_leaves_during_an_import_frees_its_memory(servers):
     try:
         with ThreadPoolExecutor() as pool:
             call = pool.submit(decode.complete, prompt, params, timeout=3)
-            eventually(lambda: not decode.is_empty())
+            wait_until(lambda: not decode.is_empty())
         assert isinstance(call.exception(), requests.Timeout)
-        eventually(decode.is_empty)
+        wait_until(decode.is_empty)
     finally:
         os.killpg(prefill.process.pid, signal.SIGCONT)
     assert decode.metric("hisparse_transfer_failures_total", fault="cancelled") == 1
+
+
+@pytest.mark.long
+def test_vllm_bench_serve_has_no_failed_request(servers, model, tmp_path):
+    load = {"num-prompts": 32, "random-input-len": 6000, "random-output-len": 32} if ON_GPU else {}
+    load = {"num-prompts": 4, "random-input-len": 300, "random-output-len": 4} | load
+    command = [*VLLM, "bench", "serve", f"--base-url={servers[0].url}", f"--model={model}", "--served-model-name=v4"]
+    command += ["--dataset-name=random", "--ignore-eos", "--save-result", f"--result-filename={tmp_path / 'result'}"]
+    subprocess.run([*command, *(f"--{key}={value}" for key, value in load.items())], check=True, timeout=600)
+    result = json.loads((tmp_path / "result").read_text())
+    assert (result["completed"], result["failed"]) == (load["num-prompts"], 0)
+    assert result["total_output_tokens"] == load["num-prompts"] * load["random-output-len"]
 
 
 def test_a_decoder_outlives_its_prefill_server(servers, stock):
@@ -172,4 +198,4 @@ def test_a_decoder_outlives_its_prefill_server(servers, stock):
     prefill.close()
     assert decode.reply("short", params) == stock["short"]
     assert decode.metric("hisparse_transfer_failures_total", fault="connection") == 1
-    eventually(decode.is_empty)
+    wait_until(decode.is_empty)

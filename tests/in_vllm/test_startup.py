@@ -1,18 +1,26 @@
 """What vLLM reports and refuses as it starts."""
 
+import contextlib
+import itertools
 import json
-import os
+import logging
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm import EngineArgs
+from vllm import EngineArgs, SamplingParams
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.request import Request
 from vllm.config import KVTransferConfig
 from vllm.v1.worker import utils
 
-from hisparse import load_layout
-from tests.in_vllm.engines import ENGINE, offload, running
+from hisparse import ConfigError, load_layout
+from hisparse.memory import pinned
+from hisparse_vllm import checks
+from tests.in_vllm.engines import ENGINE, cpu_only, offload, running
 from tests.oracle import read_config
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
@@ -21,31 +29,49 @@ BOTH = {"kv_connector": "MultiConnector", "kv_role": "kv_both"} | {
 }
 
 
-def test_v4_flash_has_two_and_a_half_times_the_capacity(once, model, tmp_path, monkeypatch):
-    """V4-Flash's layers and rows, in a narrow model. Nothing is run, so the pool is never touched."""
+def admit_until_full(scheduler, tokens):
+    """How many requests vLLM gives blocks to, as it would for their last step."""
+    for count in itertools.count():
+        request = Request(str(count), [5] * tokens, SamplingParams(), None)
+        if not scheduler.kv_cache_manager.allocate_slots(request, 2, num_external_computed_tokens=tokens - 2):
+            return count
+
+
+@cpu_only
+def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(once, model, tmp_path, monkeypatch, caplog_vllm):
+    """V4-Flash's layers and rows in a narrow model, at vllm serve's step size. The pool is never touched."""
     ratios = [layer.ratio for layer in load_layout("deepseek-v4-flash").layers]
     config = read_config(once("model", None)) | {"num_hidden_layers": 43, "compress_ratios": ratios}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 18}))
-    monkeypatch.setattr(
-        utils, "_allocate_kv_cache_buffer", lambda size, _: torch.empty(size, dtype=torch.int8)
-    )
-    options = {"max_model_len": 1 << 18, "kv_cache_memory_bytes": 8 << 30, "load_format": "dummy"}
-    in_flight = int(os.environ.get("HISPARSE_TOKENS_IN_FLIGHT", 512))
-    options |= {"max_num_seqs": 32, "max_num_batched_tokens": in_flight}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 17}))
+    monkeypatch.setattr(utils, "_allocate_kv_cache_buffer", lambda size, _: torch.empty(size, dtype=torch.int8))
+    options = {"max_model_len": 1 << 17, "kv_cache_memory_bytes": 12 << 30, "load_format": "dummy"}
+    options |= {"max_num_seqs": 128, "max_num_batched_tokens": 8192}
 
-    def sizes(worker):
+    def describe(worker):
+        """vLLM builds metadata, and FlashMLA plans, once for each attention group."""
         runner = worker.model_runner
-        hook = getattr(runner.model.model.layers[2].attn, "hook", None)
-        tables = 2 * sum(table.nbytes for table in runner.block_tables.input_block_tables)
-        return runner.kv_cache_config.kv_cache_tensors[0].size + tables + (hook.fixed_bytes if hook else 0)
+        shared = getattr(runner.model.model.layers[2].attn, "shared", None)
+        memory = runner.kv_cache_config.kv_cache_tensors[0].size + (shared.rows.fixed_bytes if shared else 0)
+        return memory, [*map(len, runner.attn_groups)], sum(table.nbytes for table in runner.block_tables.input_block_tables)
 
-    tokens, memory = [], []
-    for connector in (None, offload(host_pool_gib=1, hot_rows=None)):
+    found = []
+    # Only a pool's numbers are needed, so the host pool maps no memory.
+    monkeypatch.setattr(pinned, "require_memory", lambda *arguments: None)
+    for connector in (None, offload(host_pool_gib=40, hot_rows=None, offload="auto")):
         with running(str(tmp_path), kv_transfer_config=connector, **options) as llm:
-            tokens.append(llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens)
-            memory += llm.collective_rpc(sizes)
-    print(f"stock: {tokens[0]:,} tokens in {memory[0]:,} bytes; offloaded: {tokens[1]:,} in {memory[1]:,}")
-    assert memory[1] <= memory[0] and tokens[1] >= (2.5 if in_flight <= 512 else 1) * tokens[0]
+            scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+            found.append((*llm.collective_rpc(describe)[0], admit_until_full(scheduler, 1 << 17)))
+    (stock_memory, stock_groups, stock_tables, stock), (memory, groups, tables, ours) = found
+    assert memory <= stock_memory + (1 << 20) and (sorted(groups), tables) == (sorted(stock_groups), stock_tables)
+    assert ours >= 3.4 * stock
+    logged = re.search(r"hisparse: (\d+) requests of 131,072 tokens .* against (\d+) without", caplog_vllm.text)
+    assert [int(logged[1]), int(logged[2])] == [pytest.approx(ours, rel=0.05), pytest.approx(stock, abs=1)]
+
+
+@pytest.fixture
+def caplog_vllm(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog
 
 
 @pytest.mark.parametrize(
@@ -53,6 +79,9 @@ def test_v4_flash_has_two_and_a_half_times_the_capacity(once, model, tmp_path, m
     [
         ({"kv_transfer_config": offload(hot_row=1024)}, "unknown field `hot_row`"),
         ({"kv_transfer_config": offload(host_pool_gib=0.0001)}, "one request of 3,584 tokens needs"),
+        ({"kv_transfer_config": offload(offload="never")}, "Invalid enum value 'never' - at `offload`"),
+        ({"kv_transfer_config": offload(verify_rows=2)}, "<= 1.0 - at `verify_rows`"),
+        ({"hf_overrides": {"vision_n_layers": 2}}, "DeepSeek-V4-Vision, which this model is"),
         ({"kv_transfer_config": BOTH}, "second KV connector.* would not move the rows"),
         ({"kv_offloading_size": 1}, "kv-offloading-size.* would not move the rows"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
@@ -65,6 +94,7 @@ def test_v4_flash_has_two_and_a_half_times_the_capacity(once, model, tmp_path, m
         ({"disable_hybrid_kv_cache_manager": True}, "disable-hybrid"),
     ],
 )
+@cpu_only
 def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause):
     options = ENGINE | {"kv_transfer_config": offload()} | options
     if "draft_model" in cause:
@@ -72,6 +102,17 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
     options["kv_transfer_config"] = KVTransferConfig(**options["kv_transfer_config"])
     with pytest.raises(Exception, match=cause):
         EngineArgs(model, **options).create_engine_config()
+
+
+@pytest.mark.parametrize(("capability", "refused"), [((8, 9), True), ((9, 0), False), ((10, 0), False), ((12, 0), True)])
+def test_a_gpu_without_flashmla_is_refused_with_no_advice_to_choose_it(model, monkeypatch, capability, refused):
+    options = ENGINE | {"kv_transfer_config": KVTransferConfig(**offload()), "compilation_config": {}}
+    config = EngineArgs(model, **options).create_engine_config()
+    gpu = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability), device_name="cuda")
+    monkeypatch.setattr(checks, "current_platform", gpu)
+    cause = rf"capability {capability[0]}\.{capability[1]}: it needs FlashMLA, which vLLM has only for 9.x and 10.x"
+    with pytest.raises(ConfigError, match=cause) if refused else contextlib.nullcontext():
+        checks.check(config)
 
 
 def test_another_vllm_is_left_alone_unless_it_asks():

@@ -1,4 +1,4 @@
-"""A vLLM plugin for the tests, loaded by stock and offloaded engines alike. It makes V4 quick on any CPU."""
+"""Makes V4 quick on any CPU."""
 
 import ctypes
 import dataclasses

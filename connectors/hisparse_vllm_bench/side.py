@@ -1,0 +1,88 @@
+"""Measures one side of the benchmark: stock vLLM, or vLLM with the connector."""
+
+import time
+from collections.abc import Iterator
+
+from hisparse.errors import ConfigError, HisparseError
+from hisparse.results.timing import Timing
+from hisparse.results.vllm import Point, Side, VllmSettings
+from hisparse.units import format_tokens
+from hisparse_vllm_bench.rig import Rig
+
+_MOST_STEPS = 400  # Of one point, with admission and repeats. A trace must have so many.
+_RATIO = 4
+
+
+def measure(rig: Rig, settings: VllmSettings) -> Side:
+    main, limit = settings.main_context, rig.config.model_config.max_model_len
+    if (longest := max(settings.contexts)) + _MOST_STEPS > limit:
+        raise ConfigError(f"a context of {longest:,} tokens and a reply exceed the model's length, {limit:,}")
+    points = [decode(rig, settings, context, None) for context in settings.contexts]
+    first_token = {}
+    for mode in _modes(rig):
+        points += [decode(rig, settings, main, batch, spilled=mode == "spilled") for batch in settings.batches]
+        if settings.first_token:
+            print(f"hisparse: the first token of {format_tokens(main)} tokens, {mode}", flush=True)
+            for _ in range(1 + (not first_token)):  # The first run compiles.
+                first_token[mode] = rig.first_token_seconds(main)
+                rig.clear()
+    scheduler = rig.config.scheduler_config
+    return Side(
+        **rig.ask("describe"),
+        max_model_len=limit,
+        max_num_seqs=scheduler.max_num_seqs,
+        max_num_batched_tokens=scheduler.max_num_batched_tokens,
+        points=points,
+        first_token_seconds=first_token,
+    )
+
+
+def _modes(rig: Rig) -> Iterator[str]:
+    yield "roomy"
+    if rig.ledger:
+        with rig.spilling_all():
+            yield "spilled"
+
+
+def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, spilled: bool = False) -> Point:
+    """`batch` None is the most that vLLM runs at once."""
+    print(f"hisparse: {batch or 'the most'} requests of {format_tokens(context)} tokens", flush=True)
+    rig.ask("follow_traces", list(settings.traces), (context - 256) // _RATIO, _MOST_STEPS)
+    rig.fill(context, batch or rig.config.scheduler_config.max_num_seqs, _MOST_STEPS)
+    for _ in range(settings.warm_steps):
+        rig.step()
+    for _ in range(3):  # Requests grow, so vLLM may still preempt one.
+        running, before, seconds = len(rig.scheduler.running), rig.ask("reads"), []
+        rig.step(), rig.step()  # Reading the counters has emptied the GPU's queue.
+        for _ in range(settings.timed_steps):
+            start = time.perf_counter()
+            seconds.append((rig.step(), time.perf_counter() - start))
+        if steady := running and all(tokens >= running for tokens, _ in seconds):
+            break
+    if not steady:
+        raise HisparseError(f"vLLM does not keep a steady batch of requests of {format_tokens(context)} tokens")
+    reads, limited_by = rig.ask("reads") - before, _limit(rig, context, running, batch)
+    rig.ask("check_next_step")
+    rig.step()
+    checked = rig.ask("checked_rows")
+    rig.clear()
+    rig.ask("follow_traces", [], 0, 0)
+    return Point(
+        context=context,
+        asked=batch,
+        spilled=spilled,
+        batch=running,
+        limited_by=limited_by,
+        step=Timing.of([taken * 1e6 for _, taken in seconds]),
+        tokens_per_second=sum(tokens for tokens, _ in seconds) / sum(taken for _, taken in seconds),
+        miss_rate=reads.miss_rate,
+        checked_rows=checked,
+    )
+
+
+def _limit(rig: Rig, context: int, running: int, batch: int | None) -> str:
+    if running == (batch or rig.config.scheduler_config.max_num_seqs):
+        return "requests"
+    if rig.ledger and rig.history.block_pool.available_host_pages <= context // rig.history.block_size + running:
+        return "host"
+    return "gpu"

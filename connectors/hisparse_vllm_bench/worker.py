@@ -1,0 +1,107 @@
+"""vLLM's worker, with stand-ins for trained weights and for prefill."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.platforms import current_platform
+
+from hisparse.errors import HisparseError
+from hisparse.kernels.rows.paging import translate
+from hisparse.offload.guest import GuestRows
+from hisparse.offload.stats import ReadCounts
+from hisparse.units import GIB, ceil_div
+from hisparse_vllm.groups import whole_blocks
+from hisparse_vllm_bench.selections import TraceSelections
+from hisparse_vllm_bench.weights import enliven_dummy_weights
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+_CHECKED_REQUESTS = 16
+_FINITE_BYTES = (0x20, 0x40)  # In every number format of the caches.
+
+
+class BenchWorker(Worker):
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        enliven_dummy_weights()
+        super().load_model(*arguments, **options)
+        layers = [layer.attn for layer in self.model_runner.model.model.layers if layer.attn.indexer]
+        self._first_layer = layers[0]
+        self._selections = TraceSelections([layer.indexer for layer in layers], self.scheduler_config.max_num_seqs)
+        self._selections.stop()
+        self._rows: GuestRows | None = layers[0].shared.rows if hasattr(layers[0], "shared") else None
+        self._filling, self._checked_rows = False, 0
+        if self._rows:
+            memory = self._rows.host.memory
+            for first in range(0, len(memory.tensor), GIB // 8):
+                memory.write(first, self._noise(min(GIB // 8, len(memory.tensor) - first)))
+
+    def execute_model(self, step: Any) -> Any:
+        with torch.inference_mode():
+            self._selections.advance()
+            if self._filling and step.new_block_ids_to_zero:  # Empty keys would tie every score.
+                pool, blocks = self._pool(), torch.tensor(step.new_block_ids_to_zero, device=self.device)
+                for some in blocks.split(128):
+                    pool[some] = self._noise(len(some), pool.shape[1])
+                step.new_block_ids_to_zero = None
+        return super().execute_model(step)
+
+    def describe(self) -> dict[str, Any]:
+        card = torch.cuda.get_device_properties(self.device) if self.device.type == "cuda" else None
+        return {
+            "device": card.name if card else "cpu",
+            "card_bytes": card.total_memory if card else 0,
+            "weights_bytes": int(self.model_runner.model_memory_usage),
+            "pool_bytes": self._pool().nbytes,
+        }
+
+    def fill_new_blocks(self, filling: bool) -> None:
+        self._filling = filling
+
+    def follow_traces(self, names: list[str], rows: int, steps: int) -> None:
+        with torch.inference_mode():
+            self._selections.follow(names, rows, steps) if steps else self._selections.stop()
+
+    def reads(self) -> ReadCounts:
+        if not self._rows:
+            return ReadCounts()
+        with torch.inference_mode():
+            self._rows.meter.publish()
+        self._rows.meter.wait()
+        return sum(self._rows.meter.reads().values(), ReadCounts())
+
+    def check_next_step(self) -> None:
+        """Has the next step end with a comparison of rows that it read with their host copies."""
+        if rows := self._rows:
+
+            def check_and_end() -> None:
+                del rows.end
+                self._check(rows, len(self.model_runner.req_states.req_id_to_index))
+                rows.end()
+
+            rows.end = check_and_end  # type: ignore[method-assign]
+
+    def checked_rows(self) -> int:
+        count, self._checked_rows = self._checked_rows, 0
+        return count
+
+    def _check(self, rows: GuestRows, requests: int) -> None:
+        """Selects the step's rows again. That must fetch nothing, and gives the slots that attention read."""
+        batch, misses = rows.decodes(requests, requests), self.reads().misses
+        sample = slice(None, None, ceil_div(requests, _CHECKED_REQUESTS))
+        for (layer, (_, pages, host)), chosen in zip(rows.layers.items(), self._selections.chosen, strict=True):
+            assert host
+            slots = rows.select(batch, layer, chosen[:requests])[sample]
+            on_host = translate(rows.tables.host, batch.tokens.line[sample], chosen[:requests][sample])
+            if not torch.equal(pages.read(slots).cpu(), host.read(on_host)) or self.reads().misses != misses:
+                raise HisparseError(f"layer {layer} read wrong rows at batch {requests}")
+            self._checked_rows += int((slots >= 0).sum())
+
+    def _pool(self) -> Tensor:
+        return whole_blocks(self._first_layer.swa_cache_layer.kv_cache)
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randint(*_FINITE_BYTES, shape, dtype=torch.uint8, device=self.device)

@@ -1,0 +1,103 @@
+"""`hisparse bench vllm`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from msgspec import structs
+
+from hisparse.bench.vllm.bench import run
+from hisparse.cli import options
+from hisparse.cli.output import print_json, print_report, printable, track
+from hisparse.cli.plots import PlotFile, check_plot, writing
+from hisparse.results.vllm import Point, VllmResult, VllmSettings
+from hisparse.units import GIB, format_bytes, format_tokens
+
+_H100_GIB = 79.6
+
+
+def vllm(
+    flags: Annotated[list[str] | None, typer.Argument(help="After --: flags of vllm serve, for both sides.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A V4 folder or hub name.", show_default="one rank of V4-Flash, dummy weights")
+    ] = None,
+    context: Annotated[
+        list[int] | None,
+        options.token_option("May be repeated. The middle one gets every measurement.", "32K 128K 512K"),
+    ] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, help="A batch to time on both sides. May be repeated.", show_default="1 16 48")
+    ] = None,
+    trace: Annotated[
+        list[str] | None, typer.Option(help="Recorded selections. May be repeated.", show_default="code legal manual")
+    ] = None,
+    gpu_bytes: Annotated[
+        int | None,
+        typer.Option(
+            "--gpu-gib", parser=options.parse_gib, metavar="GIB", help=f"Use only so much of the card; an H100 has {_H100_GIB}."
+        ),
+    ] = None,
+    host_bytes: options.HostBytes = None,
+    steps: Annotated[int, typer.Option(min=2, max=64, help="Timed steps of a point. Twice as many come first.")] = 32,
+    first_token: Annotated[bool, typer.Option(help="Also time the prefill of a whole context.")] = True,
+    log: Annotated[Path | None, typer.Option(help="Keep vLLM's output in this file.")] = None,
+    plot: PlotFile = None,
+    json: options.Json = False,
+) -> None:
+    """Time stock vLLM and vLLM with the connector, at the defaults of vllm serve."""
+    check_plot(plot)
+    settings = VllmSettings(
+        model=model,
+        gpu_bytes=gpu_bytes,
+        host_bytes=host_bytes,
+        first_token=first_token,
+        warm_steps=2 * steps,
+        timed_steps=steps,
+        flags=tuple(flags or ()),
+    )
+    given = {"contexts": sorted(set(context or ())), "batches": sorted(set(batch or ())), "traces": trace}
+    result = run(structs.replace(settings, **{key: tuple(own) for key, own in given.items() if own}), track, log)
+    print_json(result) if json else print_result(result)
+    if plot:
+        from hisparse.bench.vllm.plot import plot_vllm
+
+        with writing(plot):
+            plot_vllm(result, plot)
+
+
+def print_result(result: VllmResult) -> None:
+    stock, ours, settings = result.stock, result.offloaded, result.settings
+    notes = [
+        "Pairs are stock / with hisparse. Times are medians.",
+        f"The weights take {format_bytes(stock.weights_bytes)}. vLLM's pool is {format_bytes(stock.pool_bytes)} / "
+        f"{format_bytes(ours.pool_bytes)}, and the host pool {format_bytes(settings.host_bytes or 0)}.",
+        f"{sum(point.checked_rows for point in ours.points):,} rows that were read equal their host copies.",
+        printable(f"Both sides ran with the defaults of vllm serve, and {shlex.join(result.flags)}"),
+    ]
+    if seconds := ours.first_token_seconds:
+        notes.insert(
+            1,
+            f"First token of {format_tokens(settings.main_context)} tokens: {stock.first_token_seconds['roomy']:.2f} / "
+            f"{seconds['roomy']:.2f} s, and {seconds['spilled']:.2f} s with every row spilled.",
+        )
+    if not settings.gpu_bytes and stock.card_bytes > (_H100_GIB + 1) * GIB:
+        notes.append(f"The gain depends on what the weights leave. For an H100's memory, add --gpu-gib {_H100_GIB}.")
+    print_report(
+        f"Decode in vLLM {result.vllm_version} on {stock.device}",
+        ("Tokens", "Batch", "Limit", "ms/token", "Tokens/s", "Gain", "Misses"),
+        [_row(*pair) for pair in result.pairs()],
+        notes,
+    )
+
+
+def _row(stock: Point, ours: Point) -> tuple[str, ...]:
+    return (
+        format_tokens(ours.context),
+        f"{stock.batch}/{ours.batch}",
+        "all spilled" if ours.spilled else "-" if ours.asked else f"{stock.limited_by}/{ours.limited_by}",
+        f"{stock.step.median / 1000:.1f}/{ours.step.median / 1000:.1f}",
+        f"{stock.tokens_per_second:.0f}/{ours.tokens_per_second:.0f}",
+        f"{ours.tokens_per_second / stock.tokens_per_second:.2f}x",
+        f"{ours.miss_rate:.1%}",
+    )

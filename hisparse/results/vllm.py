@@ -1,0 +1,61 @@
+"""The result of `hisparse bench vllm`."""
+
+from msgspec import Struct
+
+from hisparse.results.timing import Timing
+
+
+class VllmSettings(Struct, frozen=True, kw_only=True):
+    model: str | None = None  # None is one data-parallel rank of V4-Flash, with dummy weights.
+    contexts: tuple[int, ...] = (32 << 10, 128 << 10, 512 << 10)
+    batches: tuple[int, ...] = (1, 16, 48)  # At the main context.
+    traces: tuple[str, ...] = ("code", "legal", "manual")
+    gpu_bytes: int | None = None  # Of the card, weights included. None is all of it.
+    host_bytes: int | None = None
+    first_token: bool = True
+    warm_steps: int = 64
+    timed_steps: int = 32
+    flags: tuple[str, ...] = ()  # The user's, for both sides.
+
+    @property
+    def main_context(self) -> int:
+        return self.contexts[len(self.contexts) // 2]
+
+
+class Point(Struct, frozen=True):
+    context: int
+    asked: int | None  # The batch, or None for the most that run at once.
+    spilled: bool  # No page was left on the GPU, though there was room.
+    batch: int
+    limited_by: str  # "gpu", "host" or "requests"
+    step: Timing
+    tokens_per_second: float
+    miss_rate: float
+    checked_rows: int
+
+
+class Side(Struct, frozen=True):
+    device: str
+    card_bytes: int
+    weights_bytes: int
+    pool_bytes: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    points: list[Point]
+    first_token_seconds: dict[str, float]  # "roomy", and with the connector also "spilled".
+
+
+class VllmResult(Struct, frozen=True, kw_only=True):
+    version: int = 1
+    vllm_version: str
+    settings: VllmSettings
+    flags: list[str]  # All that both sides got beside `vllm serve`'s defaults.
+    environment: dict[str, str]  # vLLM's variables that were set.
+    stock: Side
+    offloaded: Side
+
+    def pairs(self) -> list[tuple[Point, Point]]:
+        """Each point with the connector, after stock's for the same context and asked batch."""
+        stock = {(point.context, point.asked): point for point in self.stock.points}
+        return [(stock[point.context, point.asked], point) for point in self.offloaded.points]

@@ -1,0 +1,92 @@
+"""A run of an engine with the connector, and what its tests look at."""
+
+import contextlib
+from collections import Counter
+
+from hisparse.kernels.rows import copy, resolve, slots, verify
+from hisparse.offload.stats import ReadCounts
+from tests.in_vllm.engines import ON_GPU, offload, running
+from tests.in_vllm.stepped import Stepped, name_of
+
+
+@contextlib.contextmanager
+def offloaded(model, oracle, settings, **options):
+    """A function that begins runs in one engine, each beside stock vLLM with the same options."""
+    with oracle(**options) as stock, running(model, kv_transfer_config=offload(**settings), **options) as llm:
+        yield lambda: Offloaded(llm, stock)
+
+
+def compiled_kernels():
+    found = (value for module in (copy, resolve, slots, verify) for value in vars(module).values())
+    return sum(len(cache[0]) for kernel in found for cache in getattr(kernel, "device_caches", {}).values())
+
+
+class Offloaded(Stepped):
+    def __init__(self, llm, stock):
+        super().__init__(llm)
+        self._stock = stock
+        self.pool = self.scheduler.kv_cache_manager.block_pool
+        self.history = self.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
+        self.rows = llm.apply_model(lambda model: model.model.layers[1].attn.shared.rows)[0]
+        self._reads, self._moved, self._compiled = self._all_reads(), self._all_moved(), compiled_kernels()
+        self.graphs = Counter()
+        if ON_GPU:
+            self._count_graphs(llm.collective_rpc(lambda worker: worker.model_runner.cudagraph_manager)[0])
+
+    def request(self, name):
+        """The ledger's record."""
+        return next(own for key, own in self.history.ledger.requests.items() if name_of(key) == name)
+
+    def finish(self):
+        """Our replies, once all is done and free again."""
+        self.drain()
+        assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1
+        assert not any(block.ref_cnt for block in self.pool.blocks)
+        assert self.history.block_pool.available_host_pages == self.history.plan.host_pages
+        assert compiled_kernels() == self._compiled, "a kernel was compiled after the start"
+        return self.replies()
+
+    def stock_replies(self):
+        return self._stock(self)
+
+    def assert_stock(self, *names):
+        found = self.finish()
+        assert found.keys() == set(names) and found == self.stock_replies()
+
+    def reads(self):
+        return self._all_reads() - self._reads
+
+    def bytes_in(self, path):
+        return self._all_moved()[path] - self._moved[path]
+
+    def evictions(self):
+        """At least: each time a request starts, its misses in each of two layers may take free slots."""
+        starts = len(self.outputs) + len(self.preempted)
+        return self.reads().misses - 2 * self.rows.geometry.hot_rows * starts
+
+    @contextlib.contextmanager
+    def crowded(self, spare):
+        """Takes all but `spare` of the blocks that vLLM counts as free."""
+        taken = self.pool.get_new_blocks(self.pool.get_num_free_blocks() - spare)
+        try:
+            yield
+        finally:
+            self.pool.free_blocks(taken)
+
+    def _all_reads(self):
+        self.rows.meter.publish(), self.rows.meter.wait()
+        return sum(self.rows.meter.reads().values(), ReadCounts())
+
+    def _all_moved(self):
+        meter = self.rows.meter
+        meter.publish(), meter.wait()
+        return meter.link(meter.reads(), meter.checks()).host_to_device_bytes
+
+    def _count_graphs(self, manager):
+        for kind, method in (("full", "run_fullgraph"), ("piecewise", "run_pw_graph")):
+
+            def counted(*arguments, kind=kind, run=getattr(type(manager), method)):
+                self.graphs[kind] += 1
+                return run(manager, *arguments)
+
+            setattr(manager, method, counted)

@@ -1,0 +1,87 @@
+"""Drives an engine a step at a time, and writes down what it was given and what it scheduled."""
+
+from typing import NamedTuple
+
+from tests.in_vllm.engines import CROWD, NEW_TOKENS, PROMPTS, reply, sampling
+
+
+class Schedule(NamedTuple):
+    tokens: dict  # By request: its tokens so far, and those of this step.
+    preempted: set
+
+
+def name_of(request_id):
+    return request_id.split("-")[0]
+
+
+def schedule_of(step):
+    starts = dict(zip(step.scheduled_cached_reqs.req_ids, step.scheduled_cached_reqs.num_computed_tokens, strict=True))
+    starts |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
+    tokens = {name_of(request): (starts[request], count) for request, count in step.num_scheduled_tokens.items()}
+    return Schedule(tokens, {*map(name_of, step.preempted_req_ids or ())})
+
+
+class Stepped:
+    """It begins with an empty prefix cache. `script` lists its calls, and each step with its schedule."""
+
+    def __init__(self, llm):
+        self.llm, self.engine = llm, llm.llm_engine
+        self.scheduler = self.engine.engine_core.engine_core.scheduler
+        self.outputs, self.script = {}, []
+
+    def __enter__(self):
+        assert self.llm.reset_prefix_cache()
+        schedule = self.scheduler.schedule
+
+        def schedule_and_note(*arguments):
+            step = schedule(*arguments)
+            self.script[-1] = ("step", schedule_of(step))
+            return step
+
+        self.scheduler.schedule = schedule_and_note
+        return self
+
+    def __exit__(self, *error):
+        self.abort(*PROMPTS, *CROWD, "filler")
+        self.drain()
+        del self.scheduler.schedule
+
+    @property
+    def schedules(self):
+        return [event[1] for event in self.script if event[0] == "step"]
+
+    @property
+    def preempted(self):
+        return set().union(*(schedule.preempted for schedule in self.schedules))
+
+    def token_counts(self):
+        return [[count for _, count in step.tokens.values()] for step in self.schedules if step.tokens]
+
+    def add(self, *names, tokens=NEW_TOKENS):
+        for name in names:
+            self.add_prompt(name, (PROMPTS | CROWD)[name], tokens)
+
+    def add_prompt(self, name, prompt, tokens):
+        self.script.append(("add_prompt", name, prompt, tokens))
+        self.outputs.pop(name, None)
+        self.engine.add_request(name, {"prompt_token_ids": prompt}, sampling(name, tokens))
+
+    def abort(self, *names):
+        self.script.append(("abort", *names))
+        self.engine.abort_request(list(names))
+
+    def step(self):
+        self.script.append(("step", Schedule({}, set())))
+        self.outputs |= {output.request_id: output for output in self.engine.step()}
+
+    def until_decoding(self, *names):
+        while not self.outputs.keys() >= set(names):
+            self.step()
+
+    def drain(self):
+        while self.engine.has_unfinished_requests() or self.engine.engine_core.engine_core.batch_queue:
+            self.step()
+        self.step(), self.step()
+
+    def replies(self):
+        return {name: reply(out) for name, out in self.outputs.items() if out.finished and name != "filler"}
