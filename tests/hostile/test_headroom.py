@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hisparse import CapacityError
+from hisparse.memory import device
 from hisparse.memory import pinned as memory
 from hisparse.memory.headroom import available_host_bytes
 
@@ -87,7 +88,7 @@ def test_a_ulimit_counts_less_what_the_process_has_of_its_kind(tmp_path, monkeyp
 
 
 def test_a_pool_is_refused_before_it_is_mapped_or_pinned(monkeypatch):
-    monkeypatch.setattr(memory, "available_host_bytes", lambda: 4096)
+    monkeypatch.setattr(device, "available_host_bytes", lambda: 4096)
     assert len(memory.HostMemory(4096, torch.device("cpu")).tensor) == 4096
     monkeypatch.setattr(mmap, "mmap", lambda *_: pytest.fail("memory was mapped"))
     with pytest.raises(CapacityError, match=r"needs 8\.0 KiB, but 4\.0 KiB of host memory") as refusal:
@@ -96,6 +97,6 @@ def test_a_pool_is_refused_before_it_is_mapped_or_pinned(monkeypatch):
 
 
 def test_a_pool_that_the_kernel_will_not_map_is_refused(monkeypatch):
-    monkeypatch.setattr(memory, "available_host_bytes", lambda: 1 << 62)
+    monkeypatch.setattr(device, "available_host_bytes", lambda: 1 << 62)
     with pytest.raises(CapacityError, match="could not be mapped"):
         memory.HostMemory(1 << 60, torch.device("cpu"))
