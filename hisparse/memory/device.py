@@ -1,5 +1,8 @@
 """A device and its memory: which one, how much is free, allocations, and uploads that never wait."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,6 +39,15 @@ def choose_device(device: torch.device | str | None = None) -> torch.device:
             f"call torch.cuda.set_device({chosen.index}) first: the current GPU is cuda:{current}"
         )
     return torch.device("cuda", current)
+
+
+def thread_binder(device: torch.device) -> Callable[[], None]:
+    """What a new thread must call before it uses `device`. It starts on GPU 0, and would claim it."""
+    if device.type != "cuda":
+        return lambda: None
+    return partial(
+        torch.cuda.set_device, torch.cuda.current_device() if device.index is None else device.index
+    )
 
 
 def available_bytes(device: torch.device) -> int:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from hisparse.errors import ConfigError, TransferError
+from hisparse.memory.device import thread_binder
 from hisparse.transport import wire
 from hisparse.transport.agent import Agent
 from hisparse.transport.deadline import Deadline
@@ -40,6 +41,7 @@ class Exporter:
 
     def __init__(self, settings: TransferSettings, identity: Mapping[str, str], device: torch.device) -> None:
         self._settings, self._identity, self._device = settings, dict(identity), device
+        self._bind_thread = thread_binder(device)
         self._ring = Ring(settings.slots, settings.chunk_bytes, device)
         self._listener = listen(settings.host, settings.port, "the side channel")
         self.port: int = self._listener.getsockname()[1]
@@ -107,6 +109,7 @@ class Exporter:
         with connection:
             channel = wire.Channel(connection, deadline)
             try:
+                self._bind_thread()
                 self._converse(channel, deadline)
             except TransferError as error:
                 self._tally.failed(error.fault)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 import torch
 
 from hisparse.errors import LayoutError, TransferError, first_line
+from hisparse.memory.device import thread_binder
 from hisparse.transport import wire
 from hisparse.transport.agent import Agent, Region
 from hisparse.transport.deadline import Deadline
@@ -59,6 +60,7 @@ class Importer:
 
     def __init__(self, settings: TransferSettings, identity: Mapping[str, str], device: torch.device) -> None:
         self._settings, self._identity, self._device = settings, dict(identity), device
+        self._bind_thread = thread_binder(device)
         self._ring = Ring(settings.slots, settings.chunk_bytes, device)
         self._agent = Agent(settings.on_loopback)
         self._agent.register(self._ring.memory)
@@ -124,6 +126,7 @@ class Importer:
     ) -> None:
         started, reader = time.perf_counter(), Reader(self._agent, self._ring, self._turns, pull._deadline)
         try:
+            self._bind_thread()
             with ExitStack() as stack:
                 channel, *nonces = self._claim(stack, ticket, pull._deadline, label, wanted)
                 grant = channel.receive(wire.Grant)
