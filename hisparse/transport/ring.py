@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hisparse.errors import CapacityError
 from hisparse.kernels.bytes.checksum import TILE_WORDS, hash_tiles_torch, hash_tiles_triton
+from hisparse.memory.shareable import allocate_shareable
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, along
 from hisparse.transport.mover import LocalMover, copy
@@ -70,7 +71,7 @@ class Ring:
 
     def __init__(self, slots: int, slot_bytes: int, device: torch.device) -> None:
         try:
-            self.memory = torch.zeros(slots * slot_bytes, dtype=torch.uint8, device=device)
+            self.memory = allocate_shareable(slots * slot_bytes, device)
         except torch.OutOfMemoryError as error:
             message = f"the staging ring of {format_bytes(slots * slot_bytes)} could not be allocated"
             raise CapacityError(message, "gpu", permanent=True) from error
