@@ -1,9 +1,5 @@
 """Pinned host memory."""
 
-import contextlib
-import ctypes
-import mmap
-import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +7,13 @@ import torch
 from torch import Tensor
 
 from hisparse.errors import CapacityError
-from hisparse.memory.device import require_memory
+from hisparse.memory.device import require_memory, thread_binder
+from hisparse.memory.mapping import map_bytes, populate, populate_shared
+from hisparse.memory.numa import private_placement, shared_placement
 from hisparse.units import GIB, format_bytes
 
 PIN_CHUNK_BYTES = 16 * GIB  # Drivers refuse very large single registrations.
 _PORTABLE_AND_MAPPED = 3
-_POPULATE_WRITE = 23
 
 
 class HostMemory:
@@ -33,29 +30,22 @@ class HostMemory:
         if file is None:
             require_memory(size, torch.device("cpu"), "the host pool", "host")
         try:
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            region = mmap.mmap(-1, max(size, 1), flags) if file is None else mmap.mmap(file, size)
+            self.tensor = map_bytes(size, file)
         except OSError as error:
             message = f"the host pool of {format_bytes(size)} could not be mapped: {error.strerror}"
             raise CapacityError(message, "host", permanent=True) from error
-        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
-            region.madvise(mmap.MADV_HUGEPAGE)
-        self.tensor = torch.frombuffer(region, dtype=torch.uint8)[:size]
         pinned: list[Tensor] = []
         self.close = weakref.finalize(self, _unpin, pinned, device)
         self._chunk_bytes = chunk_bytes
         if device.type == "cuda" and size:
-            _populate(self.tensor)
-            for chunk in self.tensor.split(chunk_bytes):
-                if status := int(
-                    torch.cuda.cudart().cudaHostRegister(chunk.data_ptr(), len(chunk), _PORTABLE_AND_MAPPED)
-                ):
-                    self.close()
-                    message = (
-                        f"the host pool of {format_bytes(size)} could not be pinned (CUDA error {status})"
-                    )
-                    raise CapacityError(message, "host", permanent=True)
-                pinned.append(chunk)
+            place_pages(self.tensor, device, file)
+            # CUDA keeps a failure for the same thread's next call to report, and torch cannot clear it.
+            with ThreadPoolExecutor(1, initializer=thread_binder(device)) as thread:
+                status = thread.submit(_pin, self.tensor.split(chunk_bytes), pinned).result()
+            if status:
+                self.close()
+                message = f"the host pool of {format_bytes(size)} could not be pinned (CUDA error {status})"
+                raise CapacityError(message, "host", permanent=True)
 
     def write(self, offset: int, data: Tensor) -> None:
         """Copies uint8 `data` here without waiting. CUDA refuses a copy that spans two registrations."""
@@ -65,13 +55,25 @@ class HostMemory:
             offset += len(part)
 
 
-def _populate(memory: Tensor) -> None:
-    """Spares registration from faulting pages in one by one. Before Linux 5.14 it fails, harmlessly."""
-    advise = ctypes.CDLL(None).madvise  # Unlike mmap's own, it lets other threads run.
-    advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as threads:
-        for part in memory.split(GIB // 4):
-            threads.submit(advise, part.data_ptr(), len(part), _POPULATE_WRITE)
+def place_pages(memory: Tensor, device: torch.device, file: int | None) -> None:
+    """Gives freshly mapped memory its pages: huge ones, on the right NUMA nodes, as far as Linux allows."""
+    if file is None:
+        private_placement(device).apply(memory)
+        populate(memory)
+    else:
+        placement = shared_placement()
+        placement.apply(memory)
+        populate_shared(memory, file, len(placement.nodes))
+
+
+def _pin(chunks: tuple[Tensor, ...], pinned: list[Tensor]) -> int:
+    """Adds chunks to `pinned` until one fails. Returns CUDA's status."""
+    register = torch.cuda.cudart().cudaHostRegister
+    for chunk in chunks:
+        if status := int(register(chunk.data_ptr(), len(chunk), _PORTABLE_AND_MAPPED)):
+            return status
+        pinned.append(chunk)
+    return 0
 
 
 def _unpin(chunks: list[Tensor], device: torch.device) -> None:

@@ -19,7 +19,9 @@ from hisparse.kernels.backend import TRITON
 from hisparse.kernels.rows.store import RowStore
 from hisparse.memory.device import available_bytes, choose_device
 from hisparse.memory.headroom import available_host_bytes
-from hisparse.memory.pinned import HostMemory
+from hisparse.memory.mapping import HUGE_PAGE_BYTES, huge_bytes, map_bytes
+from hisparse.memory.numa import private_placement, shared_placement
+from hisparse.memory.pinned import HostMemory, place_pages
 from hisparse.tools.ucx import ucx_transports
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import NixlMover
@@ -27,6 +29,8 @@ from hisparse.units import MIB, format_bytes
 
 Status = Literal["ok", "warning", "failed", "skipped"]
 _TRIAL_BYTES = 256 * MIB
+_PAGES_TRIAL_BYTES = max(16 * MIB, HUGE_PAGE_BYTES)
+_ENOUGH_HUGE = 0.75
 _SLOW_LINK_GB_PER_SECOND = 35  # Between what 16 lanes of PCIe 4 and of PCIe 5 reach.
 
 
@@ -52,7 +56,8 @@ def diagnose(device: str | None = None, root: Path = Path("/")) -> Diagnosis:
         "host_memory": _attempt(
             lambda: _host_memory(chosen, root), "Free host memory, or raise the container's limit."
         ),
-        "huge_pages": _huge_pages(root),
+        "huge_pages": _attempt(lambda: _huge_pages(chosen), "Free host memory, and make /proc readable."),
+        "numa": _attempt(lambda: _numa(chosen, root), "Make /proc and /sys readable."),
         "triton": _attempt(
             lambda: _triton(chosen), "Install a C compiler, Python's headers and the Triton that torch needs."
         ),
@@ -122,15 +127,38 @@ def _host_memory(device: torch.device, root: Path) -> Finding:
     return Finding("ok", f"{found}; a trial pinned {format_bytes(_TRIAL_BYTES)}")
 
 
-def _huge_pages(root: Path) -> Finding:
-    setting = "sys/kernel/mm/transparent_hugepage/enabled"
-    try:
-        mode = (root / setting).read_text().partition("[")[2].partition("]")[0]
-    except OSError:
-        return Finding("skipped", f"/{setting} cannot be read")
-    if mode == "never":
-        return Finding("warning", "off, so a large pool is slow to pin", f"Write madvise to /{setting}.")
-    return Finding("ok", f"transparent, in mode {mode}")
+def _huge_pages(device: torch.device) -> Finding:
+    private = _huge_share(device, None)
+    with open(os.memfd_create("hisparse-trial"), "wb") as file:
+        file.truncate(_PAGES_TRIAL_BYTES)
+        shared = _huge_share(device, file.fileno())
+    found = f"{private:.0%} of a private trial pool, and {shared:.0%} of one that ranks share"
+    shares = {"madvise to enabled": private, "advise to shmem_enabled": shared}
+    if changes := " and ".join(change for change, share in shares.items() if share < _ENOUGH_HUGE):
+        advice = (
+            f"A large pool will be slow to pin. In /sys/kernel/mm/transparent_hugepage, write {changes}. "
+            "If that is set, memory is fragmented: write 1 to /proc/sys/vm/compact_memory."
+        )
+        return Finding("warning", found, advice)
+    return Finding("ok", found)
+
+
+def _huge_share(device: torch.device, file: int | None) -> float:
+    memory = map_bytes(_PAGES_TRIAL_BYTES, file)
+    place_pages(memory, device, file)
+    return huge_bytes(memory) / len(memory)
+
+
+def _numa(device: torch.device, root: Path) -> Finding:
+    private, shared = private_placement(device, root), shared_placement(root)
+    if len(shared.nodes) < 2:
+        return Finding("skipped", "there are no nodes to choose among")
+    nodes = ", ".join(map(str, shared.nodes))
+    if not shared.apply(map_bytes(MIB)):
+        advice = "Give the container CAP_SYS_NICE, or confine it to the GPU's node with a cpuset."
+        return Finding("warning", f"Linux refuses to place a pool among nodes {nodes}", advice)
+    own = f"prefers node {private.nodes[0]}" if private.nodes else "follows the process's policy"
+    return Finding("ok", f"a private pool {own}; a shared one is interleaved over nodes {nodes}")
 
 
 def _triton(device: torch.device) -> Finding:

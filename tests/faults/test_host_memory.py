@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from contextlib import closing
 from functools import partial
 from itertools import pairwise
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hisparse import CacheSettings, KVManager
+from hisparse import CacheSettings, CapacityError, KVManager
 from hisparse.cache import shipping
 from hisparse.kernels.backend import TRITON, kernels_for
 from hisparse.kernels.rows import codec
@@ -39,10 +40,11 @@ def test_a_huge_pool_is_pinned_in_chunks_and_released_in_chunks_once_the_gpu_is_
     )
     monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: calls.append("idle"))
-    monkeypatch.setattr(memory, "_populate", lambda tensor: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(memory, "place_pages", lambda *_: None)
     with open(os.memfd_create("pool"), "wb") as file:
         file.truncate(size)
-        pool = HostMemory(size, torch.device("cuda"), file=file.fileno())
+        pool = HostMemory(size, torch.device("cuda", 0), file=file.fileno())
     chunks, start = list(calls), pool.tensor.data_ptr()
     pool.close(), pool.close()
     edges = [address for address, _ in chunks] + [start + size]
@@ -50,6 +52,40 @@ def test_a_huge_pool_is_pinned_in_chunks_and_released_in_chunks_once_the_gpu_is_
     assert max(length for _, length in chunks) <= 16 * GIB
     assert all((edge - start) % extents.BORDER_BYTES == 0 for edge in edges[:-1])  # Where copies are cut.
     assert calls[len(chunks) :] == ["idle", *edges[:-1]]
+
+
+def test_a_failed_registration_is_undone_and_leaves_no_error_for_this_thread(monkeypatch):
+    """The mock keeps its device and its last error for each thread, as CUDA does."""
+    state, held = threading.local(), {}
+
+    def register(address, length, flags):
+        if len(held) == 2:
+            state.error = 2
+            return 2
+        held[address] = state.gpu
+        return 0
+
+    released = []
+    driver = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=released.append)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: setattr(state, "gpu", index))
+    monkeypatch.setattr(memory, "place_pages", lambda *_: None)
+    state.gpu = 3
+    with pytest.raises(CapacityError, match=r"could not be pinned \(CUDA error 2\)"):
+        HostMemory(3 * 8192, torch.device("cuda", 3), chunk_bytes=8192)
+    assert not hasattr(state, "error") and [held[address] for address in released] == [3, 3]
+
+
+@pytest.mark.gpu
+def test_the_next_kernel_runs_after_cuda_has_refused_a_pool(monkeypatch):
+    device = torch.device("cuda", 0)
+    ones = torch.ones(4, device=device)
+    with closing(HostMemory(8192, device)) as first:
+        monkeypatch.setattr(memory, "map_bytes", lambda size, file: first.tensor)
+        with pytest.raises(CapacityError, match="could not be pinned"):  # It is registered already.
+            HostMemory(8192, device)
+        assert (ones + 1).tolist() == [2] * 4
 
 
 @pytest.mark.gpu

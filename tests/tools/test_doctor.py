@@ -1,3 +1,4 @@
+import ctypes
 import json
 import resource
 
@@ -5,9 +6,14 @@ import pytest
 
 from hisparse.tools.doctor import diagnose, judge_link
 from hisparse.transport.mover import NixlMover
+from tests.memory.support import needs_huge_pages
 from tests.support import assert_one_line, run_python
 
-HUGE_PAGES, PORT = "sys/kernel/mm/transparent_hugepage/enabled", "sys/class/infiniband/mlx5_0/ports/1/state"
+PORT = "sys/class/infiniband/mlx5_0/ports/1/state"
+
+
+def nodes(listed):
+    return {"proc/self/status": f"Mems_allowed_list:\t{listed}\n", "sys/devices/system/node/has_cpu": listed}
 
 
 def findings(root, files):
@@ -51,8 +57,8 @@ def test_a_broken_environment_is_reported_and_the_other_checks_still_run():
     [
         ({}, "host_memory", "ok", "8.0 GiB"),
         ({"proc/meminfo": "MemAvailable: 1024 kB\n"}, "host_memory", "failed", "only 1.0 MiB"),
-        ({HUGE_PAGES: "always [madvise] never\n"}, "huge_pages", "ok", "madvise"),
-        ({HUGE_PAGES: "always madvise [never]\n"}, "huge_pages", "warning", "off"),
+        (nodes("0"), "numa", "skipped", "no nodes to choose"),
+        (nodes("1000-1001"), "numa", "warning", "refuses to place a pool among nodes 1000, 1001"),
         ({}, "rdma", "skipped", "no card"),
         ({PORT: "1: DOWN\n"}, "rdma", "warning", "no port is active"),
     ],
@@ -61,6 +67,24 @@ def test_the_systems_settings_are_judged(tmp_path, files, check, status, found):
     finding = findings(tmp_path, files)[check]
     assert finding.status == status and found in finding.found
     assert bool(finding.advice) == (status in ("warning", "failed"))
+
+
+@needs_huge_pages
+def test_huge_pages_are_reported_as_the_pools_get_them(device):
+    finding = diagnose(device.type).checks["huge_pages"]
+    assert finding.status == "ok" and finding.found.count("100%") == 2
+
+
+def test_pools_without_huge_pages_are_warned_of_whatever_the_systems_settings():
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    prctl.argtypes = [ctypes.c_ulong] * 5
+    assert prctl(set_thp_disable, 1, 0, 0, 0) == 0
+    try:
+        finding = diagnose("cpu").checks["huge_pages"]
+    finally:
+        prctl(set_thp_disable, 0, 0, 0, 0)
+    assert finding.status == "warning" and finding.found.startswith("0% of a private trial pool, and 0% ")
+    assert "madvise to enabled and advise to shmem_enabled" in finding.advice
 
 
 @pytest.mark.parametrize(("limit", "status"), [(65536, "warning"), (resource.RLIM_INFINITY, "ok")])
