@@ -65,8 +65,8 @@ class BlockSource(PageSource):
         self._tables.set(cells, -1)
 
     def take_blocks(self, cells: np.ndarray) -> None:
-        used = cells[0] % self._table_pages % self._per_block  # Of the request's last block of tables.
-        last = self._tables.values[cells[: used > 0] - 1] // self._per_block
+        used = int(cells[0]) % self._table_pages % self._per_block  # Of the request's last block of tables.
+        last = self._tables.values[cells[: min(used, 1)] - 1] // self._per_block
         blocks = np.concatenate([last, self._take(ceil_div(used + len(cells), self._per_block) - len(last))])
         block, place = np.divmod(used + np.arange(len(cells)), self._per_block)
         self._tables.set(cells, blocks[block] * self._per_block + place)
@@ -76,8 +76,8 @@ class BlockSource(PageSource):
         self._tables.set(cells, -1)
 
     def _take(self, count: int) -> np.ndarray:
-        self._held_blocks += int(count)
-        return np.array(self._pool.take(int(count)) if count else [], dtype=np.int64)
+        self._held_blocks += count
+        return np.array(self._pool.take(count) if count else [], dtype=np.int64)
 
     def _give_back(self, blocks: np.ndarray) -> None:
         if len(blocks):

@@ -56,8 +56,8 @@ def test_staging_is_bounded_and_exact_for_a_history_many_times_its_size(device):
     driver.admit("a", 4096), driver.admit("b", 100)
     driver.step({"a": 2000})
     step = driver.step({"b": 90, "a": 50})
-    assert len(step.staging.chunks) > 5
-    assert max(chunk.rows for chunk in step.staging.chunks) <= 70 and cache.pools.rows.staging.rows == 128
+    assert len(step.chunks) > 5
+    assert max(chunk.rows for chunk in step.chunks) <= 70 and cache.pools.rows.staging.rows == 128
 
 
 def test_default_staging_stops_growing_with_the_context():

@@ -145,9 +145,10 @@ class LateWrites:
             torch.cuda._sleep(1_000_000_000)
             layer.append(step, rows)
         else:
-            kernels, layer.kernels = layer.kernels, SimpleNamespace(append=lambda *a: self._held.append(a))
+            cache, held = layer._rows, SimpleNamespace(append=lambda *a: self._held.append(a))
+            kernels, cache.kernels = cache.kernels, held
             layer.append(step, rows)
-            layer.kernels = kernels
+            cache.kernels = kernels
 
     @property
     def pending(self):

@@ -63,7 +63,7 @@ def test_a_snapshot_an_import_and_its_admission_write_no_byte_outside_their_page
         host, arena = cache.pools.host, cache.pools.arena
         pages = host.allocate(120, rotated=False)
         host.free(pages[1::2])
-        host.memory.tensor.fill_(165), arena.pages.units.fill_(165)
+        cache.pools.host_rows.memory.tensor.fill_(165), arena.pages.units.fill_(165)
         cache.admit("a", 700)
         found = [model.run(cache, "a", [250])]
         imported = link.ship(cache, "a", cache)
@@ -72,7 +72,7 @@ def test_a_snapshot_an_import_and_its_admission_write_no_byte_outside_their_page
         cache.admit("b", 700, imported)
         found.append(model.run(cache, "b", [1] * 8))
         assert torch.equal(torch.cat(found, 1), model.resident([250, *[1] * 8]))
-        assert (host.memory.tensor.view(len(LAYOUT.groups), 120, -1)[:, ::2] == 165).all()
+        assert (cache.pools.host_rows.memory.tensor.view(len(LAYOUT.groups), 120, -1)[:, ::2] == 165).all()
         free = arena.pages.units.flatten()[arena.pages.used_bytes :][: arena.free_bytes]
         assert len(free) > LAYOUT.page_bytes and (free == 165).all()
 

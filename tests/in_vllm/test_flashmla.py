@@ -15,9 +15,10 @@ from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
 from hisparse import ConfigError
 from hisparse.kernels.backend import TORCH
 from hisparse.kernels.rows.store import RowStore
-from hisparse_vllm.attention import attach
+from hisparse_vllm.attention import Shared, attach
 from tests.support import REAL_ROWS, ints, small_layout
-from tests.vllm_driver import Driver, read
+from tests.offload.host_engine import HostEngine, read
+from tests.in_vllm.engines import cpu_only
 
 CPU = torch.device("cpu")
 LAYOUT = small_layout(kv_format="fp8", **REAL_ROWS)
@@ -54,13 +55,13 @@ def bare_layer(kind=flashmla.DeepseekV4FlashMLAAttention):
     vars(layer).update(prefix="rows", compress_ratio=4, window_size=WINDOW, max_image_tokens=0, scale=1)
     vars(layer).update(attn_sink=None, max_num_batched_tokens=64, swa_cache_layer=window, kv_cache=None)
     layer.indexer = SimpleNamespace(k_cache=SimpleNamespace(prefix="keys"))
-    layer.compressor = SimpleNamespace(forward=None)
+    layer.compressor = SimpleNamespace(forward=None, k_cache_prefix="rows")
     return layer
 
 
-def metadata_of(batch, table):
-    decodes, starts, lengths = batch.decodes, batch.query_start_loc, batch.seq_lens
-    counts, tokens, requests = starts.diff()[decodes:], int(starts[-1]), len(batch.requests)
+def metadata_of(batch, decodes, table):
+    starts, lengths = batch.first_token, batch.end
+    counts, tokens, requests = starts.diff()[decodes:], int(starts[-1]), len(lengths)
     window = DeepseekSparseSWAMetadata(
         torch.zeros((requests, 8), dtype=torch.int32),
         None,
@@ -86,6 +87,7 @@ def metadata_of(batch, table):
     return {"window": window, "rows": rows}
 
 
+@cpu_only
 def test_a_mixed_batch_reads_the_rows_that_the_stock_layer_reads(monkeypatch):
     workspace = SimpleNamespace(get_simultaneous=lambda *all: [torch.zeros(s, dtype=t) for s, t in all])
     context = SimpleNamespace()
@@ -94,21 +96,23 @@ def test_a_mixed_batch_reads_the_rows_that_the_stock_layer_reads(monkeypatch):
     monkeypatch.setattr(flashmla, "flash_mla_with_kvcache", decode_kernel)
     monkeypatch.setattr(flashmla, "flash_mla_sparse_fwd", prefill_kernel)
     monkeypatch.setattr(flashmla, "dequantize_and_gather_k_cache", gather_kernel)
-    driver = Driver(LAYOUT, CPU, TORCH, tokens=256 * PAGES, requests=5)
+    driver = HostEngine(LAYOUT, CPU, TORCH, tokens=256 * PAGES, requests=5)
     for name, count in zip("abcde", (299, 102, 300, 50, 90), strict=True):
-        driver.compress(driver.begin({name: count}, 0)[0][0])
-        driver.hook.write(0, count)
+        driver.compress(driver.rows, 1, driver.begin({name: count}, 0)[0][0])
+        driver.rows.end()
     # The stock layer takes the three prefills as one chunk, but they need two runs of staging.
     new, tokens = driver.begin({"a": 1, "b": 1, "c": 5, "d": 7, "e": 3}, decodes=2)
-    driver.compress(new[0])
+    driver.compress(driver.rows, 1, new[0])
     plain = RowStore.empty(LAYOUT.row_format, 5 * PAGES * 64, 64, CPU)
-    plain.write(torch.arange(plain.rows), torch.cat([driver.rows[name][0] for name in "abcde"])[:, None])
+    plain.write(torch.arange(plain.rows), torch.cat([driver.written[name][0] for name in "abcde"])[:, None])
     stock, offloaded, outputs = bare_layer(), bare_layer(), []
     stock.kv_cache = plain.flashmla_view().squeeze(2)
     stock.topk_indices_buffer = offloaded.topk_indices_buffer = driver.select(tokens)[0]
-    attach(offloaded, 0, driver.hook, None)
+    shared = Shared(driver.rows, None)
+    shared.bind(driver.rows.pool)
+    attach(offloaded, 1, shared)
     for layer in (stock, offloaded):
-        context.attn_metadata = metadata_of(driver.batch, ints(range(5 * PAGES), CPU).view(5, PAGES))
+        context.attn_metadata = metadata_of(driver.lengths, 2, ints(range(5 * PAGES), CPU).view(5, PAGES))
         outputs.append(torch.zeros(len(tokens), 1, 512))
         layer.forward_mqa(torch.zeros_like(outputs[-1]), None, torch.zeros(len(tokens)), outputs[-1])
     assert torch.equal(
@@ -120,4 +124,4 @@ def test_a_mixed_batch_reads_the_rows_that_the_stock_layer_reads(monkeypatch):
 def test_any_other_attention_class_is_refused():
     other = type("DeepseekV4FlashInferSM120Attention", (flashmla.DeepseekV4FlashMLAAttention,), {})
     with pytest.raises(ConfigError, match="back end of DeepseekV4FlashInferSM120Attention"):
-        attach(bare_layer(other), 0, None, None)
+        attach(bare_layer(other), 0, None)

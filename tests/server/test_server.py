@@ -241,7 +241,7 @@ def test_a_request_that_outlasts_the_drain_gets_an_error(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("place", "kind"),
-    [("engine.engine.sample", RuntimeError), ("cache.tables.upload", torch.OutOfMemoryError)],
+    [("engine.engine.sample", RuntimeError), ("offload.rows.upload", torch.OutOfMemoryError)],
     ids=["unknown error", "no memory while pages change"],
 )
 def test_a_failed_engine_answers_its_requests_and_takes_no_more(folder, monkeypatch, place, kind):

@@ -1,0 +1,166 @@
+"""Plays an engine that owns its pool: scattered blocks of random bytes, and a record of every row."""
+
+import random
+from contextlib import contextmanager
+from itertools import accumulate
+
+import torch
+
+from hisparse.memory.pinned import HostMemory
+from hisparse.offload.blocks import BlockSource
+from hisparse.offload.guest import GuestRows, Lengths, Member
+from hisparse.offload.host_pages import HostPages
+from hisparse.offload.host_rows import HostRows
+from hisparse.offload.ledger import Ledger
+from hisparse.offload.tables import Tables
+from hisparse_vllm.plan import Plan
+from hisparse_vllm.settings import Settings
+from tests.support import ints
+
+
+class Blocks:
+    def __init__(self, count):
+        self.free, self._random = list(range(1, count)), random.Random(0)
+
+    def free_blocks(self):
+        return len(self.free)
+
+    def take(self, count):
+        return [self.free.pop(self._random.randrange(len(self.free))) for _ in range(count)]
+
+    def give_back(self, blocks):
+        assert not set(blocks) & set(self.free)
+        self.free += blocks
+
+
+class HostEngine:
+    """It has one ledger, and a `GuestRows` for each rank. They share a host pool, which the first writes."""
+
+    def __init__(self, layout, device, kernels, tokens=2048, requests=4, queries=1, blocks=64, ranks=1, **keys):
+        host_gib = (requests * layout.pages(tokens) + 1) * layout.host_page_bytes / 2**30
+        plan = Plan.of(layout, Settings(host_gib, **{"offload": "always"} | keys), requests, tokens, queries)
+        self.device, self.layers, self.geometry = device, list(layout.groups), plan.geometry
+        self.block_bytes = layout.page_bytes + 147 * 576  # As in vLLM, a block is wider than a page.
+        self.host = HostRows(layout, HostMemory(plan.host_bytes, device))
+        self.host.memory.tensor.fill_(255)
+        self.ranks = [GuestRows(plan.geometry, self.host, 2 * tokens, device, rank == 0) for rank in range(ranks)]
+        for rows in self.ranks:
+            rows.kernels = kernels.rows
+            rows.bind_pool(torch.randint(256, (blocks, self.block_bytes), dtype=torch.uint8, device=device))
+        self.rows, self.blocks, tables = self.ranks[0], Blocks(blocks), Tables(plan.geometry)
+        source = BlockSource(plan.geometry, tables, self.blocks, self.block_bytes)
+        self.ledger = Ledger(plan.geometry, tables, HostPages(plan.host_pages), source)
+        self.length, self.written = {}, {}
+
+    def release(self, name):
+        self.ledger.release(name)
+        del self.length[name]
+
+    def branch(self, name, parent, pages):
+        """Admits a request that begins with another's first pages."""
+        shared = self.ledger.requests[parent].host_pages[:pages]
+        self.ledger.arrive(self.ledger.admit(name, pages * 256, True, shared), pages * 256)
+        self.length[name], self.written[name] = pages * 256, self.written[parent].clone()
+
+    def take_all_blocks(self):
+        """Spills all that can be, and scribbles on what it gets."""
+        self.ledger.make_room(self.blocks.free_blocks() * self.block_bytes + self.ledger.spillable_bytes)
+        taken = self.blocks.take(self.blocks.free_blocks())
+        for rows in self.ranks:
+            rows.pool[taken] = 165
+        return taken
+
+    def begin(self, counts, decodes):
+        """Returns the step's new rows, [layers, tokens, bytes], and each token's request and position."""
+        for name, count in counts.items():
+            self._grow(name, count)
+        self.ledger.promote()
+        placement = self.ledger.placement()
+        tokens = [(name, self.length[name] + n) for name, count in counts.items() for n in range(count)]
+        new = torch.randint(256, (len(self.layers), len(tokens), 584), dtype=torch.uint8)
+        for token, (name, position) in enumerate(tokens):
+            self.length[name] = self.ledger.requests[name].tokens = position + 1
+            if position % 4 == 3:
+                self.written[name][:, position // 4] = new[:, token]
+        owners = [place for place, count in enumerate(counts.values()) for _ in range(count)]
+        on_device = [0, *accumulate(counts.values())], [self.length[name] for name in counts], owners
+        self.lengths = Lengths(*(ints(values, self.device) for values in on_device))
+        members = [Member(self.ledger.requests[name].line, n, self.length[name]) for name, n in counts.items()]
+        for rows in self.ranks:
+            with _never_waiting(self.device):
+                rows.apply(placement)
+                rows.begin(members, decodes, self.lengths)
+        return new, tokens
+
+    def compress(self, rows, layer, new):
+        """Gives a rank a layer's new rows, one for each token."""
+        rows.outbox.write(torch.arange(len(new), device=self.device), new.to(self.device)[:, None])
+        rows.write(layer, len(new))
+
+    def select(self, tokens):
+        """Each token's newest row and others at random, [layers, tokens, k]."""
+        k = self.geometry.layout.top_k
+        selected = torch.full((len(self.layers), len(tokens), k), -1, dtype=torch.int32)
+        for token, (_, position) in enumerate(tokens):
+            if visible := (position + 1) // 4:
+                scores = torch.rand(len(self.layers), visible)
+                scores[:, -1] = 2
+                selected[:, token, : min(visible, k)] = scores.topk(min(visible, k)).indices
+        return selected
+
+    def expected(self, place, tokens, selected):
+        rows = [self.written[name][place, own.long()] for (name, _), own in zip(tokens, selected, strict=True)]
+        return torch.stack(rows) * (selected >= 0)[..., None]
+
+    def is_exact(self, counts, decodes):
+        """Runs a step as attention layers do, and says whether every token read the rows that it selected.
+
+        The rank that writes to the host goes last, so the others cannot rely on it within a step.
+        """
+        new, tokens = self.begin(counts, decodes)
+        starts, owners = self.lengths.first_token.tolist(), self.lengths.request_of_token
+        selections, exact = self.select(tokens), True
+        for rows in reversed(self.ranks):
+            for place, (layer, selected) in enumerate(zip(self.layers, selections.to(self.device), strict=True)):
+                self.compress(rows, layer, new[place])
+                found = []
+                if decodes:
+                    slots = rows.select(rows.decodes(decodes, starts[decodes]), layer, selected[: starts[decodes]])
+                    found.append(read_slots(rows.layers[layer].pages, slots))
+                for run, store, table in rows.read_pages(layer, selected, slice(decodes, len(counts))):
+                    part = slice(starts[run.start], starts[run.stop])
+                    found.append(read(store.flashmla_view().squeeze(2), table, owners[part], selected[part]))
+                exact &= torch.equal(torch.cat(found).cpu(), self.expected(place, tokens, selections[place]))
+            rows.end()
+        return exact
+
+    def _grow(self, name, count):
+        if name not in self.length:
+            self.ledger.admit(name, count, True)
+            shape = (len(self.layers), self.geometry.table_pages * 64, 584)
+            self.length[name], self.written[name] = 0, torch.zeros(shape, dtype=torch.uint8)
+        self.ledger.grow(self.ledger.requests[name], self.length[name] + count, True)
+
+
+@contextmanager
+def _never_waiting(device):
+    set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+def read(cache, table, request, rows):
+    """Rows of `cache` [pages, 64, 584] as vLLM's kernels find them, with zeros for -1."""
+    safe = rows.clamp_min(0).long()
+    page, offset = table[request.long()[:, None], safe // 64].long()[..., None], (safe % 64)[..., None]
+    byte = torch.arange(584, device=rows.device)
+    place = torch.where(byte < 576, offset * 576 + byte, 64 * 576 + offset * 8 + byte - 576)
+    return cache.flatten(1)[page, place] * (rows >= 0)[..., None]
+
+
+def read_slots(store, slots):
+    identity = torch.arange(len(store.pages), device=slots.device)[None]
+    return read(store.flashmla_view().squeeze(2), identity, slots.new_zeros(len(slots)), slots)
