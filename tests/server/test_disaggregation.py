@@ -138,7 +138,7 @@ def test_an_unread_lease_frees_its_pages_and_ends_in_a_recompute(cluster, pair):
     cluster.assert_right(decode.complete(prompt, **params), prompt, "expired")
 
 
-def test_a_frozen_prefill_worker_ends_in_a_recompute_and_holds_up_no_other(cluster, pair):
+def test_a_frozen_prefill_worker_ends_in_a_recompute_and_fails_no_other_import(cluster, pair):
     (prefill, decode), prompt, other = pair, cluster.new_prompt(), cluster.new_prompt(300)
     other_params, params = exported(cluster.workers[1], other), exported(prefill, prompt)
     prefill.fail_in_next_transfer("SIGSTOP")
