@@ -1,7 +1,11 @@
 """Whatever worked with release 0.1.0 still does. New names and new optional parameters are allowed."""
 
+import importlib.machinery
 import json
+import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -54,7 +58,25 @@ def engine(folder):
         yield engine
 
 
-def test_exports_and_the_imports_that_the_docs_showed():
+@pytest.fixture
+def quick_transformers(monkeypatch):
+    """Signatures need none of transformers, which is slow to import. Unless it is loaded, mocks stand in."""
+    if "transformers" in sys.modules:
+        yield
+        return
+    loader = SimpleNamespace(create_module=lambda _: mock.MagicMock(__path__=[]), exec_module=lambda _: None)
+
+    def find_spec(name, *_):
+        return importlib.machinery.ModuleSpec(name, loader) if name.split(".")[0] == "transformers" else None
+
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=find_spec), *sys.meta_path])
+    yield
+    for name in list(sys.modules):
+        if name.split(".")[0] in ("transformers", "hisparse_transformers"):
+            del sys.modules[name]
+
+
+def test_exports_and_the_imports_that_the_docs_showed(quick_transformers):
     old = released("exports")
     new = {name: surface.export(surface.imported(name), "parameters" in old[name]) for name in old}
     assert breaks(old, new) == []
