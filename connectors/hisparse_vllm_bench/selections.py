@@ -23,10 +23,14 @@ class TraceSelections:
         for layer, indexer in enumerate(indexers):
             indexer.register_forward_pre_hook(partial(self._enter, layer))
             if not buffer.is_cuda:  # There, top-k is no module of its own.
-                indexer.indexer_op.register_forward_hook(lambda _, given, __: self._overwrite(buffer[: len(given[0])]))
+                indexer.indexer_op.register_forward_hook(
+                    lambda _, given, __: self._overwrite(buffer[: len(given[0])])
+                )
         stock = SparseIndexerTopk.forward
 
-        def top_k(module: object, logits: Tensor, lengths: Tensor, queries: int, out: Tensor, *others: Any) -> None:
+        def top_k(
+            module: object, logits: Tensor, lengths: Tensor, queries: int, out: Tensor, *others: Any
+        ) -> None:
             stock(module, logits, lengths, queries, out, *others)
             self._overwrite(out)
 

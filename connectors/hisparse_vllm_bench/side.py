@@ -20,7 +20,9 @@ def measure(rig: Rig, settings: VllmSettings) -> Side:
     points = [decode(rig, settings, context, None) for context in settings.contexts]
     first_token = {}
     for mode in _modes(rig):
-        points += [decode(rig, settings, main, batch, spilled=mode == "spilled") for batch in settings.batches]
+        points += [
+            decode(rig, settings, main, batch, spilled=mode == "spilled") for batch in settings.batches
+        ]
         if settings.first_token:
             print(f"hisparse: the first token of {format_tokens(main)} tokens, {mode}", flush=True)
             for _ in range(1 + (not first_token)):  # The first run compiles.
@@ -60,7 +62,9 @@ def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, sp
         if steady := running and all(tokens >= running for tokens, _ in seconds):
             break
     if not steady:
-        raise HisparseError(f"vLLM does not keep a steady batch of requests of {format_tokens(context)} tokens")
+        raise HisparseError(
+            f"vLLM does not keep a steady batch of requests of {format_tokens(context)} tokens"
+        )
     reads, limited_by = rig.ask("reads") - before, _limit(rig, context, running, batch)
     rig.ask("check_next_step")
     rig.step()
@@ -83,6 +87,9 @@ def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, sp
 def _limit(rig: Rig, context: int, running: int, batch: int | None) -> str:
     if running == (batch or rig.config.scheduler_config.max_num_seqs):
         return "requests"
-    if rig.ledger and rig.history.block_pool.available_host_pages <= context // rig.history.block_size + running:
+    if (
+        rig.ledger
+        and rig.history.block_pool.available_host_pages <= context // rig.history.block_size + running
+    ):
         return "host"
     return "gpu"

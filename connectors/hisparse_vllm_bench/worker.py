@@ -30,7 +30,9 @@ class BenchWorker(Worker):
         super().load_model(*arguments, **options)
         layers = [layer.attn for layer in self.model_runner.model.model.layers if layer.attn.indexer]
         self._first_layer = layers[0]
-        self._selections = TraceSelections([layer.indexer for layer in layers], self.scheduler_config.max_num_seqs)
+        self._selections = TraceSelections(
+            [layer.indexer for layer in layers], self.scheduler_config.max_num_seqs
+        )
         self._selections.stop()
         self._rows: GuestRows | None = layers[0].shared.rows if hasattr(layers[0], "shared") else None
         self._filling, self._checked_rows = False, 0
@@ -92,7 +94,9 @@ class BenchWorker(Worker):
         """Selects the step's rows again. That must fetch nothing, and gives the slots that attention read."""
         batch, misses = rows.decodes(requests, requests), self.reads().misses
         sample = slice(None, None, ceil_div(requests, _CHECKED_REQUESTS))
-        for (layer, (_, pages, host)), chosen in zip(rows.layers.items(), self._selections.chosen, strict=True):
+        for (layer, (_, pages, host)), chosen in zip(
+            rows.layers.items(), self._selections.chosen, strict=True
+        ):
             assert host
             slots = rows.select(batch, layer, chosen[:requests])[sample]
             on_host = translate(rows.tables.host, batch.tokens.line[sample], chosen[:requests][sample])

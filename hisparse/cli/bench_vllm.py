@@ -18,28 +18,38 @@ _H100_GIB = 79.6
 
 
 def vllm(
-    flags: Annotated[list[str] | None, typer.Argument(help="After --: flags of vllm serve, for both sides.")] = None,
+    flags: Annotated[
+        list[str] | None, typer.Argument(help="After --: flags of vllm serve, for both sides.")
+    ] = None,
     model: Annotated[
-        str | None, typer.Option(help="A V4 folder or hub name.", show_default="one rank of V4-Flash, dummy weights")
+        str | None,
+        typer.Option(help="A V4 folder or hub name.", show_default="one rank of V4-Flash, dummy weights"),
     ] = None,
     context: Annotated[
         list[int] | None,
         options.token_option("May be repeated. The middle one gets every measurement.", "32K 128K 512K"),
     ] = None,
     batch: Annotated[
-        list[int] | None, typer.Option(min=1, help="A batch to time on both sides. May be repeated.", show_default="1 16 48")
+        list[int] | None,
+        typer.Option(min=1, help="A batch to time on both sides. May be repeated.", show_default="1 16 48"),
     ] = None,
     trace: Annotated[
-        list[str] | None, typer.Option(help="Recorded selections. May be repeated.", show_default="code legal manual")
+        list[str] | None,
+        typer.Option(help="Recorded selections. May be repeated.", show_default="code legal manual"),
     ] = None,
     gpu_bytes: Annotated[
         int | None,
         typer.Option(
-            "--gpu-gib", parser=options.parse_gib, metavar="GIB", help=f"Use only so much of the card; an H100 has {_H100_GIB}."
+            "--gpu-gib",
+            parser=options.parse_gib,
+            metavar="GIB",
+            help=f"Use only so much of the card; an H100 has {_H100_GIB}.",
         ),
     ] = None,
     host_bytes: options.HostBytes = None,
-    steps: Annotated[int, typer.Option(min=2, max=64, help="Timed steps of a point. Twice as many come first.")] = 32,
+    steps: Annotated[
+        int, typer.Option(min=2, max=64, help="Timed steps of a point. Twice as many come first.")
+    ] = 32,
     first_token: Annotated[bool, typer.Option(help="Also time the prefill of a whole context.")] = True,
     log: Annotated[Path | None, typer.Option(help="Keep vLLM's output in this file.")] = None,
     plot: PlotFile = None,
@@ -57,7 +67,9 @@ def vllm(
         flags=tuple(flags or ()),
     )
     given = {"contexts": sorted(set(context or ())), "batches": sorted(set(batch or ())), "traces": trace}
-    result = run(structs.replace(settings, **{key: tuple(own) for key, own in given.items() if own}), track, log)
+    result = run(
+        structs.replace(settings, **{key: tuple(own) for key, own in given.items() if own}), track, log
+    )
     print_json(result) if json else print_result(result)
     if plot:
         from hisparse.bench.vllm.plot import plot_vllm
@@ -82,7 +94,9 @@ def print_result(result: VllmResult) -> None:
             f"{seconds['roomy']:.2f} s, and {seconds['spilled']:.2f} s with every row spilled.",
         )
     if not settings.gpu_bytes and stock.card_bytes > (_H100_GIB + 1) * GIB:
-        notes.append(f"The gain depends on what the weights leave. For an H100's memory, add --gpu-gib {_H100_GIB}.")
+        notes.append(
+            f"The gain depends on what the weights leave. For an H100's memory, add --gpu-gib {_H100_GIB}."
+        )
     print_report(
         f"Decode in vLLM {result.vllm_version} on {stock.device}",
         ("Tokens", "Batch", "Limit", "ms/token", "Tokens/s", "Gain", "Misses"),

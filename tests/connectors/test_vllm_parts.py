@@ -43,7 +43,9 @@ def test_two_ranks_carry_their_blocks_and_between_them_every_host_row(device):
     offered = Cargo(b"prompt", [[5, 9, 2], [7]], [3, 1, 8], [0, 0])
     wanted = Cargo(b"prompt", [[11, 4], [30]], [0, 6], [1, 0])  # It holds the first page already.
     pool, host = receiver.pool.clone(), target.clone()
-    pool.view(4 * 64, -1)[[11, 4]] = sender.pool.view(4 * 64, -1)[[9, 2]]  # The history has quarters of blocks.
+    pool.view(4 * 64, -1)[[11, 4]] = sender.pool.view(4 * 64, -1)[
+        [9, 2]
+    ]  # The history has quarters of blocks.
     pool[30], host[:, [0, 6]] = sender.pool[7], source[:, [1, 8]]
     settings = StagedTransfers(chunk_bytes=1 << 16)
     for rank in range(2):

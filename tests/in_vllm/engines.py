@@ -16,7 +16,9 @@ from hisparse.bench.vllm.model import rank_config
 from tests.support import random_tokens, write_model
 
 ON_GPU = torch.cuda.is_available()
-cpu_only = pytest.mark.skipif(ON_GPU, reason="needs kernels whose bits do not depend on the batch, or many ranks")
+cpu_only = pytest.mark.skipif(
+    ON_GPU, reason="needs kernels whose bits do not depend on the batch, or many ranks"
+)
 
 # The CPU kernels fix top-k, the expert counts and the row sizes.
 MODEL = {
@@ -82,8 +84,15 @@ CROWD = {f"crowd{number}": _SHARED + random_tokens(3 + number % 5, 10 + number) 
 def write(folder):
     write_model(folder, **MODEL)
     if ON_GPU:
-        small = {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4], "vocab_size": 512, "moe_intermediate_size": 256}
-        (folder / "config.json").write_text(json.dumps(rank_config() | small | {"max_position_embeddings": 1 << 14}))
+        small = {
+            "num_hidden_layers": 4,
+            "compress_ratios": [0, 4, 128, 4],
+            "vocab_size": 512,
+            "moe_intermediate_size": 256,
+        }
+        (folder / "config.json").write_text(
+            json.dumps(rank_config() | small | {"max_position_embeddings": 1 << 14})
+        )
 
 
 def offload(role="kv_both", **settings):

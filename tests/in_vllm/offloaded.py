@@ -65,9 +65,9 @@ class Offloaded(Stepped):
         return self.reads().misses - 2 * self.rows.geometry.hot_rows * starts
 
     @contextlib.contextmanager
-    def crowded(self, spare):
-        """Takes all but `spare` of the blocks that vLLM counts as free."""
-        taken = self.pool.get_new_blocks(self.pool.get_num_free_blocks() - spare)
+    def crowded(self):
+        """Takes all the blocks that vLLM counts as free."""
+        taken = self.pool.get_new_blocks(self.pool.get_num_free_blocks())
         try:
             yield
         finally:

@@ -15,9 +15,13 @@ def name_of(request_id):
 
 
 def schedule_of(step):
-    starts = dict(zip(step.scheduled_cached_reqs.req_ids, step.scheduled_cached_reqs.num_computed_tokens, strict=True))
+    starts = dict(
+        zip(step.scheduled_cached_reqs.req_ids, step.scheduled_cached_reqs.num_computed_tokens, strict=True)
+    )
     starts |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
-    tokens = {name_of(request): (starts[request], count) for request, count in step.num_scheduled_tokens.items()}
+    tokens = {
+        name_of(request): (starts[request], count) for request, count in step.num_scheduled_tokens.items()
+    }
     return Schedule(tokens, {*map(name_of, step.preempted_req_ids or ())})
 
 
@@ -71,6 +75,7 @@ class Stepped:
         self.engine.abort_request(list(names))
 
     def step(self):
+        assert len(self.script) < 1000, "the engine does not get there"
         self.script.append(("step", Schedule({}, set())))
         self.outputs |= {output.request_id: output for output in self.engine.step()}
 

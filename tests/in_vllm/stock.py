@@ -80,7 +80,9 @@ def _held_to(scheduler, schedule):
         elif name_of(request.request_id) not in schedule.tokens:
             request.next_decode_eligible_step = scheduler.current_step + 2
     find = cache.get_computed_blocks
-    cache.get_computed_blocks = lambda request, _=None: find(request, schedule.tokens[name_of(request.request_id)][0])
+    cache.get_computed_blocks = lambda request, _=None: find(
+        request, schedule.tokens[name_of(request.request_id)][0]
+    )
     scheduler._handle_blocked_waiting_request = lambda request: name_of(request.request_id) in schedule.tokens
     try:
         yield

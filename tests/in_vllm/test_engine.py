@@ -1,5 +1,7 @@
 """An engine with the connector against stock vLLM: tokens and log-probabilities must have the same bits."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from vllm.config import KVTransferConfig
@@ -9,7 +11,16 @@ from hisparse import ConfigError
 from hisparse.kernels.rows.backend import row_kernels_for
 from hisparse.offload import guest
 from hisparse_vllm.connector import HisparseOffloadConnector
-from tests.in_vllm.engines import ASYNC, CROWD, FAR, HOST_PAGE_GIB, ON_GPU, PROMPTS, generate, offload, running
+from tests.in_vllm.engines import (
+    ASYNC,
+    CROWD,
+    FAR,
+    HOST_PAGE_GIB,
+    ON_GPU,
+    PROMPTS,
+    offload,
+    running,
+)
 from tests.in_vllm.offloaded import offloaded
 from tests.in_vllm.stepped import Stepped
 from tests.in_vllm.stock import Stock
@@ -47,8 +58,9 @@ class EveryRowSpilled(OneEngine):
     def test_preemption_by_a_full_gpu_pool(self, run):
         run.add("long", "edge")
         run.until_decoding("long", "edge")
-        with run.crowded(spare=0):
+        with ExitStack() as crowd:
             while not run.preempted:
+                crowd.enter_context(run.crowded())
                 run.step()
         run.assert_stock("long", "edge")
         assert run.evictions() > 2000
@@ -116,7 +128,7 @@ class TestResidency(OneEngine):
         run.add("long", "edge")
         run.until_decoding("long", "edge")
         assert run.bytes_in("pages") == 11 * 2 * 64 * 584  # The second one's prefix, once.
-        with run.crowded(spare=0):
+        with run.crowded():
             assert run.request("long").resident == run.request("edge").resident == 0
         for _ in range(3):
             run.step()
@@ -129,11 +141,15 @@ class TestResidency(OneEngine):
         while not (run.history.ledger.requests and run.request("whole").tokens > 2304):
             run.step()
         spilled_from = run.request("whole").tokens
-        with run.crowded(spare=0):
+        with run.crowded():
             assert run.request("whole").has_hot_buffer
         run.assert_stock("whole")
         chunks = [start for step in run.schedules for start, count in step.tokens.values() if count > 1]
-        assert 0 < run.bytes_in("prefill") <= sum(start // 4 for start in chunks if start >= spilled_from) * 2 * 584
+        assert (
+            0
+            < run.bytes_in("prefill")
+            <= sum(start // 4 for start in chunks if start >= spilled_from) * 2 * 584
+        )
         assert run.rows.meter.checks().checked > 1000 and run.rows.meter.checks().wrong == 0
 
     def test_the_self_check_finds_a_damaged_page(self, run):
@@ -163,7 +179,9 @@ class TestControls:
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         scheduler.vllm_config.kv_transfer_config = KVTransferConfig(**offload())
         with pytest.raises(ConfigError, match="needs its plugin"):
-            HisparseOffloadConnector(scheduler.vllm_config, KVConnectorRole.SCHEDULER, scheduler.kv_cache_config)
+            HisparseOffloadConnector(
+                scheduler.vllm_config, KVConnectorRole.SCHEDULER, scheduler.kv_cache_config
+            )
         scheduler.vllm_config.kv_transfer_config = None
 
 
@@ -180,7 +198,9 @@ class TestWithoutFetch:
 class TestSmallHostPool:
     def test_requests_wait_or_are_preempted_and_prefixes_are_forgotten(self, model, oracle):
         with offloaded(model, oracle, {"host_pool_gib": 17 * HOST_PAGE_GIB}) as begin, begin() as run:
-            run.add("long", "other", "short", "tiny")  # 12, 4, 1 and 1 pages, and each but the last will grow.
+            run.add(
+                "long", "other", "short", "tiny"
+            )  # 12, 4, 1 and 1 pages, and each but the last will grow.
             run.until_decoding("long", "other", "short")
             assert "tiny" not in run.outputs
             run.drain()
@@ -194,7 +214,12 @@ class TestSmallHostPool:
 
 class TestSpeculation:
     def test_ngram_drafts_accepted_and_rejected(self, model, oracle):
-        drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+        drafts = {
+            "method": "ngram",
+            "num_speculative_tokens": 2,
+            "prompt_lookup_min": 1,
+            "prompt_lookup_max": 2,
+        }
         options = {"speculative_config": drafts, "disable_log_stats": False} | ASYNC | FAR
         with offloaded(model, oracle, {"hot_rows": 3 * 513}, **options) as begin, begin() as run:
             run.add("far")
@@ -203,5 +228,7 @@ class TestSpeculation:
             run.add("long", "echo", "short")
             run.assert_stock("far", "long", "echo", "short")
             values = {metric.name: getattr(metric, "value", None) for metric in run.llm.get_metrics()}
-            drafted, accepted = (values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
+            drafted, accepted = (
+                values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted")
+            )
             assert 0 < accepted < drafted - 20

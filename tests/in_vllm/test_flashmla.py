@@ -16,9 +16,9 @@ from hisparse import ConfigError
 from hisparse.kernels.backend import TORCH
 from hisparse.kernels.rows.store import RowStore
 from hisparse_vllm.attention import Shared, attach
-from tests.support import REAL_ROWS, ints, small_layout
-from tests.offload.host_engine import HostEngine, read
 from tests.in_vllm.engines import cpu_only
+from tests.offload.host_engine import HostEngine, read
+from tests.support import REAL_ROWS, ints, small_layout
 
 CPU = torch.device("cpu")
 LAYOUT = small_layout(kv_format="fp8", **REAL_ROWS)

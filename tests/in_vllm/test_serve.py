@@ -8,13 +8,22 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.in_vllm.engines import ASYNC, ENGINE, FAR, HOST_PAGES, NEW_TOKENS, ON_GPU, PROMPTS, cpu_only, offload
+from tests.in_vllm.engines import (
+    ASYNC,
+    ENGINE,
+    FAR,
+    HOST_PAGES,
+    NEW_TOKENS,
+    ON_GPU,
+    PROMPTS,
+    cpu_only,
+    offload,
+)
 from tests.support import wait_until
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
@@ -26,7 +35,11 @@ class Server:
             port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
         command = [*VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}"]
-        options |= ASYNC | FAR | {"kv_transfer_config": connector, "served_model_name": "v4", "skip_tokenizer_init": False}
+        options |= (
+            ASYNC
+            | FAR
+            | {"kv_transfer_config": connector, "served_model_name": "v4", "skip_tokenizer_init": False}
+        )
         for name, value in (ENGINE | options).items():
             flag = f"--{name.replace('_', '-')}"
             if value is not False:
@@ -184,8 +197,20 @@ def test_a_client_that_leaves_during_an_import_frees_its_memory(servers):
 def test_vllm_bench_serve_has_no_failed_request(servers, model, tmp_path):
     load = {"num-prompts": 32, "random-input-len": 6000, "random-output-len": 32} if ON_GPU else {}
     load = {"num-prompts": 4, "random-input-len": 300, "random-output-len": 4} | load
-    command = [*VLLM, "bench", "serve", f"--base-url={servers[0].url}", f"--model={model}", "--served-model-name=v4"]
-    command += ["--dataset-name=random", "--ignore-eos", "--save-result", f"--result-filename={tmp_path / 'result'}"]
+    command = [
+        *VLLM,
+        "bench",
+        "serve",
+        f"--base-url={servers[0].url}",
+        f"--model={model}",
+        "--served-model-name=v4",
+    ]
+    command += [
+        "--dataset-name=random",
+        "--ignore-eos",
+        "--save-result",
+        f"--result-filename={tmp_path / 'result'}",
+    ]
     subprocess.run([*command, *(f"--{key}={value}" for key, value in load.items())], check=True, timeout=600)
     result = json.loads((tmp_path / "result").read_text())
     assert (result["completed"], result["failed"]) == (load["num-prompts"], 0)

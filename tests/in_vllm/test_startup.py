@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm import EngineArgs, SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.request import Request
-from vllm.config import KVTransferConfig
 from vllm.v1.worker import utils
 
 from hisparse import ConfigError, load_layout
@@ -38,12 +38,16 @@ def admit_until_full(scheduler, tokens):
 
 
 @cpu_only
-def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(once, model, tmp_path, monkeypatch, caplog_vllm):
+def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(
+    once, model, tmp_path, monkeypatch, caplog_vllm
+):
     """V4-Flash's layers and rows in a narrow model, at vllm serve's step size. The pool is never touched."""
     ratios = [layer.ratio for layer in load_layout("deepseek-v4-flash").layers]
     config = read_config(once("model", None)) | {"num_hidden_layers": 43, "compress_ratios": ratios}
     (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 17}))
-    monkeypatch.setattr(utils, "_allocate_kv_cache_buffer", lambda size, _: torch.empty(size, dtype=torch.int8))
+    monkeypatch.setattr(
+        utils, "_allocate_kv_cache_buffer", lambda size, _: torch.empty(size, dtype=torch.int8)
+    )
     options = {"max_model_len": 1 << 17, "kv_cache_memory_bytes": 12 << 30, "load_format": "dummy"}
     options |= {"max_num_seqs": 128, "max_num_batched_tokens": 8192}
 
@@ -52,7 +56,11 @@ def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(once, model
         runner = worker.model_runner
         shared = getattr(runner.model.model.layers[2].attn, "shared", None)
         memory = runner.kv_cache_config.kv_cache_tensors[0].size + (shared.rows.fixed_bytes if shared else 0)
-        return memory, [*map(len, runner.attn_groups)], sum(table.nbytes for table in runner.block_tables.input_block_tables)
+        return (
+            memory,
+            [*map(len, runner.attn_groups)],
+            sum(table.nbytes for table in runner.block_tables.input_block_tables),
+        )
 
     found = []
     # Only a pool's numbers are needed, so the host pool maps no memory.
@@ -62,9 +70,14 @@ def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(once, model
             scheduler = llm.llm_engine.engine_core.engine_core.scheduler
             found.append((*llm.collective_rpc(describe)[0], admit_until_full(scheduler, 1 << 17)))
     (stock_memory, stock_groups, stock_tables, stock), (memory, groups, tables, ours) = found
-    assert memory <= stock_memory + (1 << 20) and (sorted(groups), tables) == (sorted(stock_groups), stock_tables)
+    assert memory <= stock_memory + (1 << 20) and (sorted(groups), tables) == (
+        sorted(stock_groups),
+        stock_tables,
+    )
     assert ours >= 3.4 * stock
-    logged = re.search(r"hisparse: (\d+) requests of 131,072 tokens .* against (\d+) without", caplog_vllm.text)
+    logged = re.search(
+        r"hisparse: (\d+) requests of 131,072 tokens .* against (\d+) without", caplog_vllm.text
+    )
     assert [int(logged[1]), int(logged[2])] == [pytest.approx(ours, rel=0.05), pytest.approx(stock, abs=1)]
 
 
@@ -104,11 +117,17 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
         EngineArgs(model, **options).create_engine_config()
 
 
-@pytest.mark.parametrize(("capability", "refused"), [((8, 9), True), ((9, 0), False), ((10, 0), False), ((12, 0), True)])
-def test_a_gpu_without_flashmla_is_refused_with_no_advice_to_choose_it(model, monkeypatch, capability, refused):
+@pytest.mark.parametrize(
+    ("capability", "refused"), [((8, 9), True), ((9, 0), False), ((10, 0), False), ((12, 0), True)]
+)
+def test_a_gpu_without_flashmla_is_refused_with_no_advice_to_choose_it(
+    model, monkeypatch, capability, refused
+):
     options = ENGINE | {"kv_transfer_config": KVTransferConfig(**offload()), "compilation_config": {}}
     config = EngineArgs(model, **options).create_engine_config()
-    gpu = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability), device_name="cuda")
+    gpu = SimpleNamespace(
+        is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability), device_name="cuda"
+    )
     monkeypatch.setattr(checks, "current_platform", gpu)
     cause = rf"capability {capability[0]}\.{capability[1]}: it needs FlashMLA, which vLLM has only for 9.x and 10.x"
     with pytest.raises(ConfigError, match=cause) if refused else contextlib.nullcontext():

@@ -9,9 +9,10 @@ import torch
 from hisparse import LayoutError
 from hisparse.kernels.backend import TORCH, TRITON
 from hisparse.kernels.rows import codec
+from hisparse.kernels.rows.slots import NewRows
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout import formats
-from tests.support import ROW_FORMATS, host_store, ints, poisoned_store, synchronize
+from tests.support import ROW_FORMATS, host_store, ints, poisoned_store, synchronize, tokens_at
 
 every_format = pytest.mark.parametrize("format", ROW_FORMATS.values(), ids=ROW_FORMATS)
 
@@ -96,15 +97,27 @@ def test_decoding_returns_the_values_within_the_formats_rounding(format):
     torch.testing.assert_close(decoded, rows, rtol=relative, atol=1e-3 * bool(format.fp8_elements))
 
 
-def test_only_a_token_that_closes_a_group_has_a_compressed_slot(backend):
+def test_only_a_token_that_closes_a_row_gets_its_slots(backend):
     device, kernels = backend
-    slots = [-1, *range(5 * 256, 6 * 256), *range(8_000_000 * 256 + 120, 8_000_000 * 256 + 130)]
-    out = ints([[7] * len(slots)] * 3, device)
-    kernels.compress_slots(ints([slots] * 3, device), ints([1, 4, 128], device), out)
-    for found, ratio in zip(out.tolist(), (1, 4, 128), strict=True):
-        rows = [slot // 256 * (256 // ratio) + slot % 256 // ratio for slot in slots]
-        closes = [slot >= 0 and (slot % 256 + 1) % ratio == 0 for slot in slots]
-        assert found == [row if closing else -1 for row, closing in zip(rows, closes, strict=True)]
+    resident, host = [[7, -1, -1], [3, 30_000_000, -1]], [[4, 5, 6], [9, 1, 0]]
+    tokens = [(0, -1), *((1, position) for position in range(250, 520)), (0, 255), (0, 259)]
+    out = NewRows(*ints([[7] * len(tokens)] * 2, device), ints([[7] * len(tokens)] * 3, device))
+    kernels.new_slots(
+        tokens_at(*zip(*tokens, strict=True), device), ints(resident, device), ints(host, device), 4, out
+    )
+    rows = [position // 4 if position % 4 == 3 and position > 0 else -1 for _, position in tokens]
+
+    def slots(table):
+        pages = [
+            table[line][row // 64] if row >= 0 else -1 for (line, _), row in zip(tokens, rows, strict=True)
+        ]
+        return [page * 64 + row % 64 if page >= 0 else -1 for page, row in zip(pages, rows, strict=True)]
+
+    assert (out.numbers.tolist(), out.host.tolist(), out.device.tolist()) == (
+        rows,
+        slots(host),
+        [slots(resident)] * 3,
+    )
 
 
 @every_format

@@ -36,14 +36,18 @@ class Blocks:
 class HostEngine:
     """It has one ledger, and a `GuestRows` for each rank. They share a host pool, which the first writes."""
 
-    def __init__(self, layout, device, kernels, tokens=2048, requests=4, queries=1, blocks=64, ranks=1, **keys):
+    def __init__(
+        self, layout, device, kernels, tokens=2048, requests=4, queries=1, blocks=64, ranks=1, **keys
+    ):
         host_gib = (requests * layout.pages(tokens) + 1) * layout.host_page_bytes / 2**30
         plan = Plan.of(layout, Settings(host_gib, **{"offload": "always"} | keys), requests, tokens, queries)
         self.device, self.layers, self.geometry = device, list(layout.groups), plan.geometry
         self.block_bytes = layout.page_bytes + 147 * 576  # As in vLLM, a block is wider than a page.
         self.host = HostRows(layout, HostMemory(plan.host_bytes, device))
         self.host.memory.tensor.fill_(255)
-        self.ranks = [GuestRows(plan.geometry, self.host, 2 * tokens, device, rank == 0) for rank in range(ranks)]
+        self.ranks = [
+            GuestRows(plan.geometry, self.host, 2 * tokens, device, rank == 0) for rank in range(ranks)
+        ]
         for rows in self.ranks:
             rows.kernels = kernels.rows
             rows.bind_pool(torch.randint(256, (blocks, self.block_bytes), dtype=torch.uint8, device=device))
@@ -85,7 +89,9 @@ class HostEngine:
         owners = [place for place, count in enumerate(counts.values()) for _ in range(count)]
         on_device = [0, *accumulate(counts.values())], [self.length[name] for name in counts], owners
         self.lengths = Lengths(*(ints(values, self.device) for values in on_device))
-        members = [Member(self.ledger.requests[name].line, n, self.length[name]) for name, n in counts.items()]
+        members = [
+            Member(self.ledger.requests[name].line, n, self.length[name]) for name, n in counts.items()
+        ]
         for rows in self.ranks:
             with _never_waiting(self.device):
                 rows.apply(placement)
@@ -109,7 +115,9 @@ class HostEngine:
         return selected
 
     def expected(self, place, tokens, selected):
-        rows = [self.written[name][place, own.long()] for (name, _), own in zip(tokens, selected, strict=True)]
+        rows = [
+            self.written[name][place, own.long()] for (name, _), own in zip(tokens, selected, strict=True)
+        ]
         return torch.stack(rows) * (selected >= 0)[..., None]
 
     def is_exact(self, counts, decodes):
@@ -121,11 +129,15 @@ class HostEngine:
         starts, owners = self.lengths.first_token.tolist(), self.lengths.request_of_token
         selections, exact = self.select(tokens), True
         for rows in reversed(self.ranks):
-            for place, (layer, selected) in enumerate(zip(self.layers, selections.to(self.device), strict=True)):
+            for place, (layer, selected) in enumerate(
+                zip(self.layers, selections.to(self.device), strict=True)
+            ):
                 self.compress(rows, layer, new[place])
                 found = []
                 if decodes:
-                    slots = rows.select(rows.decodes(decodes, starts[decodes]), layer, selected[: starts[decodes]])
+                    slots = rows.select(
+                        rows.decodes(decodes, starts[decodes]), layer, selected[: starts[decodes]]
+                    )
                     found.append(read_slots(rows.layers[layer].pages, slots))
                 for run, store, table in rows.read_pages(layer, selected, slice(decodes, len(counts))):
                     part = slice(starts[run.start], starts[run.stop])

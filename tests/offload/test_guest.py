@@ -58,7 +58,9 @@ def test_rows_stay_on_the_gpu_until_memory_is_short_and_come_back_when_it_is_not
     assert engine.is_exact({"a": 1, "b": 1}, 2) and engine.is_exact({"a": 1, "b": 1}, 2)
     before, moved = traffic(engine.rows)
     assert moved["pages"] == 2 * (3 + 5) * 64
-    assert engine.is_exact({"a": 1, "b": 1}, 2) and traffic(engine.rows)[0] - before == ReadCounts(resident=32)
+    assert engine.is_exact({"a": 1, "b": 1}, 2) and traffic(engine.rows)[0] - before == ReadCounts(
+        resident=32
+    )
     engine.release("a"), engine.release("b")
     assert engine.blocks.free_blocks() == 63
 
@@ -71,7 +73,9 @@ def test_a_prompt_copies_only_the_selected_rows_that_the_gpu_lacks_and_each_once
     select = engine.select
     engine.select = lambda tokens: seen.append(select(tokens)) or seen[-1]
     assert engine.is_exact({"a": 40}, 0)
-    wanted = sum(len({row for row in layer.flatten().tolist() if 3 * 64 <= row < 1536 // 4}) for layer in seen[0])
+    wanted = sum(
+        len({row for row in layer.flatten().tolist() if 3 * 64 <= row < 1536 // 4}) for layer in seen[0]
+    )
     assert traffic(engine.rows)[1]["prefill"] - before == wanted > 100
 
 
@@ -100,7 +104,10 @@ def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
         for name in [name for name, length in engine.length.items() if length > 1600 or rng.random() < 0.05]:
             engine.release(name)
         counts = {name: rng.choice([1, queries, queries, 40, 300]) for name in engine.length}
-        if len(counts) < 4 and engine.blocks.free_blocks() + ledger.spillable_bytes // engine.block_bytes >= 2:
+        if (
+            len(counts) < 4
+            and engine.blocks.free_blocks() + ledger.spillable_bytes // engine.block_bytes >= 2
+        ):
             if parents := [name for name, length in engine.length.items() if length > 520]:
                 engine.branch(number, parents[0], 2)
             counts[number] = rng.randint(1, 400)
@@ -125,7 +132,9 @@ def test_warm_ups_between_steps_touch_nothing(backend):
     rows.warm()
     rows.write(1, 4)
     slots = rows.select(rows.decodes(4, 4), 1, torch.zeros((4, 8), dtype=torch.int32, device=engine.device))
-    assert (slots == -1).all() and traffic(rows) == counted and all(map(torch.equal, before, (rows.pool, host)))
+    assert (
+        (slots == -1).all() and traffic(rows) == counted and all(map(torch.equal, before, (rows.pool, host)))
+    )
     for count in (2, 0):
         with pytest.raises(RequestError, match="needs a token in a step, and a decode may have at most 1"):
             engine.begin({"a": count}, 1)

@@ -20,7 +20,13 @@ from hisparse.traces.trace import load_trace
 from hisparse.units import GIB, MIB, format_bytes
 
 _HOST_SHARE = 0.75  # Of the available memory, for the host pool.
-_OWN_FLAGS = ("--kv-transfer-config", "--worker-cls", "--model", "--speculative-config", "--data-parallel-size")
+_OWN_FLAGS = (
+    "--kv-transfer-config",
+    "--worker-cls",
+    "--model",
+    "--speculative-config",
+    "--data-parallel-size",
+)
 
 
 def run(settings: VllmSettings, track: Track, log: Path | None = None) -> VllmResult:
@@ -34,7 +40,9 @@ def run(settings: VllmSettings, track: Track, log: Path | None = None) -> VllmRe
             raise ConfigError(f"the benchmark cannot pass {flag.partition('=')[0]} on to vLLM")
     for name in settings.traces:
         load_trace(name)
-    settings = structs.replace(settings, host_bytes=settings.host_bytes or int(available_host_bytes() * _HOST_SHARE))
+    settings = structs.replace(
+        settings, host_bytes=settings.host_bytes or int(available_host_bytes() * _HOST_SHARE)
+    )
     flags = [*_changed_defaults(settings), *settings.flags]
     with tempfile.TemporaryDirectory() as name:
         folder, sides = Path(name), []
@@ -42,10 +50,21 @@ def run(settings: VllmSettings, track: Track, log: Path | None = None) -> VllmRe
         (log := log or folder / "log").write_text("")
         for label, own in (("stock vLLM", []), ("vLLM with hisparse", _connector(settings))):
             for _ in track(range(1), f"Running {label}"):
-                sides.append(_run_side(label, settings, ["--model", settings.model or name, *flags, *own], folder, log))
-    environment = {key: value for key, value in sorted(os.environ.items()) if key.startswith("VLLM_") and "KEY" not in key}
+                sides.append(
+                    _run_side(label, settings, ["--model", settings.model or name, *flags, *own], folder, log)
+                )
+    environment = {
+        key: value
+        for key, value in sorted(os.environ.items())
+        if key.startswith("VLLM_") and "KEY" not in key
+    }
     return VllmResult(
-        vllm_version=version, settings=settings, flags=flags, environment=environment, stock=sides[0], offloaded=sides[1]
+        vllm_version=version,
+        settings=settings,
+        flags=flags,
+        environment=environment,
+        stock=sides[0],
+        offloaded=sides[1],
     )
 
 
@@ -54,7 +73,9 @@ def _changed_defaults(settings: VllmSettings) -> list[str]:
     if settings.gpu_bytes:
         card = _card_bytes()
         if settings.gpu_bytes > card:
-            raise ConfigError(f"--gpu-gib is {format_bytes(settings.gpu_bytes)}, but the card has {format_bytes(card)}")
+            raise ConfigError(
+                f"--gpu-gib is {format_bytes(settings.gpu_bytes)}, but the card has {format_bytes(card)}"
+            )
         flags.append(f"--gpu-memory-utilization={settings.gpu_bytes / card:.4f}")
     return flags
 
@@ -71,18 +92,31 @@ def _card_bytes() -> int:
 
 def _connector(settings: VllmSettings) -> list[str]:
     keys = {"host_pool_gib": (settings.host_bytes or 0) / GIB}
-    config = {"kv_connector": "HisparseOffloadConnector", "kv_role": "kv_both", "kv_connector_extra_config": keys}
+    config = {
+        "kv_connector": "HisparseOffloadConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": keys,
+    }
     return ["--kv-transfer-config", json.dumps(config)]
 
 
 def _run_side(label: str, settings: VllmSettings, flags: list[str], folder: Path, log: Path) -> Side:
     result = folder / f"{label}.json"
-    command = [sys.executable, "-m", "hisparse_vllm_bench", msgspec.json.encode(settings).decode(), str(result), *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "hisparse_vllm_bench",
+        msgspec.json.encode(settings).decode(),
+        str(result),
+        *flags,
+    ]
     environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     with log.open("a") as output:
         status = subprocess.run(command, stdout=output, stderr=output, env=environment).returncode
     if not result.exists():
         lines = log.read_text(errors="replace").splitlines()
-        cause = next((line for line in reversed(lines) if "Error" in line or "error:" in line), f"exit status {status}")
+        cause = next(
+            (line for line in reversed(lines) if "Error" in line or "error:" in line), f"exit status {status}"
+        )
         raise HisparseError(f"{label} failed: {cause.strip()} (--log keeps all of vLLM's output)")
     return msgspec.json.decode(result.read_bytes(), type=Side)

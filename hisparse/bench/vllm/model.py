@@ -7,8 +7,17 @@ from hisparse.layout.config import load_config
 
 def rank_config() -> dict[str, Any]:
     """Its experts are FP8, whose kernels every build of vLLM has for Hopper. The published ones are MXFP4."""
-    quantisation = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "activation_scheme": "dynamic"}
-    preset = {key: value for key, value in load_config("deepseek-v4-flash").values.items() if key != "hisparse_preset"}
+    quantisation = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "scale_fmt": "ue8m0",
+        "activation_scheme": "dynamic",
+    }
+    preset = {
+        key: value
+        for key, value in load_config("deepseek-v4-flash").values.items()
+        if key != "hisparse_preset"
+    }
     return preset | {
         "architectures": ["DeepseekV4ForCausalLM"],
         "n_routed_experts": 32,
