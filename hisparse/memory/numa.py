@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def private_placement(device: torch.device, root: Path = Path("/")) -> Placement
     """The GPU's node, unless the cpuset forbids it or the process has a policy, such as numactl's."""
     if device.type != "cuda" or _first_line(root / "proc/self/numa_maps").split()[1:2] != ["default"]:
         return Placement()
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)  # Torch's stubs lack the PCI fields.
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     node = _first_line(root / "sys/bus/pci/devices" / address / "numa_node")  # -1 if it is not known.
     return Placement((int(node),)) if node.isdecimal() and int(node) in _allowed(root) else Placement()
