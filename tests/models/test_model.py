@@ -110,6 +110,22 @@ def test_draft_layers_are_skipped_and_int32_tables_read_the_same(tmp_path, quant
     assert torch.equal(logits_of(changed, tokens), logits_of(quantised, tokens))
 
 
+def test_a_vision_checkpoint_loads_as_its_text_model_if_its_config_says_what_it_is(tmp_path, quantised):
+    tensors, config = oracle.read_tensors(quantised), oracle.read_config(quantised)
+    added = ["vision.blocks.0.attn.wqkv.weight", "aligner.w1.weight", "image_start", "image_newline"]
+    for layer in range(config["num_hidden_layers"]):
+        added += [f"layers.{layer}.ffn.gate.bias", f"layers.{layer}.ffn.gate.bias_vl"]
+    assert "layers.0.ffn.gate.bias" not in tensors and "layers.3.ffn.gate.bias" in tensors
+    tensors = {name: torch.randn(config["n_routed_experts"]) for name in added} | tensors
+    vision, tokens = (
+        oracle.write_single_file(tmp_path, tensors, config | {"vision_n_layers": 1}),
+        random_tokens(40),
+    )
+    assert torch.equal(logits_of(vision, tokens), logits_of(quantised, tokens))
+    (vision / "config.json").write_text(json.dumps(config))
+    assert "aligner.w1.weight has no place" in refusal(vision)
+
+
 @pytest.mark.gpu
 def test_weights_stay_quantised_and_loading_builds_no_dense_experts(tmp_path):
     folder = write_model(tmp_path, True, n_routed_experts=64, hidden_size=512, moe_intermediate_size=512)

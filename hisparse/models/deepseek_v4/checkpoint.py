@@ -15,7 +15,7 @@ from hisparse.kernels.rows.codec import ue8m0_to_float
 from hisparse.layout.config import ModelConfig, Size
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.manifest import Wanted, manifest
-from hisparse.models.deepseek_v4.names import by_published_name, is_needed
+from hisparse.models.deepseek_v4.names import by_published_name, is_for_images, is_needed
 from hisparse.models.deepseek_v4.weights import Weights
 from hisparse.units import ceil_div
 
@@ -32,14 +32,20 @@ class _Quantisation(Struct, frozen=True):
 class _Declared(Struct, frozen=True):
     expert_dtype: Literal["fp4", "fp8", "bf16", "bfloat16"] = "fp4"  # Other 4-bit formats have other scales.
     quantization_config: _Quantisation = _Quantisation()
+    vision_n_layers: int = 0
 
 
 class Checkpoint(Weights):
     def __init__(self, config: ModelConfig, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
-        body = BodyConfig.of(config)
-        self._fp8_block = config.parse(_Declared).quantization_config.weight_block_size
-        self._shards = Shards(folder, is_needed)
+        body, declared = BodyConfig.of(config), config.parse(_Declared)
+        self._fp8_block = declared.quantization_config.weight_block_size
+        hash_layers = set(filter(body.routes_by_hash, range(body.num_hidden_layers)))
+
+        def is_for_text(key: str) -> bool:
+            return is_needed(key) and not is_for_images(key, hash_layers)
+
+        self._shards = Shards(folder, is_for_text if declared.vision_n_layers > 0 else is_needed)
         self._entries = by_published_name(self._shards.entries.values(), body.n_routed_experts)
         wanted = manifest(config)
         self._unchecked = set(self._entries) - ({"head.weight"} if body.tie_word_embeddings else set())

@@ -47,6 +47,14 @@ def is_needed(key: str) -> bool:
     return not key.removeprefix("model.").startswith("mtp.")
 
 
+def is_for_images(key: str, hash_layers: Collection[int]) -> bool:
+    """What V4-Vision adds to the text model. That includes a bias in the layers that route text by hash."""
+    name = published_name(key)
+    if bias := re.fullmatch(r"layers\.([0-9]{1,4})\.ffn\.gate\.bias(_vl)?", name):
+        return bool(bias[2]) or int(bias[1]) in hash_layers
+    return name.startswith(("vision.", "aligner.", "image_"))
+
+
 def by_published_name(entries: Collection[Entry], experts: int) -> dict[str, Entry]:
     # A stack of a few kilobytes can name thousands of tensors, so they are counted before any is listed.
     stacked = sum(len(_STACKS.get(entry.key.rpartition(".")[2], ())) for entry in entries) * experts
