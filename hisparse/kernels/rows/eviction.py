@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SELECTED_AGE = 100
+SELECTED_AGE, STEP_AGE = 100, 2
 FREE_AGE = 1023  # A free slot is older than any row.
 _MOST_CREDIT = 96  # Selection at every step settles below this, so a stamp further ahead has wrapped round.
 _FREE, _MOST = tl.constexpr(FREE_AGE), tl.constexpr(_MOST_CREDIT)

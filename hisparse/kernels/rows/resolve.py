@@ -5,6 +5,15 @@ nothing and `slot_of` may hold garbage.
 
 One kernel finds the hits and lists the misses, with a program for each *list* of a request's entries. A
 second, with a program for each request, evicts; the fetch can begin to read while it runs.
+
+An *entry* is one of the `queries` x k places of a request's selection. Each of these masks lies within the
+one before it:
+
+- in_batch: its query is one of the request's tokens.
+- valid: it names a row that its query can see.
+- spilled: that row's page is not resident.
+- missed: nor is the row hot. The other spilled entries are hits.
+- fetched: of the entries that miss the same row, it is the one that fetches it.
 """
 
 from typing import NamedTuple
@@ -16,60 +25,30 @@ from torch import Tensor
 
 from hisparse.kernels.rows.batch import Segments
 from hisparse.kernels.rows.chain import await_previous, chaining
-from hisparse.kernels.rows.eviction import (
-    SELECTED_AGE,
-    choose_victims,
-    decayed_credit,
-    list_victims,
-    load_credit,
+from hisparse.kernels.rows.eviction import SELECTED_AGE, STEP_AGE, list_victims, load_credit
+from hisparse.kernels.rows.hot import COUNTERS, HotState, PageTables, Resolved, ResolveMode, allocate_resolved
+from hisparse.kernels.rows.notes import (
+    cell_slot,
+    cell_stamp,
+    miss_note,
+    pack_cell,
+    pack_miss,
+    tally,
+    unpack_miss,
+    wrap_clock,
 )
-from hisparse.kernels.rows.paging import load_slots, look_up
+from hisparse.kernels.rows.paging import load_slots
+from hisparse.kernels.rows.resolve_twin import resolve_torch
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import ceil_div, next_power_of_two
 
-COUNTERS = ("resident", "hits", "misses")
-_SELECTED_AGE = tl.constexpr(SELECTED_AGE)
-_LIST_ENTRIES, _MANY_OWNERS = 512, 64
-_PAGE = tl.constexpr(PAGE_ROWS)
+__all__ = ["COUNTERS", "HotState", "PageTables", "ResolveMode", "Resolved", "resolve_torch", "resolve_triton"]
 
-
-class PageTables(NamedTuple):
-    """Contiguous int32 [lines, pages] each: where a request's pages lie, -1 for nowhere."""
-
-    blocks: Tensor
-    resident: Tensor
-    host: Tensor
-    hot: Tensor  # [lines, hot pages]: the device pages that make up the hot buffer.
-
-
-class HotState(NamedTuple):
-    """The hot buffers of one or more selection groups. All but `slot_of` are contiguous."""
-
-    slot_of: Tensor  # int32 [blocks, groups, PAGE_ROWS]: a row's slot in the low half, its stamp in the high
-    position_of: Tensor  # int32 [groups, lines, hot rows]; -1 for a free slot
-    age: Tensor  # int32 [groups, lines, hot rows]. Triton 3.6's assembler miscompiles paired 16-bit sums.
-    clock: Tensor  # int32 [groups, lines]
-    counters: Tensor  # int64 [groups, lines, COUNTERS]
-
-    def group(self, index: int) -> "HotState":
-        part = slice(index, index + 1)
-        return HotState(self.slot_of[:, part], *(tensor[part] for tensor in self[1:]))
-
-
-class Resolved(NamedTuple):
-    """Device slots [groups, tokens, k], and the fetch that makes them valid, as `copy_rows` takes it."""
-
-    slots: Tensor
-    host_slots: Tensor  # [groups x requests, lists, entries in a list]
-    hot_slots: Tensor
-    counts: Tensor  # [groups x requests x lists]
-
-
-class ResolveMode(NamedTuple):
-    ratio: int  # Tokens per row. A selected row that its query cannot see yet counts as -1.
-    queries: int  # The most tokens of any request. The hot buffer must hold `queries` x k rows.
-    decayed: bool  # Evict by decayed count, not LRU.
-    reading: bool  # False finds slots for rows about to be written: nothing ages or is counted.
+_SELECTED_AGE, _STEP_AGE, _PAGE = tl.constexpr(SELECTED_AGE), tl.constexpr(STEP_AGE), tl.constexpr(PAGE_ROWS)
+_COUNTERS, _COUNTER_BLOCK = tl.constexpr(len(COUNTERS)), tl.constexpr(next_power_of_two(len(COUNTERS)))
+_RESIDENT, _HITS = tl.constexpr(COUNTERS.index("resident")), tl.constexpr(COUNTERS.index("hits"))
+_WARP_THREADS, _MOST_WARPS = 32, 16
+_FEWEST_EVICTING_WARPS, _HOT_ROWS_OF_A_WARP = 4, 128
 
 
 class _Sizes(NamedTuple):
@@ -110,6 +89,82 @@ def _cells(
     return hot.slot_of + block * slot_of_stride + group * _PAGE + row % _PAGE
 
 
+@triton.jit
+def _lanes(COUNT: tl.constexpr) -> tl.tensor:
+    """Most accesses are scattered. Without vectors, all share one layout and none is converted."""
+    return tl.max_contiguous(tl.arange(0, COUNT), 1)
+
+
+@triton.jit
+def _visible_rows(start: tl.tensor, entry: tl.tensor, mode: ResolveMode, sizes: _Sizes) -> tl.tensor:
+    """How many rows each entry's query can see, if the request's first query is at `start`."""
+    return (start + entry // sizes.k + 1) // mode.ratio
+
+
+@triton.jit
+def _device_slots(
+    tables: PageTables, line: tl.tensor, hot_slot: tl.tensor, mask: tl.tensor, sizes: _Sizes
+) -> tl.tensor:
+    """Where the slots of a line's hot buffer lie on the device."""
+    return load_slots(tables.hot + line * tl.cdiv(sizes.hot_rows, _PAGE), hot_slot, mask, _PAGE)
+
+
+@triton.jit
+def _selected_age(credit: tl.tensor) -> tl.tensor:
+    return -credit + _SELECTED_AGE
+
+
+@triton.jit
+def _real_tokens(segments: Segments, requests: tl.tensor) -> tl.tensor:
+    """The batch's tokens before its padding."""
+    last = requests - 1
+    end = tl.load(segments.first_token + last) + tl.load(segments.tokens + last)
+    return end - tl.load(segments.first_token)
+
+
+@triton.jit
+def _find_hits(
+    tables: PageTables,
+    hot: HotState,
+    line: tl.tensor,
+    buffer: tl.tensor,
+    row: tl.tensor,
+    hot_slot: tl.tensor,
+    spilled: tl.tensor,
+    sizes: _Sizes,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Which rows really are in the `hot_slot` that their cells name, and their device slots if so."""
+    possible = spilled & (hot_slot < sizes.hot_rows)
+    hit = possible & (tl.load(hot.position_of + buffer * sizes.hot_rows + hot_slot, possible, -1) == row)
+    # Masked by `possible` and not by `hit`, this load need not wait for the one above.
+    return hit, _device_slots(tables, line, hot_slot, possible, sizes)
+
+
+@triton.jit
+def _choose_fetchers(
+    cell: tl.tensor, entry: tl.tensor, missed: tl.tensor, mode: ResolveMode, sizes: _Sizes
+) -> tl.tensor:
+    """Of the entries that miss the same row, the last query's fetches it. Each signs its cell in turn."""
+    fetched = missed
+    if mode.queries > 1:
+        for query in tl.static_range(mode.queries):
+            tl.debug_barrier()
+            tl.store(cell, entry, missed & (entry // sizes.k == query))
+        tl.debug_barrier()
+        fetched = missed & (tl.load(cell, missed, -1) == entry)
+    return fetched
+
+
+@triton.jit
+def _count_reads(
+    hot: HotState, buffer: tl.tensor, reads: tl.tensor, spills: tl.tensor, misses: tl.tensor
+) -> None:
+    kind = tl.arange(0, _COUNTER_BLOCK)
+    counts = tl.where(kind == _RESIDENT, reads - spills, tl.where(kind == _HITS, spills - misses, misses))
+    counters = hot.counters + buffer * _COUNTERS + kind
+    tl.atomic_add(counters, counts, (kind < _COUNTERS) & (counts > 0), sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["lines", "tokens"])
 def _classify_kernel(
     selected: tl.tensor,
@@ -126,63 +181,69 @@ def _classify_kernel(
     sizes: _Sizes,
     CHAINED: tl.constexpr,
 ) -> None:
-    """In place of a slot, a miss gets -2 - (512 x its rank in its list + 256 if it fetches + its credit)."""
+    """Gives each entry of one list its slot, or else a miss note, and lists the host slots to fetch."""
     await_previous(CHAINED)
     request, group = tl.program_id(0) // sizes.lists, tl.program_id(1).to(tl.int64)
     line, start = tl.load(segments.line + request).to(tl.int64), tl.load(segments.start + request)
     first_token = _first_token(segments, request, mode.queries)
-    last = tl.num_programs(0) // sizes.lists - 1
-    real_tokens = tl.load(segments.first_token + last) + tl.load(segments.tokens + last)
-    real_tokens -= tl.load(segments.first_token)
-    # Most accesses are scattered. Without vectors, all share one layout and none is converted.
-    lane = tl.max_contiguous(tl.arange(0, sizes.list_block), 1)
+    real_tokens = _real_tokens(segments, tl.num_programs(0) // sizes.lists)
+
+    # Read this list's part of the selection.
+    lane = _lanes(sizes.list_block)
     entry = tl.program_id(0) % sizes.lists * sizes.width + lane
     own = (lane < sizes.width) & (entry < mode.queries * sizes.k)
-    row = tl.load(
-        selected + first_token * sizes.k + entry, own & (first_token + entry // sizes.k < tokens), -1
-    )
+    in_bounds = own & (first_token + entry // sizes.k < tokens)
+    row = tl.load(selected + first_token * sizes.k + entry, in_bounds, -1)
     in_batch = own & (entry < tl.load(segments.tokens + request) * sizes.k)
-    valid = in_batch & (row >= 0) & (row < (start + entry // sizes.k + 1) // mode.ratio)
-    # These loads do not depend on each other, so their latencies overlap.
-    slot = load_slots(tables.resident + line * table_pages, row, valid, _PAGE)
+    valid = in_batch & (row >= 0) & (row < _visible_rows(start, entry, mode, sizes))
+
+    # Look each row up. These three loads do not depend on each other, so their latencies overlap.
+    resident_slot = load_slots(tables.resident + line * table_pages, row, valid, _PAGE)
     host_slot = load_slots(tables.host + line * table_pages, row, valid, _PAGE)
     cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride)
-    state = group * lines + line
-    clock, spilled = tl.load(hot.clock + state), valid & (slot < 0)
+
+    # Sort the spilled rows into hits and misses.
+    buffer = group * lines + line
+    clock, spilled = tl.load(hot.clock + buffer), valid & (resident_slot < 0)
     noted = tl.load(cell, spilled, 0)
-    hot_slot = noted & 0xFFFF
-    possible = spilled & (hot_slot < sizes.hot_rows)
-    hit = possible & (tl.load(hot.position_of + state * sizes.hot_rows + hot_slot, possible, -1) == row)
-    if_hit = load_slots(tables.hot + line * tl.cdiv(sizes.hot_rows, _PAGE), hot_slot, possible, _PAGE)
-    credit = load_credit(noted >> 16, clock) if mode.decayed else hit.to(tl.int32)
+    hot_slot = cell_slot(noted)
+    hit, hit_slot = _find_hits(tables, hot, line, buffer, row, hot_slot, spilled, sizes)
+    credit = load_credit(cell_stamp(noted), clock) if mode.decayed else hit.to(tl.int32)
     missed = spilled & ~hit
-    fetched = missed
-    if mode.queries > 1:
-        # Of the entries that miss the same row, the last query's fetches it.
-        for query in tl.static_range(mode.queries):
-            tl.debug_barrier()
-            tl.store(cell, entry, missed & (entry // sizes.k == query))
-        tl.debug_barrier()
-        fetched = missed & (tl.load(cell, missed, -1) == entry)
-    tl.store(hot.age + state * sizes.hot_rows + hot_slot, ~(-credit + _SELECTED_AGE), hit)
-    tl.store(cell, (clock + credit) << 16 | hot_slot, hit)
-    rank, listed = tl.cumsum(fetched.to(tl.int32), 0) - 1, group * tl.num_programs(0) + tl.program_id(0)
-    tl.store(out.host_slots + listed * sizes.width + rank, host_slot, fetched)
-    slot = tl.where(
-        missed, -(tl.where(fetched, rank * 512 + 256 + credit, 0) + 2), tl.where(hit, if_hit, slot)
-    )
+    fetched = _choose_fetchers(cell, entry, missed, mode, sizes)
+
+    # Renew the hits. An inverted age tells the evicting kernel to spare the slot.
+    tl.store(hot.age + buffer * sizes.hot_rows + hot_slot, ~_selected_age(credit), hit)
+    tl.store(cell, pack_cell(clock + credit, hot_slot), hit)
+
+    # List the fetches, and write the slots.
+    rank = tl.cumsum(fetched.to(tl.int32), 0) - 1
+    this_list = group * tl.num_programs(0) + tl.program_id(0)
+    tl.store(out.host_slots + this_list * sizes.width + rank, host_slot, fetched)
+    slot = tl.where(missed, pack_miss(fetched, rank, credit), tl.where(hit, hit_slot, resident_slot))
     tl.store(out.slots + (group * tokens + first_token) * sizes.k + entry, slot, in_batch)
     # Padding tokens belong to no request, so each program clears its share of them.
     padding = (real_tokens + request * mode.queries) * sizes.k + entry
     tl.store(out.slots + group * tokens * sizes.k + padding, -1, own & (padding < tokens * sizes.k))
-    totals = tl.sum(valid.to(tl.int64) << 32 | spilled.to(tl.int64) << 16 | fetched.to(tl.int64))
-    spills, misses = totals >> 16 & 0xFFFF, totals & 0xFFFF
-    tl.store(out.counts + listed, misses)
-    tl.store(scratch.spilled + listed, spills)
+
+    reads, spills, misses = tally(valid, spilled, fetched)
+    tl.store(out.counts + this_list, misses)
+    tl.store(scratch.spilled + this_list, spills)
     if mode.reading:
-        kind = tl.arange(0, 4)
-        counts = tl.where(kind == 0, (totals >> 32) - spills, tl.where(kind == 1, spills - misses, misses))
-        tl.atomic_add(hot.counters + state * 3 + kind, counts, (kind < 3) & (counts > 0), sem="relaxed")
+        _count_reads(hot, buffer, reads, spills, misses)
+
+
+@triton.jit
+def _sum_lists(
+    out: Resolved, scratch: _Scratch, first_list: tl.tensor, entry: tl.tensor, sizes: _Sizes
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A request's spilled entries and its fetches, and for each entry the fetches of earlier lists."""
+    spills, misses, earlier = 0, 0, tl.zeros_like(entry)
+    for index in tl.static_range(sizes.lists):
+        earlier = tl.where(entry >= index * sizes.width, misses, earlier)
+        spills += tl.load(scratch.spilled + first_list + index)
+        misses += tl.load(out.counts + first_list + index)
+    return spills, misses, earlier
 
 
 @triton.jit(do_not_specialize=["lines", "tokens"])
@@ -201,74 +262,68 @@ def _evict_kernel(
     sizes: _Sizes,
     CHAINED: tl.constexpr,
 ) -> None:
+    """Ages one request's hot buffer, gives each fetch a victim's slot, and replaces the miss notes."""
+    # Read what classifying does not change, while it still runs. Later, loads would queue behind the fetch's.
     request, group = tl.program_id(0), tl.program_id(1).to(tl.int64)
     line, start = _early(segments.line + request).to(tl.int64), _early(segments.start + request)
-    first_token, state = _first_token(segments, request, mode.queries), group * lines + line
-    entry = tl.max_contiguous(tl.arange(0, sizes.entry_block), 1)
+    first_token, buffer = _first_token(segments, request, mode.queries), group * lines + line
+    entry = _lanes(sizes.entry_block)
     in_batch = entry < _early(segments.tokens + request) * sizes.k
     row = _early(selected + first_token * sizes.k + entry, in_batch, -1)
-    valid = (row >= 0) & (row < (start + entry // sizes.k + 1) // mode.ratio)
+    valid = (row >= 0) & (row < _visible_rows(start, entry, mode, sizes))
     cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride)
-    positions, ages = hot.position_of + state * sizes.hot_rows, hot.age + state * sizes.hot_rows
-    every = tl.max_contiguous(tl.arange(0, sizes.hot_block), 1)
-    clock, held = _early(hot.clock + state), _early(positions + every, every < sizes.hot_rows)
-    # Classifying changes nothing that is read above. Later loads would queue behind those of the fetch.
+    positions, ages = hot.position_of + buffer * sizes.hot_rows, hot.age + buffer * sizes.hot_rows
+    every_slot = _lanes(sizes.hot_block)
+    clock, in_buffer = _early(hot.clock + buffer), every_slot < sizes.hot_rows
+    held_rows = _early(positions + every_slot, in_buffer)
+
+    # Read what classifying found.
     await_previous(CHAINED)
-    stored = tl.load(ages + every, every < sizes.hot_rows, -1)
+    old_ages = tl.load(ages + every_slot, in_buffer, -1)
     slots = out.slots + (group * tokens + first_token) * sizes.k + entry
-    note = -tl.load(slots, in_batch, 0) - 2
+    note = miss_note(tl.load(slots, in_batch, 0))
     first_list = (group * tl.num_programs(0) + request) * sizes.lists
-    spills, misses, earlier = 0, 0, tl.zeros_like(entry)
-    for index in tl.static_range(sizes.lists):
-        earlier = tl.where(entry >= index * sizes.width, misses, earlier)
-        spills += tl.load(scratch.spilled + first_list + index)
-        misses += tl.load(out.counts + first_list + index)
+    spills, misses, earlier = _sum_lists(out, scratch, first_list, entry, sizes)
+
     if spills > 0:
+        # Age the buffer, and list a victim for each fetch.
         victims = scratch.victims + first_list * sizes.width
-        tick: tl.constexpr = 2 if mode.reading else 0
-        aged = list_victims(every, stored, held, victims, misses, start // mode.ratio, tick)
-        tl.store(ages + every, aged, every < sizes.hot_rows)
-        missed, rank, credit = note >= 0, note >> 9, note & 255
-        fetched = missed & (note & 256 > 0)
+        tick: tl.constexpr = _STEP_AGE if mode.reading else 0
+        new_ages = list_victims(every_slot, old_ages, held_rows, victims, misses, start // mode.ratio, tick)
+        tl.store(ages + every_slot, new_ages, in_buffer)
+
+        # The request's n-th fetch moves into the n-th victim's slot.
+        missed, fetched, rank, credit = unpack_miss(note)
         tl.debug_barrier()
         hot_slot = tl.load(victims + earlier + rank, fetched, 0)
         tl.store(positions + hot_slot, row, fetched)
-        tl.store(ages + hot_slot, -credit + _SELECTED_AGE, fetched)
-        tl.store(cell, (clock + credit) << 16 | hot_slot, fetched)
-        tl.store(hot.clock + state, clock + tick & 0xFFFF)
+        tl.store(ages + hot_slot, _selected_age(credit), fetched)
+        tl.store(cell, pack_cell(clock + credit, hot_slot), fetched)
+        tl.store(hot.clock + buffer, wrap_clock(clock + tick))
+
+        # Tell attention and the fetch. An entry that shares another's fetch finds its slot in the cell.
         if mode.queries > 1:
             tl.debug_barrier()
-            hot_slot = tl.load(cell, missed, 0) & 0xFFFF
-        slot = load_slots(tables.hot + line * tl.cdiv(sizes.hot_rows, _PAGE), hot_slot, missed, _PAGE)
+            hot_slot = cell_slot(tl.load(cell, missed, 0))
+        slot = _device_slots(tables, line, hot_slot, missed, sizes)
         tl.store(slots, slot, missed)
         tl.store(out.hot_slots + (first_list + entry // sizes.width) * sizes.width + rank, slot, fetched)
 
 
-def _allocate(selected: Tensor, segments: Segments, hot: HotState, mode: ResolveMode) -> Resolved:
-    """A small batch needs several lists to fill the GPU, but queries must see each other's misses in one."""
-    groups, entries = len(hot.age), mode.queries * selected.shape[1]
-    owners, width = groups * len(segments.line), entries
-    if mode.queries == 1 and owners < _MANY_OWNERS:
-        width = min(entries, 128 if owners * entries <= 2048 else _LIST_ENTRIES)
-    host_slots, hot_slots = (selected.new_empty((owners, ceil_div(entries, width), width)) for _ in range(2))
-    lists = host_slots.numel() // width
-    return Resolved(
-        selected.new_empty((groups, *selected.shape)), host_slots, hot_slots, selected.new_empty(lists)
-    )
-
-
 def _warps(list_block: int, hot_block: int) -> tuple[int, int]:
-    return min(list_block // 32, 16), min(max(hot_block // 128, 4), 16)
+    """For classifying, which has a thread for each entry if it can, and for evicting."""
+    evicting = max(hot_block // _HOT_ROWS_OF_A_WARP, _FEWEST_EVICTING_WARPS)
+    return min(list_block // _WARP_THREADS, _MOST_WARPS), min(evicting, _MOST_WARPS)
 
 
 def resolve_triton(
     selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
 ) -> Resolved:
     """Resolves contiguous int32 `selected` [tokens, k] in every group of `hot`."""
-    out = _allocate(selected, segments, hot, mode)
+    out = allocate_resolved(selected, segments, hot, mode)
     (groups, lines, hot_rows), (tokens, k) = hot.age.shape, selected.shape
     entries, width, requests = mode.queries * k, out.host_slots.shape[2], len(segments.line)
-    blocks = (max(next_power_of_two(size), 32) for size in (width, entries, hot_rows))
+    blocks = (max(next_power_of_two(size), _WARP_THREADS) for size in (width, entries, hot_rows))
     sizes = _Sizes(k, hot_rows, ceil_div(entries, width), width, *blocks)
     scratch = _Scratch(torch.empty_like(out.counts), torch.empty_like(out.hot_slots))
     strides = tables.blocks.shape[1], hot.slot_of.stride(0)
@@ -278,74 +333,3 @@ def resolve_triton(
     _classify_kernel[requests * sizes.lists, groups](*arguments, num_warps=warps[0], **chained)
     _evict_kernel[requests, groups](*arguments, num_warps=warps[1], **chained)
     return out
-
-
-def resolve_torch(
-    selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
-) -> Resolved:
-    """It computes in int64, since on a CPU other integers take twice as long to meet a Python number."""
-    out = _allocate(selected, segments, hot, mode)
-    line, first_token, tokens, start = torch.stack(segments).long()[..., None]
-    query = torch.arange(mode.queries, device=selected.device)
-    in_batch = query < tokens
-    token = (first_token - first_token[0] + query) * in_batch
-    visible = (start + query + 1) // mode.ratio * in_batch
-    row = selected[token].long()
-    valid = ((row >= 0) & (row < visible[..., None])).flatten(1)
-    row = row.flatten(1) * valid
-    resident, host, cell = look_up((tables.resident, tables.host, tables.blocks), line, row)
-    spilled = valid & (resident < 0)
-    # From here on, tensors are [groups, requests, entries or hot rows].
-    hot_slot, fetched = _place_torch(row, spilled, cell * spilled, line[:, 0], start, hot, mode)
-    (slot,) = look_up((tables.hot,), line, hot_slot)
-    slot = torch.where(spilled, slot, resident).masked_fill_(~valid, -1).int()
-    out.slots.fill_(-1)[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
-    width = out.hot_slots.shape[2]
-    counts = torch.nn.functional.pad(fetched, (0, -row.shape[1] % width)).reshape(-1, width).sum(1)
-    out.counts.copy_(counts)
-    listed = (torch.arange(width, device=row.device) < counts[:, None]).view_as(out.hot_slots)
-    out.hot_slots.masked_scatter_(listed, slot.masked_select(fetched))
-    out.host_slots.masked_scatter_(listed, host.masked_select(fetched).clamp_min_(-1).int())
-    if mode.reading:
-        kinds = torch.stack([(valid ^ spilled).expand_as(fetched), spilled ^ fetched, fetched], 2)
-        hot.counters.index_add_(1, line[:, 0], kinds.sum(3))
-    return out
-
-
-def _place_torch(
-    row: Tensor, spilled: Tensor, cell: Tensor, line: Tensor, start: Tensor, hot: HotState, mode: ResolveMode
-) -> tuple[Tensor, Tensor]:
-    """The hot slot of each `spilled` row, and whether that entry is the one that fetches it."""
-    positions, ages, clock = (state.index_select(1, line).long() for state in hot[1:4])
-    (groups, _, hot_rows), stride, clock = positions.shape, hot.slot_of.stride(0), clock[..., None]
-    first_cells = torch.arange(0, groups * PAGE_ROWS, PAGE_ROWS, device=row.device).view(-1, 1, 1)
-    cell = cell // PAGE_ROWS * (stride - PAGE_ROWS) + cell + first_cells
-    slot_of = hot.slot_of.as_strided(((len(hot.slot_of) - 1) * stride + groups * PAGE_ROWS,), (1,))
-    noted = slot_of.take(cell).long()
-    claimed = noted & 0xFFFF
-    hot_slot = claimed.clamp_max(hot_rows - 1)
-    hit = spilled & (hot_slot == claimed) & (positions.gather(2, hot_slot) == row)
-    fetched = spilled ^ hit
-    credit = decayed_credit(noted >> 16, clock) if mode.decayed else hit.long()
-    if mode.queries > 1:
-        ordered, order = torch.where(fetched, row, -1).sort(stable=True)
-        last = ordered != torch.nn.functional.pad(ordered[..., 1:], (0, 1), value=-1)
-        fetched &= torch.empty_like(last).scatter_(2, order, last)
-    # As in the kernels, a hit's new age is stored inverted. The spare slot takes what the others write.
-    ages, new_ages = torch.nn.functional.pad(ages, (0, 1)), SELECTED_AGE - credit
-    ages = ages.scatter_(2, hot_slot.masked_fill(~hit, hot_rows), ~new_ages)[..., :-1]
-    tick = 2 * mode.reading
-    evicted, ages = choose_victims(ages, positions, fetched.sum(2, keepdim=True), start // mode.ratio, tick)
-    # Both masks hold as many entries for each request, so the n-th fetch takes the n-th evicted slot.
-    hot_slot.masked_scatter_(fetched, evicted.nonzero()[:, 2])
-    positions.masked_scatter_(evicted, row.masked_select(fetched))
-    ages.masked_scatter_(evicted, new_ages.masked_select(fetched))
-    placed, notes = hit | fetched, (clock + credit) << 16 | hot_slot
-    slot_of.put_(cell.masked_select(placed), notes.masked_select(placed).int())
-    busy = spilled.any(1).nonzero()[:, 0]
-    busy_lines = line.index_select(0, busy)
-    for state, updated in zip(hot[1:4], (positions, ages, clock[..., 0] + tick & 0xFFFF), strict=True):
-        state.index_copy_(1, busy_lines, updated.index_select(1, busy).int())
-    if mode.queries > 1:  # Some entries share another's fetch.
-        hot_slot = (slot_of.take(cell) & 0xFFFF) * spilled
-    return hot_slot, fetched

@@ -1,0 +1,82 @@
+"""The torch twin of the kernels in resolve.py. It leaves the same state, bit for bit."""
+
+import torch
+from torch import Tensor
+
+from hisparse.kernels.rows.batch import Segments
+from hisparse.kernels.rows.eviction import SELECTED_AGE, STEP_AGE, choose_victims, decayed_credit
+from hisparse.kernels.rows.hot import HotState, PageTables, Resolved, ResolveMode, allocate_resolved
+from hisparse.kernels.rows.notes import HALF_BITS, HALF_MASK
+from hisparse.kernels.rows.paging import look_up
+from hisparse.layout.layout import PAGE_ROWS
+
+
+def resolve_torch(
+    selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
+) -> Resolved:
+    """It computes in int64, since on a CPU other integers take twice as long to meet a Python number."""
+    out = allocate_resolved(selected, segments, hot, mode)
+    line, first_token, tokens, start = torch.stack(segments).long()[..., None]
+    query = torch.arange(mode.queries, device=selected.device)
+    in_batch = query < tokens
+    token = (first_token - first_token[0] + query) * in_batch
+    visible = (start + query + 1) // mode.ratio * in_batch
+    row = selected[token].long()
+    valid = ((row >= 0) & (row < visible[..., None])).flatten(1)
+    row = row.flatten(1) * valid
+    resident, host, cell = look_up((tables.resident, tables.host, tables.blocks), line, row)
+    spilled = valid & (resident < 0)
+    # From here on, tensors are [groups, requests, entries or hot rows].
+    hot_slot, fetched = _place_torch(row, spilled, cell * spilled, line[:, 0], start, hot, mode)
+    (slot,) = look_up((tables.hot,), line, hot_slot)
+    slot = torch.where(spilled, slot, resident).masked_fill_(~valid, -1).int()
+    out.slots.fill_(-1)[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
+    width = out.hot_slots.shape[2]
+    counts = torch.nn.functional.pad(fetched, (0, -row.shape[1] % width)).reshape(-1, width).sum(1)
+    out.counts.copy_(counts)
+    listed = (torch.arange(width, device=row.device) < counts[:, None]).view_as(out.hot_slots)
+    out.hot_slots.masked_scatter_(listed, slot.masked_select(fetched))
+    out.host_slots.masked_scatter_(listed, host.masked_select(fetched).clamp_min_(-1).int())
+    if mode.reading:
+        kinds = torch.stack([(valid ^ spilled).expand_as(fetched), spilled ^ fetched, fetched], 2)
+        hot.counters.index_add_(1, line[:, 0], kinds.sum(3))
+    return out
+
+
+def _place_torch(
+    row: Tensor, spilled: Tensor, cell: Tensor, line: Tensor, start: Tensor, hot: HotState, mode: ResolveMode
+) -> tuple[Tensor, Tensor]:
+    """The hot slot of each `spilled` row, and whether that entry is the one that fetches it."""
+    positions, ages, clock = (state.index_select(1, line).long() for state in hot[1:4])
+    (groups, _, hot_rows), stride, clock = positions.shape, hot.slot_of.stride(0), clock[..., None]
+    first_cells = torch.arange(0, groups * PAGE_ROWS, PAGE_ROWS, device=row.device).view(-1, 1, 1)
+    cell = cell // PAGE_ROWS * (stride - PAGE_ROWS) + cell + first_cells
+    slot_of = hot.slot_of.as_strided(((len(hot.slot_of) - 1) * stride + groups * PAGE_ROWS,), (1,))
+    noted = slot_of.take(cell).long()
+    claimed = noted & HALF_MASK
+    hot_slot = claimed.clamp_max(hot_rows - 1)
+    hit = spilled & (hot_slot == claimed) & (positions.gather(2, hot_slot) == row)
+    fetched = spilled ^ hit
+    credit = decayed_credit(noted >> HALF_BITS, clock) if mode.decayed else hit.long()
+    if mode.queries > 1:
+        ordered, order = torch.where(fetched, row, -1).sort(stable=True)
+        last = ordered != torch.nn.functional.pad(ordered[..., 1:], (0, 1), value=-1)
+        fetched &= torch.empty_like(last).scatter_(2, order, last)
+    # As in the kernels, a hit's new age is stored inverted. The spare slot takes what the others write.
+    ages, new_ages = torch.nn.functional.pad(ages, (0, 1)), SELECTED_AGE - credit
+    ages = ages.scatter_(2, hot_slot.masked_fill(~hit, hot_rows), ~new_ages)[..., :-1]
+    tick = STEP_AGE * mode.reading
+    evicted, ages = choose_victims(ages, positions, fetched.sum(2, keepdim=True), start // mode.ratio, tick)
+    # Both masks hold as many entries for each request, so the n-th fetch takes the n-th evicted slot.
+    hot_slot.masked_scatter_(fetched, evicted.nonzero()[:, 2])
+    positions.masked_scatter_(evicted, row.masked_select(fetched))
+    ages.masked_scatter_(evicted, new_ages.masked_select(fetched))
+    placed, notes = hit | fetched, (clock + credit) << HALF_BITS | hot_slot
+    slot_of.put_(cell.masked_select(placed), notes.masked_select(placed).int())
+    busy = spilled.any(1).nonzero()[:, 0]
+    busy_lines = line.index_select(0, busy)
+    for state, updated in zip(hot[1:4], (positions, ages, clock[..., 0] + tick & HALF_MASK), strict=True):
+        state.index_copy_(1, busy_lines, updated.index_select(1, busy).int())
+    if mode.queries > 1:  # Some entries share another's fetch.
+        hot_slot = (slot_of.take(cell) & HALF_MASK) * spilled
+    return hot_slot, fetched
