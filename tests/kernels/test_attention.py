@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from hisparse.kernels import gpu
 from hisparse.kernels.attention.compress import Pooling
 from hisparse.kernels.attention.rope import Norm
 from hisparse.kernels.attention.sparse import Window
@@ -64,6 +65,13 @@ def test_attention_equals_its_twin_and_a_dense_softmax(triton_device, name, dtyp
     tolerance = 1e-5 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(found, twin, rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(found, exact.repeat(copies, 1, 1), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "heads", "history"), [("v4", 64, "listed"), ("bfloat16", 40, "paged")])
+def test_attention_is_right_in_the_tiles_of_other_gpus(triton_device, monkeypatch, name, heads, history):
+    monkeypatch.setattr(gpu, "describe", lambda tensor: gpu.Gpu(10, 16))
+    test_attention_equals_its_twin_and_a_dense_softmax(triton_device, name, torch.bfloat16, heads, 1, history)
 
 
 def rope_table(positions, pairs, device):

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels import gpu
 from hisparse.kernels.rows.batch import Tokens
 from hisparse.kernels.rows.codec import gather, load_columns, prefetch_rows
 from hisparse.kernels.rows.paging import ListedRows, PagedRows, load_slots, translate
@@ -205,23 +206,21 @@ def _merge_kernel(
 
 
 def _tiling(queries: Tensor, format: RowFormat) -> _Tiling:
-    count, heads, elements = queries.shape
+    (count, heads, elements), target = queries.shape, gpu.describe(queries)
     if queries.dtype == torch.float32 or elements > 512:  # Wider blocks would not fit shared memory.
         head_block, row_block, warps = 16, 16, 8
     elif count <= 2 or heads <= 16:
         head_block, row_block, warps = 16, 32, 4
+    elif not target.is_hopper:
+        # The sums of 64 heads fill all of a B200's tensor memory, and elsewhere spill registers.
+        head_block, row_block, warps = 32, 32, 8
     else:
         # 128 rows just fit registers and shared memory, if they are eight strips of which one is plain.
         compact = format.fp8_elements % 64 == 0 and elements - format.fp8_elements <= 64
         head_block, row_block, warps = 64, 128 if compact else 32, 8
-    spare = _multiprocessors(queries) // (count * ceil_div(heads, head_block))
+    spare = target.multiprocessors // (count * ceil_div(heads, head_block))
     splits = min(next_power_of_two(spare + 1) // 2, 16, 1024 // row_block)
     return _Tiling(head_block, row_block, max(splits, 1), warps)
-
-
-def _multiprocessors(tensor: Tensor) -> int:
-    """Any number is right for the interpreter, and a small one is quick."""
-    return torch.cuda.get_device_properties(tensor.device).multi_processor_count if tensor.is_cuda else 16
 
 
 def _shape(heads: int, window: Window, history: History | None) -> _Shape:
@@ -246,10 +245,8 @@ def attention_triton(
     """
     queries = queries.contiguous()
     out, count = torch.empty_like(queries) if out is None else out, len(queries)
-    wave = max(
-        _multiprocessors(queries) // ceil_div(queries.shape[1], _tiling(queries, window.store.format).heads),
-        1,
-    )
+    head_blocks = ceil_div(queries.shape[1], _tiling(queries, window.store.format).heads)
+    wave = max(gpu.describe(queries).multiprocessors // head_blocks, 1)
     # A last wave of programs that leaves half of the GPU idle is launched apart, so that it is split.
     cut = count - count % wave if wave < count < 8 * wave and count % wave <= wave // 2 else count
     for part in [slice(0, cut), slice(cut, count)][: 1 + (cut < count)]:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels import gpu
 from hisparse.kernels.body.experts import Dispatch
 from hisparse.kernels.body.matrices import MXFP4_SHRINK, MXFP4_SPAN, Matrices, widen_mxfp4
 from hisparse.units import ceil_div
@@ -168,7 +169,7 @@ def _sum_kernel(
     tl.store(out + place, total, place < size)
 
 
-def _tiling(problem: _Problem, dtype: torch.dtype, tokens: int, matrices: int) -> _Tiling:
+def _tiling(problem: _Problem, dtype: torch.dtype, tokens: int, matrices: int, target: gpu.Gpu) -> _Tiling:
     """`tokens` is the mean for each of the `matrices`."""
     # Every block of tokens widens the weights again, so one should hold all that an expert is likely to get.
     likely = tokens + 2 * math.isqrt(tokens) + 1 if matrices > 1 else tokens
@@ -176,7 +177,7 @@ def _tiling(problem: _Problem, dtype: torch.dtype, tokens: int, matrices: int) -
     if dtype == torch.float32:
         rows, columns, block, warps, stages = 32, 32, 16, 4, 2
     elif problem.encoding == "mxfp4":
-        block = min(block, 128)
+        block = min(block, 64 if target.has_tensor_memory else 128)  # Each part takes its own columns there.
         rows, warps = (256, 8) if block > 64 else (128 if matrices > 1 else 64, 4)
         columns, stages = MXFP4_SPAN, 4 if block <= 32 else 3
     elif block == 192:
@@ -201,7 +202,7 @@ def _launch(x: Tensor, weights: Matrices, dispatch: Dispatch | None, groups: int
     results = len(x) if dispatch is None else len(dispatch.pairs)
     problem = _Problem(weights.encoding, rows, columns, groups, results // len(x), *weights.block)
     tokens = ceil_div(results, count)
-    tile = _tiling(problem, x.dtype, tokens, count)
+    tile = _tiling(problem, x.dtype, tokens, count, gpu.describe(x))
     parts = out = x.new_empty((results, rows))
     if tile.splits > 1:
         parts = x.new_empty((tile.splits, results, rows), dtype=torch.float32)

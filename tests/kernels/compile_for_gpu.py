@@ -1,10 +1,12 @@
-"""Runs the real launch sites with every launch turned into a compilation for sm_90. Needs no GPU.
+"""Runs the real launch sites with every launch turned into a compilation. Needs no GPU.
 
-Prints each kernel's largest need of shared memory as JSON.
+Usage: CAPABILITY SCOPE, as in `100 attention`. Prints each kernel's largest needs as JSON: bytes of shared
+memory, and columns of tensor memory.
 """
 
 import json
 import re
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -13,7 +15,9 @@ from triton.backends.compiler import GPUTarget
 
 from hisparse import CacheSettings, KVManager, load_layout
 from hisparse.bench.synthetic import AttentionStack
+from hisparse.kernels import gpu
 from hisparse.kernels.attention.rope import Norm
+from hisparse.kernels.attention.sparse import Window
 from hisparse.kernels.backend import TRITON
 from hisparse.kernels.body.matmul import grouped_triton
 from hisparse.kernels.body.matrices import Matrices
@@ -21,27 +25,30 @@ from hisparse.kernels.body.route import Router
 from hisparse.kernels.body.streams import Mixer
 from hisparse.kernels.bytes.checksum import hash_tiles_triton
 from hisparse.kernels.bytes.extents import copy_extents_triton
+from hisparse.kernels.rows.paging import ListedRows, PagedRows
 from hisparse.kernels.rows.stopwatch import press_triton
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.rope import RopeTables
 from hisparse.models.deepseek_v4.weights import RandomWeights
+from tests.support import ROW_FORMATS, ints, poisoned_store, tokens_at
 
 CPU = torch.device("cpu")
 
 
-def compile_instead_of_launching(shared_bytes):
-    hopper = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+def compile_instead_of_launching(capability, needs):
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
-    triton.runtime.driver.set_active(hopper)
+    triton.runtime.driver.set_active(driver)
+    gpu.describe = lambda tensor: gpu.Gpu(capability // 10, 16)
     launch = triton.JITFunction.run
 
     def run(self, *arguments, warmup, **options):
-        if "CHAINED" in options:  # As on Hopper.
+        if "CHAINED" in options and capability >= 90:
             options |= {"CHAINED": True, "launch_pdl": True}
         kernel = launch(self, *arguments, warmup=True, **options)
         assert kernel.asm["cubin"]
@@ -49,7 +56,8 @@ def compile_instead_of_launching(shared_bytes):
         assert not re.search(r"\.[su]16x2", kernel.asm["ptx"]), (
             f"{self.__name__} has paired 16-bit arithmetic"
         )
-        shared_bytes[self.__name__] = max(kernel.metadata.shared, shared_bytes.get(self.__name__, 0))
+        need = kernel.metadata.shared, kernel.metadata.tmem_size or 0
+        needs[self.__name__] = list(map(max, need, needs.get(self.__name__, need)))
 
     triton.JITFunction.run = run
 
@@ -106,20 +114,53 @@ def run_body(dtype):
     TRITON.write_streams(streams, x[:1], mixing)
 
 
-if __name__ == "__main__":
-    results = {}
-    compile_instead_of_launching(results)
+def run_attention(name="v4", dtype=torch.bfloat16, heads=64, count=16, paged=False):
+    format, zeros = ROW_FORMATS[name], [0] * count
+    store, slots = poisoned_store(format, 128, 64, CPU), torch.zeros(count, 512, dtype=torch.int32)
+    TRITON.attention(
+        torch.zeros(count, heads, format.elements, dtype=dtype),
+        torch.zeros(heads),
+        tokens_at(zeros, zeros, CPU),
+        Window(store, ints(zeros, CPU), 128, 128),
+        PagedRows(store, slots, 128) if paged else ListedRows(store, slots),
+    )
+
+
+def run_every_kernel():
     run_v4("fp8", torch.bfloat16, "always", [1])
     run_v4("fp8", torch.bfloat16, "always", [8], layers=[2])
     run_v4("fp8", torch.bfloat16, "never", [64], layers=[2, 3])
-    run_v4("bfloat16", torch.bfloat16, "always", [1], layers=[2])
-    run_v4("float32", torch.float32, "always", [1], layers=[2])
     run_shared_selection()
     run_body(torch.bfloat16)
-    run_body(torch.float32)
     data, words = torch.zeros(64, dtype=torch.uint8), torch.zeros(2, 3, dtype=torch.int64)
     copy_extents_triton(data, data, words)
     hash_tiles_triton(words[0], words[1, :1])
     for stop in (False, True):
         press_triton(torch.zeros(2, dtype=torch.int64), stop)
+
+
+def run_every_tile():
+    run_every_kernel()
+    run_v4("bfloat16", torch.bfloat16, "always", [1, 8], layers=[2])
+    run_v4("float32", torch.float32, "always", [1], layers=[2])
+    run_body(torch.float32)
+    run_attention("v3.2", heads=128)
+    run_attention(heads=128, paged=True)
+    run_attention(heads=16)
+    fp8 = Matrices(torch.zeros(2, 256, 4096, dtype=torch.float8_e4m3fn), torch.ones(2, 2, 32), (128, 128))
+    mxfp4 = Matrices.mxfp4(*(torch.zeros(2, 256, size, dtype=torch.uint8) for size in (2048, 128)))
+    for tokens in (4, 16, 40, 64, 100, 150, 200):  # With its margin, one in each block of tokens.
+        x = torch.zeros(tokens, 4096, dtype=torch.bfloat16)
+        dispatch = TRITON.dispatch(torch.zeros(tokens, 2, dtype=torch.int32), 2)
+        for weights in (fp8, mxfp4, Matrices(torch.zeros(2, 256, 4096, dtype=torch.bfloat16))):
+            grouped_triton(x, weights, dispatch)
+    for tokens in (32, 128):  # A lone MXFP4 matrix has tiles of its own.
+        lone = Matrices.mxfp4(*(torch.zeros(1, 256, size, dtype=torch.uint8) for size in (2048, 128)))
+        TRITON.linear(x[:tokens], lone)
+
+
+if __name__ == "__main__":
+    results = {}
+    compile_instead_of_launching(int(sys.argv[1]), results)
+    {"attention": run_attention, "kernels": run_every_kernel, "tiles": run_every_tile}[sys.argv[2]]()
     print(json.dumps(results))
