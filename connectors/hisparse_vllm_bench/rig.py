@@ -23,7 +23,7 @@ _WAVE = 32  # Requests that are added between two steps.
 class Rig:
     def __init__(self, config: VllmConfig) -> None:
         self.config = config
-        self.core = EngineCore(config, Executor.get_class(config), log_stats=True)
+        self.core = EngineCore(config, Executor.get_class(config), collect_stats=True)
         self.scheduler = self.core.scheduler
         self.history = self.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
         self.ledger = getattr(self.history, "ledger", None)

@@ -61,8 +61,9 @@ class Offloaded(Stepped):
 
     def evictions(self):
         """At least: each time a request starts, its misses in each of two layers may take free slots."""
-        starts = len(self.outputs) + len(self.preempted)
-        return self.reads().misses - 2 * self.rows.geometry.hot_rows * starts
+        rows = {name: len(output.prompt_token_ids) // 4 + 3 for name, output in self.outputs.items()}
+        starts = [rows[name] for name in (*rows, *self.preempted)]
+        return self.reads().misses - 2 * sum(min(count, self.rows.geometry.hot_rows) for count in starts)
 
     @contextlib.contextmanager
     def crowded(self):

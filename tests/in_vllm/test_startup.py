@@ -13,6 +13,7 @@ import pytest
 import torch
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.request import Request
 from vllm.v1.worker import utils
@@ -20,7 +21,7 @@ from vllm.v1.worker import utils
 from hisparse import ConfigError, load_layout
 from hisparse.memory import pinned
 from hisparse_vllm import checks
-from tests.in_vllm.engines import ENGINE, cpu_only, offload, running
+from tests.in_vllm.engines import ENGINE, ON_GPU, cpu_only, offload, running
 from tests.oracle import read_config
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
@@ -48,7 +49,7 @@ def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(
     monkeypatch.setattr(
         utils, "_allocate_kv_cache_buffer", lambda size, _: torch.empty(size, dtype=torch.int8)
     )
-    options = {"max_model_len": 1 << 17, "kv_cache_memory_bytes": 12 << 30, "load_format": "dummy"}
+    options = {"max_model_len": 1 << 17, "kv_cache_memory_bytes": 6250 << 20, "load_format": "dummy"}
     options |= {"max_num_seqs": 128, "max_num_batched_tokens": 8192}
 
     def describe(worker):
@@ -65,7 +66,7 @@ def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(
     found = []
     # Only a pool's numbers are needed, so the host pool maps no memory.
     monkeypatch.setattr(pinned, "require_memory", lambda *arguments: None)
-    for connector in (None, offload(host_pool_gib=40, hot_rows=None, offload="auto")):
+    for connector in (None, offload(host_pool_gib=17, hot_rows=None, offload="auto")):
         with running(str(tmp_path), kv_transfer_config=connector, **options) as llm:
             scheduler = llm.llm_engine.engine_core.engine_core.scheduler
             found.append((*llm.collective_rpc(describe)[0], admit_until_full(scheduler, 1 << 17)))
@@ -94,7 +95,6 @@ def caplog_vllm(caplog, monkeypatch):
         ({"kv_transfer_config": offload(host_pool_gib=0.0001)}, "one request of 3,584 tokens needs"),
         ({"kv_transfer_config": offload(offload="never")}, "Invalid enum value 'never' - at `offload`"),
         ({"kv_transfer_config": offload(verify_rows=2)}, "<= 1.0 - at `verify_rows`"),
-        ({"hf_overrides": {"vision_n_layers": 2}}, "DeepSeek-V4-Vision, which this model is"),
         ({"kv_transfer_config": BOTH}, "second KV connector.* would not move the rows"),
         ({"kv_offloading_size": 1}, "kv-offloading-size.* would not move the rows"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
@@ -132,6 +132,17 @@ def test_a_gpu_without_flashmla_is_refused_with_no_advice_to_choose_it(
     cause = rf"capability {capability[0]}\.{capability[1]}: it needs FlashMLA, which vLLM has only for 9.x and 10.x"
     with pytest.raises(ConfigError, match=cause) if refused else contextlib.nullcontext():
         checks.check(config)
+
+
+def test_the_vision_model_is_refused_by_name(model):
+    """vLLM itself refuses it on a CPU, so there our check is called directly."""
+    options = ENGINE | {"kv_transfer_config": KVTransferConfig(**offload()), "compilation_config": {}}
+    with pytest.raises(Exception, match="DeepSeek-V4-Vision, which this model is"):
+        if ON_GPU:
+            EngineArgs(model, **options, hf_overrides={"vision_n_layers": 2}).create_engine_config()
+        else:
+            config = EngineArgs(model, **options).create_engine_config()
+            MODELS_CONFIG_MAP["DeepseekV4ForConditionalGeneration"].verify_and_update_config(config)
 
 
 def test_another_vllm_is_left_alone_unless_it_asks():

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -114,9 +115,7 @@ def _run_side(label: str, settings: VllmSettings, flags: list[str], folder: Path
     with log.open("a") as output:
         status = subprocess.run(command, stdout=output, stderr=output, env=environment).returncode
     if not result.exists():
-        lines = log.read_text(errors="replace").splitlines()
-        cause = next(
-            (line for line in reversed(lines) if "Error" in line or "error:" in line), f"exit status {status}"
-        )
+        errors = re.findall(r"(?im)^.*error[:,] .*$", log.read_text(errors="replace"))
+        cause = errors[-1] if errors else f"exit status {status}"
         raise HisparseError(f"{label} failed: {cause.strip()} (--log keeps all of vLLM's output)")
     return msgspec.json.decode(result.read_bytes(), type=Side)
