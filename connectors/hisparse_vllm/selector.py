@@ -1,7 +1,8 @@
 """Runs vLLM's indexer kernels for a batch of decodes so that the fetch hides behind other work.
 
-Top-k, resolve and fetch go to an urgent stream. A large batch is scanned in two parts, and the first one's
-misses cross the link while the second is scanned. Scores and top-k are per request, so no bit changes.
+The last top-k, resolve and fetch go to an urgent stream, beside the layer's projections. A large batch is
+scanned in parts, and each one's misses cross the link while the next is scanned. Scores and top-k are per
+request, so no bit changes.
 """
 
 from typing import Any
@@ -18,17 +19,25 @@ from hisparse.offload.guest import GuestRows
 from hisparse.offload.lane import Lane
 from hisparse.units import round_up
 
-LARGE_BATCH = 64
-FIRST_SHARE = 2 / 3
-SPARED_MULTIPROCESSORS = 8  # The scan fills each one that it gets, so the second leaves the fetch its own.
+_LARGE_BATCH = 96  # Below this, a further top-k costs more than the fetch that it hides.
+_WAVE = 128  # The requests that top-k takes at once.
+_SPARED_MULTIPROCESSORS = 8  # A scan fills each one that it gets, so the later ones leave the fetch its own.
+
+
+def parts_of(requests: int) -> list[slice]:
+    """At most three. The last is the smallest, since only its fetch is waited for."""
+    if requests < _LARGE_BATCH:
+        return [slice(0, requests)]
+    size = round_up(max(min(_WAVE, requests * 3 // 4), requests * 2 // 5), 4)
+    return [slice(first, min(first + size, requests)) for first in range(0, requests, size)]
 
 
 class Selector:
     def __init__(self, rows: GuestRows) -> None:
         self._rows = rows
-        self._lane = Lane(rows.device, urgent=True)  # Only one, since vLLM's top-k has one workspace.
+        self._early_lane, self._lane = Lane(rows.device, urgent=True), Lane(rows.device, urgent=True)
         self._on_hopper = rows.device.type == "cuda" and torch.cuda.get_device_capability(rows.device)[0] == 9
-        self._schedules: dict[int, tuple[Tensor, int]] = {}  # Of this step's parts, by their first request.
+        self._schedules: dict[int, Tensor] = {}  # Of this step's scans, by their first request.
 
     def can_overlap(self, batch: Any) -> bool:
         """A piecewise graph is cut where the indexer begins, so no stream may be forked across that."""
@@ -55,49 +64,48 @@ class Selector:
             return layer.select(batch)
 
     def join(self) -> None:
+        self._early_lane.join()
         self._lane.join()
 
     def _in_parts(self, layer: int, op: Any, keys: Any, q: Tensor, weights: Tensor) -> Tensor:
         """The decode branch of vLLM's `sparse_attn_indexer`, with its two kernels called apart."""
-        rows, requests, all_multiprocessors = self._rows, len(q), deep_gemm.get_num_sms()
+        rows, requests, multiprocessors = self._rows, len(q), deep_gemm.get_num_sms()
         lengths, table, selected = keys.decode.seq_lens, keys.decode.block_table, op.topk_indices_buffer
-        cut = round_up(int(requests * FIRST_SHARE), 4) if requests >= LARGE_BATCH else requests
-        parts = [part for part in (slice(0, cut), slice(cut, requests)) if part.start < part.stop]
-        if len(parts) == 1:
-            self._schedules = {0: (keys.decode.schedule_metadata, all_multiprocessors)}
-        elif layer == next(iter(rows.layers)):
-            for part, count in zip(
-                parts, (all_multiprocessors, all_multiprocessors - SPARED_MULTIPROCESSORS), strict=True
-            ):
-                self._schedules[part.start] = (
-                    deep_gemm.get_paged_mqa_logits_metadata(lengths[part], PAGE_ROWS, count),
-                    count,
-                )
+        *early, last = parts_of(requests)
 
-        def score(part: slice) -> Tensor:
-            schedule, count = self._schedules[part.start]
-            deep_gemm.set_num_sms(count)
+        def scan(part: slice) -> Tensor:
+            given = multiprocessors - _SPARED_MULTIPROCESSORS * bool(part.start)
+            if not early:
+                self._schedules[0] = keys.decode.schedule_metadata
+            elif layer == next(iter(rows.layers)):
+                self._schedules[part.start] = deep_gemm.get_paged_mqa_logits_metadata(
+                    lengths[part], PAGE_ROWS, given
+                )
+            probes, cache, schedule = (
+                (q[part], None),
+                op.k_cache.kv_cache.unsqueeze(-2),
+                self._schedules[part.start],
+            )
+            deep_gemm.set_num_sms(given)
             try:
-                cache = op.k_cache.kv_cache.unsqueeze(-2)
                 return deep_gemm.fp8_fp4_paged_mqa_logits(
-                    (q[part], None),
-                    cache,
-                    weights[part],
-                    lengths[part],
-                    table[part],
-                    schedule,
-                    op.max_model_len,
+                    probes, cache, weights[part], lengths[part], table[part], schedule, op.max_model_len
                 )
             finally:
-                deep_gemm.set_num_sms(all_multiprocessors)
+                deep_gemm.set_num_sms(multiprocessors)
 
-        def choose(scores: Tensor, part: slice) -> Tensor:
+        def top_k(scores: Tensor, part: slice) -> Tensor:
             get_indexer_topk(op.topk_backend)(
                 scores, lengths[part], 1, selected[part], op.topk_tokens, keys.max_seq_len
             )
             return selected[part]
 
         selected[:requests] = -1
+        # An early top-k stays on this stream: beside the next scan it would get no multiprocessor.
         return rows.select_beside(
-            rows.decodes(requests, requests), layer, [(part, self._lane) for part in parts], score, choose
+            rows.decodes(requests, requests),
+            layer,
+            [*((part, self._early_lane) for part in early), (last, self._lane)],
+            score=lambda part: scan(part) if part is last else top_k(scan(part), part),
+            choose=lambda found, part: top_k(found, part) if part is last else found,
         )

@@ -10,10 +10,10 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from hisparse import ConfigError, RequestError
 from hisparse.kernels import backend
+from hisparse.kernels.backend import TORCH
 from hisparse_transformers import disable, enable
 from tests.oracle import load_reference, read_tensors, reference_logits
-from tests.support import TINY_MODEL, random_tokens, write_model
-from tests.vllm_driver import WITHOUT_FETCH
+from tests.support import TINY_MODEL, random_tokens, without_fetches, write_model
 
 PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([301, 127, 3, 258])]
 NEW = 24
@@ -61,7 +61,7 @@ def test_a_padded_batch_has_the_logits_of_the_stock_model(folder, model, device,
 
 
 def test_without_the_fetch_the_logits_differ(folder, model, monkeypatch):
-    monkeypatch.setattr(backend, "TORCH", WITHOUT_FETCH)
+    monkeypatch.setattr(backend, "TORCH", without_fetches(TORCH))
     enable(model)
     assert not largest_difference(load_reference(folder), PROMPTS, *generate(model, PROMPTS)) < 1e-3
 

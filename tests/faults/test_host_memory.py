@@ -13,13 +13,12 @@ import pytest
 import torch
 
 from hisparse import CacheSettings, CapacityError, KVManager
-from hisparse.cache import shipping
+from hisparse.cache import pools, shipping
 from hisparse.kernels.backend import TRITON, kernels_for
 from hisparse.kernels.rows import codec
 from hisparse.layout import formats
 from hisparse.memory import pinned as memory
 from hisparse.memory.pinned import HostMemory
-from hisparse.offload import host
 from hisparse.transport import agent, extents, importer
 from hisparse.units import GIB
 from tests.caches import V4, read_everything
@@ -103,7 +102,7 @@ def test_rows_that_straddle_two_pinned_chunks_are_exact():
 def test_pages_across_the_edges_of_small_chunks_are_exact(device, monkeypatch, path, spill_transport):
     """Chunks are smaller than a page. CUDA and NIXL each refuse a copy that spans two."""
     chunk = 1 << 16
-    monkeypatch.setattr(host, "HostMemory", partial(HostMemory, chunk_bytes=chunk))
+    monkeypatch.setattr(pools, "HostMemory", partial(HostMemory, chunk_bytes=chunk))
     monkeypatch.setattr(agent, "_REGISTRATION_BYTES", chunk)
     monkeypatch.setattr(extents.pair, "__defaults__", (chunk,))
     model, counts = Attending(device), [250, *[1] * 8]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from functools import partial
 
 from hisparse.kernels.rows import copy, resolve, slots, verify
 from hisparse.offload.stats import ReadCounts
@@ -84,10 +85,9 @@ class Offloaded(Stepped):
         return meter.link(meter.reads(), meter.checks()).host_to_device_bytes
 
     def _count_graphs(self, manager):
-        for kind, method in (("full", "run_fullgraph"), ("piecewise", "run_pw_graph")):
+        def counted(kind, run, *arguments):
+            self.graphs[kind] += 1
+            return run(manager, *arguments)
 
-            def counted(*arguments, kind=kind, run=getattr(type(manager), method)):
-                self.graphs[kind] += 1
-                return run(manager, *arguments)
-
-            setattr(manager, method, counted)
+        manager.run_fullgraph = partial(counted, "full", type(manager).run_fullgraph)
+        manager.run_pw_graph = partial(counted, "piecewise", type(manager).run_pw_graph)

@@ -1,5 +1,7 @@
 """Makes CUDA vLLM repeat its own bits, and its dummy weights depend on the rows."""
 
+import torch
+
 
 def register():
     from vllm.model_executor.kernels.mhc import tilelang_kernels, warmup
@@ -8,6 +10,9 @@ def register():
     from hisparse_vllm_bench.weights import enliven_dummy_weights
 
     enliven_dummy_weights()
+    vars(torch.accelerator).setdefault(
+        "empty_host_cache", lambda: None
+    )  # vLLM ends with it; torch 2.11 lacks it.
     for name in ("forward", "forward_prefill"):
         setattr(SparseIndexerTopk, name, _sorted(getattr(SparseIndexerTopk, name)))
     # Every further number of splits is a kernel that takes 20 s to compile.
