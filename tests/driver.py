@@ -23,6 +23,12 @@ class Driver:
             if start:
                 rows[: start.tokens] = self.written[history, layer.index][: start.tokens]
 
+    def grow(self, request, max_tokens):
+        self.cache.grow(request, max_tokens)
+        for layer in self.layout.layers:
+            old = self.written[request, layer.index]
+            self.written[request, layer.index] = torch.cat([old, old.new_empty(max_tokens, old.shape[1])])
+
     def step(self, counts, pad_to=None, choose=None, run=None):
         """Appends new rows to every layer, selects among all rows, and checks what comes back."""
         cache, layout = self.cache, self.layout

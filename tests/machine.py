@@ -93,7 +93,7 @@ class CacheMachine(RuleBasedStateMachine):
         possible = ["admit"] * (1 if len(self.requests) == REQUESTS else 2)
         for subjects, operations in (
             (self.requests, "decode prefill reject_drafts roll_back release preempt"),
-            (self.requests, "decode publish_prefix publish_prefix begin_import begin_import"),
+            (self.requests, "decode grow publish_prefix publish_prefix begin_import begin_import"),
             (self.indexed, "share_prefix share_prefix evict_prefixes"),
             (self.suspended, "resume resume abort_suspended"),
             (self.imports, "land_copies land_copies land_copies abort_import"),
@@ -105,6 +105,14 @@ class CacheMachine(RuleBasedStateMachine):
 
     def admit(self, rng):
         self.enter(rng)
+
+    def grow(self, rng):
+        name = self.pick(rng, self.requests)
+        request, longer = self.requests[name], int(rng.integers(1, PAGES * self.layout.page_tokens + 1))
+        if self.unless_full(lambda: self.cache.grow(name, longer) or True):
+            self.seen["growths"] += longer > request.max_tokens
+            request.max_tokens = max(request.max_tokens, longer)
+            self.step(rng, {name: self.chunk(rng, name)})
 
     def prefill(self, rng):
         self.step(rng, {name: self.chunk(rng, name) for name in self.batch(rng)})
@@ -171,14 +179,14 @@ class CacheMachine(RuleBasedStateMachine):
         self.leave(self.pick(rng, self.requests))
 
     def begin_import(self, rng):
-        name, pools = self.pick(rng, self.requests), self.cache.pools
+        name = self.pick(rng, self.requests)
         if not (source := self.save(name)):
             return
         tokens = list(self.requests[name].tokens)
         lender, held = self.index.lender(self.hashes(tokens))
-        if not (blank := self.unless_full(lambda: shipping.blank(pools, len(tokens), lender, held))):
+        if not (blank := self.unless_full(lambda: shipping.blank(self.cache, len(tokens), lender, held))):
             return self.cache.drop(source)
-        parts = shipping.parts(pools, source)
+        parts = shipping.parts(self.cache, source)
         wanted = [part.cut(skip, part.nbytes) for part, skip in zip(parts, blank.skip, strict=True)]
         sides = (
             [piece for chunk in chunks(side, CHUNK_BYTES) for piece in chunk]

@@ -15,6 +15,13 @@ ONLY_IMPORTER = {"nixl": "transport", "vllm": CONNECTORS, "transformers": CONNEC
 # Beside the table: modules such as `errors` come before every package, the exports after the engine and
 # its server, and `python -m hisparse` belongs to the commands.
 BASE, EXPORTS = "the base modules", "hisparse/__init__.py"
+DECIDERS = ["admission", "host_pages", "ledger", "placement", "residency", "source", "tables"]
+# What the table's order would allow, but the design does not.
+NEVER = {
+    "hisparse.offload": ["hisparse.kernels.attention", "hisparse.kernels.body", "hisparse.kernels.backend"],
+    "hisparse.kernels.rows": ["hisparse.kernels.attention", "hisparse.kernels.body"],
+    "hisparse_vllm": ["hisparse.cache", "hisparse.engine", "hisparse.models"],
+} | {f"hisparse.offload.{name}": ["torch", "hisparse.kernels", "hisparse.offload.rows"] for name in DECIDERS}
 
 
 def documented_order(root):
@@ -56,6 +63,10 @@ def imported_by(name, modules):
                 yield member if member in modules else source
 
 
+def within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
 def violations(root):
     order, modules = documented_order(root), find_modules(root)
     package = {name: package_of(path, root) for name, path in modules.items()}
@@ -68,6 +79,8 @@ def violations(root):
                 found.append(f"{name} imports {other}, which is below it")
             if (owner := ONLY_IMPORTER.get(other.partition(".")[0])) and owner != package[name]:
                 found.append(f"{name} imports {other}, which only {owner} may")
+            if any(within(name, own) and within(other, part) for own in NEVER for part in NEVER[own]):
+                found.append(f"{name} imports {other}, which it must not see")
     try:
         graphlib.TopologicalSorter(imports).prepare()
     except graphlib.CycleError as error:
@@ -77,6 +90,7 @@ def violations(root):
 
 def test_imports_run_one_way():
     assert violations(ROOT) == []
+    assert set(NEVER) <= set(find_modules(ROOT))
 
 
 @pytest.fixture
@@ -107,6 +121,9 @@ def tree(tmp_path):
         ("cache/first.py", "import nixl", "nixl, which only transport may"),
         ("cli/first.py", "from vllm.config import name", "vllm.config, which only connectors/ may"),
         ("models/first.py", "import transformers", "transformers, which only connectors/ may"),
+        ("offload/guest/first.py", "from hisparse.kernels.body import first", "which it must not see"),
+        ("offload/ledger.py", "import torch", "torch, which it must not see"),
+        ("planner/first.py", "from hisparse.bench import first", "hisparse.bench.first, which is below"),
         ("extra/first.py", "", "disagree about extra"),
     ],
 )

@@ -1,7 +1,4 @@
-"""DeepSeek-V4 offload inside vLLM, as a plugin and a KV connector. See docs/vllm.md.
-
-`settings`, `plan` and `transfers` do not import vLLM.
-"""
+"""DeepSeek-V4 offload inside vLLM, as a plugin and a KV connector. See docs/vllm.md."""
 
 from hisparse_vllm.names import ARCHITECTURE, CONNECTOR, TESTED_VERSION, VISION_ARCHITECTURE
 

@@ -13,10 +13,10 @@ from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 
 from hisparse.errors import ConfigError
 from hisparse.kernels.rows.store import RowStore
-from hisparse.offload.guest import GuestRows
+from hisparse.offload.guest.rows import GuestRows
+from hisparse.offload.guest.transfers import Transfers
 from hisparse_vllm.groups import whole_blocks
 from hisparse_vllm.selector import Selector
-from hisparse_vllm.transfers import Transfers
 
 
 class Shared:
@@ -40,6 +40,7 @@ class Offloaded:
     index: int
     prefix: str
     topk_indices_buffer: Tensor
+    indexer: Any
     swa_cache_layer: Any
 
     def bind_kv_cache(self, keys: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""How many of the longest requests can decode at once. vLLM's own figure charges each for a whole prefill step."""
+"""How many of the longest requests can decode at once. vLLM's figure charges each for a prefill step."""
 
 from typing import Any, NamedTuple
 

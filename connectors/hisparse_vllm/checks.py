@@ -6,9 +6,9 @@ from vllm.platforms import current_platform
 from hisparse.errors import ConfigError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
+from hisparse.offload.guest.plan import Plan
 from hisparse.offload.settings import MAX_QUERIES
 from hisparse_vllm.names import CONNECTOR
-from hisparse_vllm.plan import Plan
 from hisparse_vllm.settings import Settings
 
 _MOST_IMPORTS = 64  # That can be under way beside a full batch.

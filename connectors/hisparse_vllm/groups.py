@@ -18,9 +18,9 @@ from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 from hisparse.errors import LayoutError
 from hisparse.layout.formats import FLASHMLA_ALIGNMENT
 from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.offload.guest.plan import Plan
 from hisparse.units import ceil_div, round_up
 from hisparse_vllm.manager import HistoryManager
-from hisparse_vllm.plan import Plan
 
 Layers = dict[str, KVCacheLayerConfig]
 
@@ -52,7 +52,7 @@ def whole_blocks(cache: Tensor) -> Tensor:
 
 
 def bind_in_parts(model_layers: Mapping[int, Any], layout: Layout) -> None:
-    """Has the history's caches, of the attention layers given by index, view the pool with an entry a part."""
+    """Has the history's caches view the pool part by part. It takes the attention layers by index."""
     caches, history_bytes = [], 0
     for layer in layout.layers:
         if layer.selects:

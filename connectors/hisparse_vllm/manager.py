@@ -9,13 +9,11 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, resolve_block_hashes
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
-from hisparse.offload.blocks import BlockSource, least_blocks
-from hisparse.offload.host_pages import HostPages
+from hisparse.offload.guest.blocks import least_blocks
+from hisparse.offload.guest.plan import Plan
 from hisparse.offload.ledger import Ledger
-from hisparse.offload.tables import Tables
 from hisparse.units import ceil_div
 from hisparse_vllm.parts import PartPool
-from hisparse_vllm.plan import Plan
 
 _CALM_STEPS = 64  # vLLM's windows take and free blocks at every step, and thousands during a prompt.
 
@@ -58,13 +56,10 @@ class HistoryManager(FullAttentionManager):
 
     def __init__(self, group: Any, block_pool: BlockPool, **named: Any) -> None:
         params = group.manager_config.params
-        geometry, host, lender = params.plan.geometry, HostPages(params.plan.host_pages), _Lender(block_pool)
-        super().__init__(group, block_pool=PartPool(block_pool, params.parts, host), **named)
         self.plan: Plan = params.plan
         self.block_bytes: int = params.block_bytes
-        tables = Tables(geometry)
-        source = BlockSource(geometry, tables, lender, self.block_bytes)
-        self.ledger = Ledger(geometry, tables, host, source, calm_steps=_CALM_STEPS)
+        self.ledger = self.plan.ledger(lender := _Lender(block_pool), self.block_bytes, _CALM_STEPS)
+        super().__init__(group, block_pool=PartPool(block_pool, params.parts, self.ledger.host), **named)
         lender.spill_on_demand(self.ledger, self.block_bytes)
         self._being_written: set[int] = set()  # Parts that are cached already, but that this step fills.
 

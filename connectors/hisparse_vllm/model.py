@@ -1,10 +1,9 @@
 """The platform's DeepSeek-V4, with its ratio-4 layers offloaded."""
 
-import hashlib
+import logging
 import os
 
 import torch
-from msgspec import structs
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.distributed.parallel_state import in_the_same_node_as
@@ -14,8 +13,9 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from hisparse.errors import CapacityError, ConfigError
 from hisparse.memory.device import choose_device, require_memory
-from hisparse.memory.pinned import HostMemory
-from hisparse.offload.guest import GuestRows
+from hisparse.offload.guest.plan import Plan
+from hisparse.offload.guest.rows import GuestRows
+from hisparse.offload.guest.transfers import Transfers
 from hisparse.offload.host_rows import HostRows
 from hisparse.units import format_bytes
 from hisparse_vllm.attention import Shared, attach, mixin_for
@@ -23,7 +23,6 @@ from hisparse_vllm.checks import check_graph_mode, plan_of, settings_of
 from hisparse_vllm.groups import Layers, bind_in_parts, regroup
 from hisparse_vllm.names import TESTED_VERSION
 from hisparse_vllm.startup import is_asked_for
-from hisparse_vllm.transfers import Transfers
 
 
 class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
@@ -39,7 +38,7 @@ class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
         layers = {layer.index: self.model.layers[layer.index].attn for layer in layout.layers}
         mixin_for(next(iter(layers.values())))
         # Allocated with the weights, so that vLLM's memory profile sees it.
-        host = HostRows(layout, _host_memory(plan.host_bytes, device))
+        host = _host_rows(plan, device)
         step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         rows = GuestRows(plan.geometry, host, step_tokens, device, writes_host=ranks.rank_in_group == 0)
         shared = Shared(rows, _transfers(vllm_config, rows))
@@ -64,30 +63,36 @@ def _charge(config: VllmConfig, ours: int) -> None:
     config.cache_config.kv_cache_memory_bytes -= ours
 
 
-def _host_memory(size: int, device: torch.device) -> HostMemory:
+def _host_rows(plan: Plan, device: torch.device) -> HostRows:
     """One pool for all ranks. It has no name in any folder, so it ends with the last of them."""
     ranks = get_tp_group()
     if ranks.world_size == 1:
-        return HostMemory(size, device)
+        return plan.host_rows(device)
     if not all(in_the_same_node_as(ranks.cpu_group)):
         raise ConfigError("hisparse does not support more than one node: the ranks share one host pool")
-    require_memory(size, torch.device("cpu"), "the host pool", "host")
+    require_memory(plan.host_bytes, torch.device("cpu"), "the host pool", "host")
     with os.fdopen(os.memfd_create("hisparse-host-pool"), "wb") as own:
-        own.truncate(size)
+        own.truncate(plan.host_bytes)
         with open(ranks.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fileno()}"), "r+b") as first:
             ranks.barrier()
-            return HostMemory(size, device, file=first.fileno())
+            return plan.host_rows(device, first.fileno())
 
 
 def _transfers(config: VllmConfig, rows: GuestRows) -> Transfers | None:
     role, settings, ranks = config.kv_transfer_config.kv_role, settings_of(config).transfer, get_tp_group()
     if role == "kv_both":
         return None
-    layout = structs.replace(rows.geometry.layout, name="", max_tokens=0)
     identity = {
         "engine": f"vLLM {TESTED_VERSION} on {rows.device.type}, blocks of version 2",
         "model": config.model_config.served_model_name,
-        "layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:16],
         "indexer keys": str(config.attention_config.indexer_kv_dtype),
     }
-    return Transfers(rows, settings, identity, role == "kv_producer", ranks.rank_in_group, ranks.world_size)
+    return Transfers(
+        rows,
+        settings,
+        identity,
+        role == "kv_producer",
+        ranks.rank_in_group,
+        ranks.world_size,
+        logging.getLogger("vllm.hisparse"),
+    )

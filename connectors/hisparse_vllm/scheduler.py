@@ -9,14 +9,13 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from hisparse.offload.guest import Member
+from hisparse.metrics.tally import PoolTally, Values
 from hisparse.units import format_bytes
 from hisparse_vllm.capacity import capacity
 from hisparse_vllm.checks import settings_of
 from hisparse_vllm.handoff import Receiver, Sender
 from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.messages import Orders
-from hisparse_vllm.tally import Values
 
 _log = logging.getLogger("vllm.hisparse")
 
@@ -32,7 +31,7 @@ class SchedulerSide:
         self._receiver = (
             Receiver(cache, ranks, settings_of(config).transfer) if role == "kv_consumer" else None
         )
-        self._pool, self._moved = cache.block_pool, (0, 0)
+        self._pool, self._pool_tally = cache.block_pool, PoolTally(self._history.ledger)
         fit = capacity(config, cache.kv_cache_config)
         _log.log(
             logging.WARNING if fit.by_host < fit.by_gpu else logging.INFO,
@@ -69,51 +68,38 @@ class SchedulerSide:
 
     def build_connector_meta(self, step: SchedulerOutput) -> Orders:
         step.has_sync_kv_loads = True  # Workers then get `start_load_kv` before the forward pass.
-        ledger, running = self._history.ledger, step.scheduled_cached_reqs
-        starts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
-        for new in step.scheduled_new_reqs:
-            starts[new.req_id] = new.num_computed_tokens
-            ledger.arrive(ledger.requests[new.req_id], new.num_computed_tokens)
-        ledger.promote()
-        orders = Orders(ledger.placement())
-        for name, tokens in step.num_scheduled_tokens.items():
-            request = ledger.requests[name]
-            request.tokens = starts[name] + tokens
-            orders.members[name] = Member(request.line, tokens, request.tokens)
+        running, new = (
+            step.scheduled_cached_reqs,
+            {r.req_id: r.num_computed_tokens for r in step.scheduled_new_reqs},
+        )
+        starts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True)) | new
+        orders = Orders.for_step(self._history.ledger, starts, step.num_scheduled_tokens, new)
         if self._sender:
-            self._sender.add_orders(step.num_scheduled_tokens, orders)
+            self._sender.add_orders(orders)
         if self._receiver:
-            orders.pulls, self._receiver.pulls = self._receiver.pulls, []
+            self._receiver.add_pulls(orders)
         return orders
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
         if self._sender and output.kv_connector_worker_meta:
-            self._sender.heard(output.kv_connector_worker_meta)
+            self._sender.hear(output.kv_connector_worker_meta)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: object
     ) -> tuple[bool, dict[str, Any] | None]:
         if self._receiver:
-            self._receiver.finished(request)
+            self._receiver.use(request.request_id, None)
         return False, self._sender.finished(request) if self._sender else None
 
     def has_pending_push_work(self) -> bool:
         """Only in a step do the workers say that an offer has ended."""
-        return bool(self._sender and self._sender.offers)
+        return bool(self._sender and self._sender.any_open)
 
     def pool_use(self) -> Values:
-        history, blocks, residency = self._history, self._pool, self._history.ledger.residency
-        plan, block_bytes = history.plan, history.block_bytes
-        gpu = (blocks.num_gpu_blocks - 1) * block_bytes  # vLLM keeps one block empty.
-        free_on_host = history.block_pool.available_host_pages * plan.geometry.layout.host_page_bytes
-        before, self._moved = self._moved, (residency.spilled_pages, residency.promoted_pages)
-        return {
-            "hisparse_pool_capacity_bytes": {"gpu": gpu, "host": plan.host_bytes},
-            "hisparse_pool_used_bytes": {
-                "gpu": gpu - blocks.get_num_free_blocks() * block_bytes + history.ledger.spillable_bytes,
-                "host": plan.host_bytes - free_on_host,
-            },
-            "hisparse_pool_reclaimable_bytes": {"gpu": history.ledger.spillable_bytes},
-            "hisparse_spilled_pages_total": {"": self._moved[0] - before[0]},
-            "hisparse_promoted_pages_total": {"": self._moved[1] - before[1]},
-        }
+        history, capacity = self._history, self._pool.num_gpu_blocks - 1  # vLLM keeps one block empty.
+        needed = capacity - self._pool.get_num_free_blocks()
+        return self._pool_tally.read(
+            capacity * history.block_bytes,
+            needed * history.block_bytes,
+            history.block_pool.available_host_pages,
+        )

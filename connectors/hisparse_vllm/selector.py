@@ -15,7 +15,7 @@ from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.utils import deep_gemm
 
 from hisparse.layout.layout import PAGE_ROWS
-from hisparse.offload.guest import GuestRows
+from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.lane import Lane
 from hisparse.units import round_up
 

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
 
 from hisparse.errors import ConfigError
-from hisparse.offload.settings import Policy
+from hisparse.offload.guest.plan import GuestSettings
 from hisparse.transport.settings import TransferSettings
 
 
@@ -18,12 +17,7 @@ class StagedTransfers(TransferSettings, frozen=True, kw_only=True, forbid_unknow
     path: Literal["staged"] = "staged"
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    host_pool_gib: Annotated[float, Meta(gt=0, le=1 << 14)]
-    hot_rows: int | None = None
-    policy: Policy = "decayed"
-    offload: Literal["auto", "always"] = "auto"
-    verify_rows: Annotated[float, Meta(ge=0, le=1)] = 0
+class Settings(GuestSettings, frozen=True, forbid_unknown_fields=True):
     transfer: StagedTransfers = StagedTransfers()
 
     @classmethod

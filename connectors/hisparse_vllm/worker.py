@@ -1,5 +1,6 @@
 """The connector's calls in a worker."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from hisparse.errors import LayoutError
-from hisparse.offload.guest import Lengths
+from hisparse.metrics.tally import Tally, Values
+from hisparse.offload.guest.rows import Lengths
+from hisparse.offload.guest.transfers import Transfers
 from hisparse_vllm.attention import Offloaded
 from hisparse_vllm.messages import Orders, Report
-from hisparse_vllm.tally import Tally, Values
-from hisparse_vllm.transfers import Transfers
 
 
 class WorkerSide:
@@ -25,8 +26,12 @@ class WorkerSide:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
         self._layer: Any = next(layer for layer in layers if isinstance(layer, Offloaded))
         self._rows, self._transfers = self._layer.shared.rows, self._layer.shared.transfers
-        self._rank = get_tp_group().rank_in_group
-        self._tally = Tally(self._rows.meter, self._transfers, self._rank)
+        self._tally = Tally(
+            self._rows.meter,
+            self._transfers,
+            get_tp_group().rank_in_group,
+            logging.getLogger("vllm.hisparse"),
+        )
         parts = self._kv_cache_config.kv_cache_groups[0].manager_config.params.parts
         if len(self._layer.indexer.k_cache.kv_cache) != parts * len(self._rows.pool):
             raise LayoutError("vLLM's caches do not have the sizes that hisparse expects of V4's")
@@ -49,9 +54,7 @@ class WorkerSide:
             lengths = Lengths(batch.query_start_loc, batch.seq_lens, batch.token_to_req_indices)
             self._rows.begin([orders.members[name] for name in request_ids], batch.num_decodes, lengths)
         if self._transfers:
-            self._transfers.revoke(orders.revoked)
-            for pull in orders.pulls:
-                self._transfers.pull(*pull)
+            self._transfers.start(orders)
 
     def finish_forward(self) -> None:
         self._rows.end()
@@ -65,9 +68,7 @@ class WorkerSide:
         """It follows the forward pass, so this step's offers are made here."""
         if not (transfers := self._transfers):
             return None
-        offers = self._connector_metadata.offers
-        tickets = [(number, self._rank, transfers.offer(number, cargo)) for number, cargo in offers.items()]
-        ended = transfers.ended_offers()
+        tickets, ended = transfers.offer(self._connector_metadata.offers), transfers.ended_offers()
         return Report(tickets, ended) if tickets or ended else None
 
     def increases(self) -> Values:

@@ -18,7 +18,7 @@ def measure(rig: Rig, settings: VllmSettings) -> Side:
     if (longest := max(settings.contexts)) + _MOST_STEPS > limit:
         raise ConfigError(f"a context of {longest:,} tokens and a reply exceed the model's length, {limit:,}")
     points = [decode(rig, settings, context, None) for context in settings.contexts]
-    first_token = {}
+    first_token: dict[str, float] = {}
     for mode in _modes(rig):
         points += [
             decode(rig, settings, main, batch, spilled=mode == "spilled") for batch in settings.batches

@@ -21,7 +21,7 @@ def enliven_dummy_weights() -> None:
             if weight.is_floating_point() and not name.endswith("attn_sink"):
                 weight.data.copy_(_values(name, weight, generator))
             elif name.endswith("tid2eid"):
-                experts = model.config.n_routed_experts  # type: ignore[union-attr]
+                experts: int = model.config.n_routed_experts  # type: ignore[union-attr, assignment]
                 noise = torch.rand((len(weight), experts), generator=generator, device=weight.device)
                 weight.data.copy_(noise.topk(weight.shape[1]).indices)
 

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 
 from hisparse.errors import HisparseError
 from hisparse.kernels.rows.paging import translate
-from hisparse.offload.guest import GuestRows
+from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.stats import ReadCounts
 from hisparse.units import GIB, ceil_div
 from hisparse_vllm.groups import whole_blocks

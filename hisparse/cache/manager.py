@@ -50,7 +50,7 @@ class KVManager:
             self.pools = pools = Pools(Sizing.of(layout, settings).fitted(), self.device, self.kernels.rows)
             self._layers = {layer.index: LayerCache(pools, layer, self.kernels) for layer in layout.layers}
         # For our own engine. None of these is part of the public API.
-        self.geometry, self.meter = pools.geometry, pools.rows.meter
+        self.geometry, self.meter, self.write_back = pools.geometry, pools.rows.meter, pools.write_back
         self.ledger = Ledger(pools.geometry, pools.tables, pools.host, pools.arena, pools.ready_for_spill)
         self._requests = self.ledger.requests
         self._stepper = Stepper(pools)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from hisparse.cache.manager import KVManager
 from hisparse.cache.pools import Pools
 from hisparse.cache.snapshots import runs_extents, state_bytes
 from hisparse.errors import CapacityError
@@ -39,19 +40,19 @@ def describe(layout: Layout) -> dict[str, str]:
     return {key: str(value) for key, value in fields.items()}
 
 
-def parts(pools: Pools, snapshot: Snapshot) -> list[Extents]:
-    return _parts(pools, snapshot.tokens, snapshot.rows, snapshot.runs, snapshot.state)
+def parts(cache: KVManager, snapshot: Snapshot) -> list[Extents]:
+    return _parts(cache.pools, snapshot.tokens, snapshot.rows, snapshot.runs, snapshot.state)
 
 
-def blank_pages(pools: Pools, tokens: int, held_pages: int = 0) -> int:
+def blank_pages(cache: KVManager, tokens: int, held_pages: int = 0) -> int:
     """The host pages that `blank` takes."""
-    return sum(_new_pages(pools, tokens, held_pages))
+    return sum(_new_pages(cache.pools, tokens, held_pages))
 
 
-def blank(pools: Pools, tokens: int, lender: Snapshot | None = None, held_pages: int = 0) -> Blank:
+def blank(cache: KVManager, tokens: int, lender: Snapshot | None = None, held_pages: int = 0) -> Blank:
     """Allocates a snapshot of `tokens` tokens. Its first `held_pages` pages are shared with `lender`."""
-    host, layout = pools.host, pools.geometry.layout
-    if (needed := blank_pages(pools, tokens, held_pages)) > host.free_pages:
+    pools, host, layout = cache.pools, cache.ledger.host, cache.layout
+    if (needed := blank_pages(cache, tokens, held_pages)) > host.free_pages:
         missing = (needed - host.free_pages) * layout.host_page_bytes
         message = f"the host pool lacks {format_bytes(missing)} for an import"
         raise CapacityError(message, "host", needed > host.pages, missing)

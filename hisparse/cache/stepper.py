@@ -114,7 +114,7 @@ class Stepper:
     def _upload(
         self, by_request: list[_Field], by_token: list[_Field], shape: StepShape, fixed: bool
     ) -> tuple[Sequence[Tensor], Sequence[Tensor], NewRows]:
-        """Both sets of fields on the device, and room for the new rows. Decodes always get the same buffer."""
+        """Both sets of fields on the device, and room for the new rows. Decodes share one buffer."""
         pools, requests, tokens = (
             self._pools,
             _pack(by_request, shape.requests),

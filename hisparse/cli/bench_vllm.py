@@ -82,16 +82,18 @@ def print_result(result: VllmResult) -> None:
     stock, ours, settings = result.stock, result.offloaded, result.settings
     notes = [
         "Pairs are stock / with hisparse. Times are medians.",
-        f"The weights take {format_bytes(stock.weights_bytes)}. vLLM's pool is {format_bytes(stock.pool_bytes)} / "
-        f"{format_bytes(ours.pool_bytes)}, and the host pool {format_bytes(settings.host_bytes or 0)}.",
+        f"The weights take {format_bytes(stock.weights_bytes)}, and leave a pool of "
+        f"{format_bytes(stock.pool_bytes)} / {format_bytes(ours.pool_bytes)}. "
+        f"The host pool has {format_bytes(settings.host_bytes or 0)}.",
         f"{sum(point.checked_rows for point in ours.points):,} rows that were read equal their host copies.",
         printable(f"Both sides ran with the defaults of vllm serve, and {shlex.join(result.flags)}"),
     ]
     if seconds := ours.first_token_seconds:
         notes.insert(
             1,
-            f"First token of {format_tokens(settings.main_context)} tokens: {stock.first_token_seconds['roomy']:.2f} / "
-            f"{seconds['roomy']:.2f} s, and {seconds['spilled']:.2f} s with every row spilled.",
+            f"First token of {format_tokens(settings.main_context)} tokens: "
+            f"{stock.first_token_seconds['roomy']:.2f} / {seconds['roomy']:.2f} s, "
+            f"and {seconds['spilled']:.2f} s with every row spilled.",
         )
     if not settings.gpu_bytes and stock.card_bytes > (_H100_GIB + 1) * GIB:
         notes.append(

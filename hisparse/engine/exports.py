@@ -39,7 +39,7 @@ class Exports:
             _log.warning("Request %d is not exported: %s", result.id, result.transfer_error)
             return
         result.ticket = self.open().offer(
-            shipping.parts(self._cache.pools, snapshot),
+            shipping.parts(self._cache, snapshot),
             label=request_label(sequence.tokens, sequence.sampling),
             note=token.to_bytes(4, "little"),
         )

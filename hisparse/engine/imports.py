@@ -129,21 +129,21 @@ class Imports:
 
     def _start(self, sequence: Sequence, ticket: Ticket) -> bool:
         """Starts the pull if the host pool can also take it, and all that are before it, to their ends."""
-        pools, reuse, tokens = self._cache.pools, self._scheduler.reuse, len(sequence.tokens)
+        cache, reuse, tokens = self._cache, self._scheduler.reuse, len(sequence.tokens)
         lender, held_pages = reuse.lender(sequence)
         earlier = [other for other in self._scheduler.waiting if other.order < sequence.order]
         growth = [self._growth(other, other.result.prompt_tokens) for other in (sequence, *self._arriving)]
         growth += [self._growth(other, other.suspended.tokens if other.suspended else 0) for other in earlier]
-        if not reuse.index.make_room(shipping.blank_pages(pools, tokens, held_pages) + sum(growth), lender):
+        if not reuse.index.make_room(shipping.blank_pages(cache, tokens, held_pages) + sum(growth), lender):
             return False
-        snapshot, targets, skip = shipping.blank(pools, tokens, lender, held_pages)
+        snapshot, targets, skip = shipping.blank(cache, tokens, lender, held_pages)
         pull = self.open().pull(ticket, targets, request_label(sequence.tokens, sequence.sampling), skip)
         self._arriving[sequence] = _Arriving(pull, snapshot, ticket)
         return True
 
     def _fits_an_empty_pool(self, sequence: Sequence) -> bool:
-        pools, tokens = self._cache.pools, len(sequence.tokens)
-        return shipping.blank_pages(pools, tokens) + self._growth(sequence, tokens) <= pools.host.pages
+        cache, tokens = self._cache, len(sequence.tokens)
+        return shipping.blank_pages(cache, tokens) + self._growth(sequence, tokens) <= cache.ledger.host.pages
 
     def _growth(self, sequence: Sequence, saved_tokens: int) -> int:
         """The host pages that its admission will take, beyond those of its snapshot."""

@@ -71,7 +71,7 @@ class Recorder:
     def snapshot(self) -> Metrics:
         scheduler, stats = self._scheduler, self._cache.stats(wait=False)
         exporter, importer = self._exports.exporter, self._imports.importer
-        write_back, gpu = self._cache.pools.write_back, stats.pools["gpu"]
+        write_back, gpu = self._cache.write_back, stats.pools["gpu"]
         first, later = self._first_tokens.copy(), self._later_tokens.copy()
         blocked_by = scheduler.blocked_by if scheduler.waiting else None
         return Metrics(

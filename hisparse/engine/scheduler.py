@@ -119,14 +119,14 @@ class Scheduler:
 
     def _room_to_export(self, sequence: Sequence, start: Snapshot | None) -> bool:
         """Whether the host pool can take its snapshot, after those of the exports that already run."""
-        pools, layout = self._cache.pools, self._cache.layout
+        cache, layout = self._cache, self._cache.layout
         shared = start.tokens // layout.page_tokens if start else 0
-        pages = shipping.blank_pages(pools, sequence.cache_tokens) - shared
+        pages = shipping.blank_pages(cache, sequence.cache_tokens) - shared
         for other in self.running:
             if other.export:
-                pages += shipping.blank_pages(pools, other.cache_tokens)
+                pages += shipping.blank_pages(cache, other.cache_tokens)
                 own = layout.pages(other.cache_tokens)
-                pages -= own * pools.geometry.worth_offloading(own)
+                pages -= own * cache.geometry.worth_offloading(own)
         return self.reuse.index.make_room(pages, keep=start)
 
     def _admit(self, sequence: Sequence, start: Snapshot | None) -> None:

@@ -132,7 +132,7 @@ class RowCache:
                 new.device[:, tokens] = found.slots[..., 0]
 
     def forget(self, lines: Tensor | int, first_rows: Tensor | int) -> None:
-        """Drops the hot rows of rejected drafts: of one line, or of `lines` [n] from `first_rows` [n, 1] on."""
+        """Drops rejected drafts' hot rows: of one line, or of `lines` [n] from `first_rows` [n, 1] on."""
         positions = self.hot.position_of[:, lines]
         self.hot.position_of[:, lines] = positions.masked_fill(positions >= first_rows, -1)
 

@@ -254,3 +254,37 @@ def test_no_release_waits_for_a_compilation():
     for pages in range(1, 6):
         cache.release(pages)
     assert before < warmed == compiled()
+
+
+def test_the_decodes_of_a_mixed_batch_use_their_hot_buffers(device):
+    driver = Driver(tight_cache(GLM, device, 2, 400, offload="always"))
+    driver.admit("decode", 400), driver.admit("prompt", 400)
+    driver.step({"decode": 100, "prompt": 100})
+    for counts in ({"decode": 1, "prompt": 50}, {"prompt": 50, "decode": 1}, {"decode": 1}):
+        driver.step(counts, choose=lambda visible: torch.tensor([3, 50, 99]))
+    assert {(counts.misses, counts.hits) for counts in driver.cache.stats().reads.values()} == {(3, 6)}
+
+
+@pytest.mark.parametrize("offload", ["always", "never"])
+def test_packed_rows_and_keys_are_stored_to_the_byte(device, offload):
+    layout = LAYOUTS["v4-fp8"]
+    cache = tight_cache(layout, device, 1, 2048, offload=offload)
+    layer = cache.layer(next(iter(layout.groups)))
+    rows, keys = (
+        torch.randint(256, (1204, format.row_bytes), dtype=torch.uint8, device=device)
+        for format in (layout.row_format, layout.key_format)
+    )
+    cache.admit("a", 2048)
+    for start, end in [(0, 1201), (1201, 1202), (1202, 1203), (1203, 1204)]:
+        step = cache.begin_step({"a": end - start})
+        layer.append(step, rows[start:end]), layer.append_keys(step, keys[start:end])
+    wanted = ints([0, 63, 64, 299, 300], device)
+    top_k = torch.full((1, layout.top_k), -1, dtype=torch.int32, device=device)
+    top_k[0, :5] = wanted
+    ((_, store, slots),) = layer.read(layer.select(step, top_k))
+    assert torch.equal(store.read(slots[0, :5])[:, 0], rows[4 * wanted + 3])
+    store, table, _ = layer.keys
+    slots = table[step.tokens.line[0], wanted // 64] * 64 + wanted % 64
+    assert torch.equal(store.read(slots)[:, 0], keys[4 * wanted + 3])
+    with pytest.raises(LayoutError, match=r"packed rows must be \[1, 584\]"):
+        layer.append(step, rows[:1, :-1])

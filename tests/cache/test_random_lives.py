@@ -21,7 +21,7 @@ MODES = [
     (V4, "never", "local"),
 ]
 EVENTS = {"hits", "misses", "spills", "promotions", "rollbacks", "refusals", "resumptions", "evictions"}
-EVENTS |= {"shared prefixes", "imports", "imports with lent pages", "aborted imports"}
+EVENTS |= {"growths", "shared prefixes", "imports", "imports with lent pages", "aborted imports"}
 EVENTS |= {"spill area taken from pages", "spill area given to pages"}
 # Shrinking a failure takes minutes. Add Phase.shrink to get a shorter story.
 SETTINGS = settings(

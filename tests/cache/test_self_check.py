@@ -227,7 +227,7 @@ def test_a_copy_of_a_bad_page_is_still_traced_when_that_page_goes_bad_again(devi
 
 def test_an_import_that_borrows_a_copy_of_a_bad_page_is_traced(device):
     driver, _, preempted = copied_bad_page(device)
-    imported = shipping.blank(driver.cache.pools, 70, preempted, 1).snapshot
+    imported = shipping.blank(driver.cache, 70, preempted, 1).snapshot
     driver.cache.admit("import", 128, imported)
     driver.step({"a": 1})
     assert driver.cache.corrupted() == ["a", "import"]

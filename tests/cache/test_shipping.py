@@ -35,12 +35,12 @@ def ship(sender, receiver, request, *lent):
     """Returns the snapshot that arrived, and the bytes that were sent."""
     settings, identity = TransferSettings(chunk_bytes=1 << 15), shipping.describe(sender.layout)
     device, original = sender.cache.device, sender.cache.save(request)
-    blank = shipping.blank(receiver.cache.pools, original.tokens, *lent)
+    blank = shipping.blank(receiver.cache, original.tokens, *lent)
     with (
         closing(Exporter(settings, identity, device)) as exporter,
         closing(Importer(settings, shipping.describe(receiver.layout), device)) as importer,
     ):
-        ticket = exporter.offer(shipping.parts(sender.cache.pools, original))
+        ticket = exporter.offer(shipping.parts(sender.cache, original))
         importer.pull(ticket, blank.targets, skip=blank.skip).wait()
     sender.cache.drop(original)
     receiver.written = sender.written
@@ -74,7 +74,7 @@ def test_an_import_is_exact_whatever_the_modes_and_page_numbers(device, layout, 
 def test_an_import_that_the_host_pool_cannot_take_changes_nothing():
     cache = KVManager(V4, CacheSettings(max_requests=1, max_tokens=1024, offload="always"), "cpu")
     with pytest.raises(CapacityError, match="for an import"):
-        shipping.blank(cache.pools, 1024)
+        shipping.blank(cache, 1024)
     assert cache.stats().pools["host"].used == 0
 
 

@@ -215,7 +215,8 @@ def test_a_damaged_or_oversized_trace_gets_one_line(run, tmp_path):
     assert_one_line(run("replay", path), "the limit is 1.0 GiB")
 
 
-def test_the_example_runs():
-    process = run_python("scripts/example.py")
+@pytest.mark.parametrize("script", ["example.py", "example_connector.py"])
+def test_the_examples_run(script):
+    process = run_python(f"scripts/{script}")
     assert process.returncode == 0, process.stderr
     assert "every row was right" in process.stdout

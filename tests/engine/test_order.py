@@ -71,7 +71,7 @@ def decoder(engine):
 def tight(decoder):
     """Makes decoders whose host pool takes an import of `LONG`, and so many short ones beside it."""
     cache = decoder().engine.cache
-    long, short = (shipping.blank_pages(cache.pools, length) + 1 for length in (len(LONG), 2))
+    long, short = (shipping.blank_pages(cache, length) + 1 for length in (len(LONG), 2))
     return lambda beside=0: decoder(host_bytes=(long + beside * short) * cache.layout.host_page_bytes)
 
 

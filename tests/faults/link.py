@@ -12,11 +12,11 @@ class Link:
         self.exporter, self.importer = Exporter(settings, {}, device), Importer(settings, {}, device)
 
     def offer(self, cache, request):
-        return self.exporter.offer(shipping.parts(cache.pools, cache.save(request)))
+        return self.exporter.offer(shipping.parts(cache, cache.save(request)))
 
     def ship(self, sender, request, receiver):
         """The snapshot that arrived."""
-        ticket, blank = self.offer(sender, request), shipping.blank(receiver.pools, sender.length(request))
+        ticket, blank = self.offer(sender, request), shipping.blank(receiver, sender.length(request))
         self.importer.pull(ticket, blank.targets).wait()
         return blank.snapshot
 

@@ -179,7 +179,7 @@ def test_an_import_into_freed_pages_is_not_overwritten_by_their_last_owner(devic
             freed = set(cache._requests["old"].host_pages)
             late.append(cache.layer(1), cache.begin_step({"old": 700}), rows)
             cache.release("old")
-            blank = shipping.blank(cache.pools, 700)
+            blank = shipping.blank(cache, 700)
             assert set(blank.snapshot.rows) == freed and (late.pending or not warm)
             link.importer.pull(ticket, blank.targets).wait()
             late.land()

@@ -191,8 +191,7 @@ def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine
 def blocked(engine):
     """A decoder whose import fits the host pool only once that is empty. Its oracle is a resident run."""
     first, prompt = engine("prefill", **NO_REUSE), random_tokens(700)
-    pools = first.cache.pools
-    pages = shipping.blank_pages(pools, 700) + 1
+    pages = shipping.blank_pages(first.cache, 700) + 1
     second = engine("decode", host_bytes=pages * first.cache.layout.host_page_bytes, **NO_REUSE)
     (expected,) = engine(offload="never", **NO_REUSE).generate([prompt], tokens(4))
     ticket = prefill(first, prompt, tokens(4))

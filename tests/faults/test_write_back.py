@@ -116,7 +116,7 @@ def test_no_host_page_is_handed_out_until_a_read_that_timed_out_has_landed(devic
         for call in (
             lambda: cache.admit("c", TOKENS),
             lambda: cache.save("b"),
-            lambda: shipping.blank(cache.pools, 70),
+            lambda: shipping.blank(cache, 70),
         ):
             with pytest.raises(TransferError, match="READ took too long"):
                 call()

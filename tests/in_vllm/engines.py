@@ -55,10 +55,10 @@ if ON_GPU:  # FlashMLA and DeepGEMM need V4's real sizes.
     ENGINE |= {
         "load_format": "dummy",
         "enforce_eager": False,
-        "max_num_seqs": 80,
+        "max_num_seqs": 112,
         "kv_cache_memory_bytes": 1 << 30,
         "gpu_memory_utilization": 0.02,
-        "compilation_config": {"cudagraph_capture_sizes": [1, 2, 3, 4, 8, 12, 72, 264]},
+        "compilation_config": {"cudagraph_capture_sizes": [1, 2, 3, 4, 8, 12, 72, 104, 264]},
     }
     ASYNC, HOST_PAGES = {}, 256  # There it is the default.
 HOST_PAGE_GIB = 2 * 64 * 592 / 2**30
@@ -78,7 +78,7 @@ PROMPTS = {
     # Its last token is a chunk of its own, as it is for a decode server.
     "whole": _SHARED + random_tokens(257, 8),
 }
-CROWD = {f"crowd{number}": _SHARED + random_tokens(3 + number % 5, 10 + number) for number in range(68)}
+CROWD = {f"crowd{number}": _SHARED + random_tokens(3 + number % 5, 10 + number) for number in range(100)}
 
 
 def write(folder):

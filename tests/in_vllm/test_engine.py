@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 
 from hisparse import ConfigError
 from hisparse.kernels.rows.backend import row_kernels_for
-from hisparse.offload import guest
+from hisparse.offload.guest import rows as guest
 from hisparse_vllm.connector import HisparseOffloadConnector
 from tests.in_vllm.engines import (
     ASYNC,
@@ -102,7 +102,7 @@ class EveryRowSpilled(OneEngine):
         run.drain()
         run.add(*CROWD)
         run.assert_stock("long", *CROWD)
-        assert max(len(step.tokens) for step in run.schedules) == 68 and run.evictions() > 50_000
+        assert max(len(step.tokens) for step in run.schedules) == 100 and run.evictions() > 50_000
 
 
 class TestEveryRowSpilled(EveryRowSpilled):

@@ -145,7 +145,8 @@ def test_the_decoder_imports_only_what_it_lacks(servers, stock):
         assert decode.reply(name, prefill.prefill(PROMPTS[name])) == stock[name]
     # Eleven pages in host memory, their blocks, and the windows: the later prompts needed only the last.
     later, page = decode.metric("hisparse_transfer_bytes_total") - before - whole, 75_776 + 19_008
-    assert whole > 11 * page and 0 < later < 2 * whole - 11 * page
+    windows = whole - 11 * page  # They are at most a few blocks more for a prompt that ends inside a page.
+    assert windows > 0 and 0 < later < 2 * (page + windows) + 16 * 82_944
     wait_until(lambda: prefill.is_empty() and decode.is_empty())
 
 

@@ -6,15 +6,9 @@ from itertools import accumulate
 
 import torch
 
-from hisparse.memory.pinned import HostMemory
-from hisparse.offload.blocks import BlockSource
-from hisparse.offload.guest import GuestRows, Lengths, Member
-from hisparse.offload.host_pages import HostPages
-from hisparse.offload.host_rows import HostRows
-from hisparse.offload.ledger import Ledger
-from hisparse.offload.tables import Tables
-from hisparse_vllm.plan import Plan
-from hisparse_vllm.settings import Settings
+from hisparse.offload.guest.orders import Orders
+from hisparse.offload.guest.plan import GuestSettings, Plan
+from hisparse.offload.guest.rows import GuestRows, Lengths
 from tests.support import ints
 
 
@@ -40,10 +34,12 @@ class HostEngine:
         self, layout, device, kernels, tokens=2048, requests=4, queries=1, blocks=64, ranks=1, **keys
     ):
         host_gib = (requests * layout.pages(tokens) + 1) * layout.host_page_bytes / 2**30
-        plan = Plan.of(layout, Settings(host_gib, **{"offload": "always"} | keys), requests, tokens, queries)
+        plan = Plan.of(
+            layout, GuestSettings(host_gib, **{"offload": "always"} | keys), requests, tokens, queries
+        )
         self.device, self.layers, self.geometry = device, list(layout.groups), plan.geometry
         self.block_bytes = layout.page_bytes + 147 * 576  # As in vLLM, a block is wider than a page.
-        self.host = HostRows(layout, HostMemory(plan.host_bytes, device))
+        self.host = plan.host_rows(device)
         self.host.memory.tensor.fill_(255)
         self.ranks = [
             GuestRows(plan.geometry, self.host, 2 * tokens, device, rank == 0) for rank in range(ranks)
@@ -51,10 +47,9 @@ class HostEngine:
         for rows in self.ranks:
             rows.kernels = kernels.rows
             rows.bind_pool(torch.randint(256, (blocks, self.block_bytes), dtype=torch.uint8, device=device))
-        self.rows, self.blocks, tables = self.ranks[0], Blocks(blocks), Tables(plan.geometry)
-        source = BlockSource(plan.geometry, tables, self.blocks, self.block_bytes)
-        self.ledger = Ledger(plan.geometry, tables, HostPages(plan.host_pages), source)
-        self.length, self.written = {}, {}
+        self.rows, self.blocks = self.ranks[0], Blocks(blocks)
+        self.ledger = plan.ledger(self.blocks, self.block_bytes)
+        self.length, self.written, self._new = {}, {}, []
 
     def release(self, name):
         self.ledger.release(name)
@@ -63,7 +58,8 @@ class HostEngine:
     def branch(self, name, parent, pages):
         """Admits a request that begins with another's first pages."""
         shared = self.ledger.requests[parent].host_pages[:pages]
-        self.ledger.arrive(self.ledger.admit(name, pages * 256, True, shared), pages * 256)
+        self.ledger.admit(name, pages * 256, True, shared)
+        self._new.append(name)
         self.length[name], self.written[name] = pages * 256, self.written[parent].clone()
 
     def take_all_blocks(self):
@@ -78,24 +74,21 @@ class HostEngine:
         """Returns the step's new rows, [layers, tokens, bytes], and each token's request and position."""
         for name, count in counts.items():
             self._grow(name, count)
-        self.ledger.promote()
-        placement = self.ledger.placement()
+        orders = Orders.for_step(self.ledger, self.length, counts, self._new)
+        self._new = []
         tokens = [(name, self.length[name] + n) for name, count in counts.items() for n in range(count)]
         new = torch.randint(256, (len(self.layers), len(tokens), 584), dtype=torch.uint8)
         for token, (name, position) in enumerate(tokens):
-            self.length[name] = self.ledger.requests[name].tokens = position + 1
+            self.length[name] = position + 1
             if position % 4 == 3:
                 self.written[name][:, position // 4] = new[:, token]
         owners = [place for place, count in enumerate(counts.values()) for _ in range(count)]
         on_device = [0, *accumulate(counts.values())], [self.length[name] for name in counts], owners
         self.lengths = Lengths(*(ints(values, self.device) for values in on_device))
-        members = [
-            Member(self.ledger.requests[name].line, n, self.length[name]) for name, n in counts.items()
-        ]
         for rows in self.ranks:
             with _never_waiting(self.device):
-                rows.apply(placement)
-                rows.begin(members, decodes, self.lengths)
+                rows.apply(orders.placement)
+                rows.begin([*orders.members.values()], decodes, self.lengths)
         return new, tokens
 
     def compress(self, rows, layer, new):

@@ -28,7 +28,7 @@ class Import:
         self._cache, self._prefiller, self._importer = cache, prefiller, importer
         prefiller.ask(route)
         cache.release(IMPORTED)
-        self._blank = shipping.blank(cache.pools, tokens)
+        self._blank = shipping.blank(cache, tokens)
         self.pull: Pull | None = None
 
     @property

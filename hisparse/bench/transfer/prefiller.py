@@ -82,5 +82,5 @@ def _export_when_asked(pipe: Connection, stack: ExitStack, cache: KVManager) -> 
         if snapshot:  # Its import is over. Dropping it first makes the next one copy every block again.
             cache.drop(snapshot)
         snapshot = cache.save(0)
-        pipe.send(exporters[route].offer(shipping.parts(cache.pools, snapshot)))
+        pipe.send(exporters[route].offer(shipping.parts(cache, snapshot)))
         exporters[route].finished()

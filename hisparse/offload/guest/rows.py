@@ -20,23 +20,16 @@ from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import upload
 from hisparse.offload.batch import Batch, Chunk
-from hisparse.offload.blocks import tables_per_block
 from hisparse.offload.buffers import Buffers
 from hisparse.offload.geometry import Geometry
+from hisparse.offload.guest.blocks import tables_per_block
+from hisparse.offload.guest.orders import Member
 from hisparse.offload.host_rows import HostRows
 from hisparse.offload.rows import RowCache
 from hisparse.offload.tables import table_shapes
 from hisparse.units import ceil_div, round_up
 
 _SHAPES = (1, 4, 5, 17, 64)  # A batch size for each way in which resolve and the fetch are launched.
-
-
-class Member(NamedTuple):
-    """A request of a step. `end` is its length after it: exact for a prompt, at least that for a decode."""
-
-    line: int
-    tokens: int
-    end: int
 
 
 class Lengths(NamedTuple):
@@ -95,7 +88,7 @@ class GuestRows(RowCache):
         self._clear()
 
     def bind_pool(self, pool: Tensor) -> None:
-        """Takes the engine's pool as uint8 [blocks, bytes]. Graphs stay valid if it starts where the last did."""
+        """Takes the engine's pool as uint8 [blocks, bytes]. Graphs outlive a change of its length."""
         if not pool.is_contiguous():
             raise LayoutError(f"the pool's blocks must be contiguous, but the strides are {pool.stride()}")
         layout, self.pool = self.geometry.layout, pool
@@ -148,7 +141,7 @@ class GuestRows(RowCache):
     def read_pages(
         self, layer: int, rows: Tensor, prompts: slice
     ) -> Iterator[tuple[slice, RowStore, Tensor]]:
-        """Yields runs of the `prompts` among the requests, a store, and a page table [requests, pages] into it.
+        """Yields runs of the requests that are `prompts`, a store, and a table [requests, pages] into it.
 
         Of a history there, only the selected `rows` [all tokens, k] are valid, until the next run is taken.
         """

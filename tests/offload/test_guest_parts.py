@@ -1,4 +1,4 @@
-"""The parts of the vLLM connector that run without vLLM. tests/in_vllm runs it in the real engine."""
+"""A guest's metrics, transfers and settings. tests/in_vllm runs them in a real engine."""
 
 from contextlib import closing
 
@@ -7,10 +7,11 @@ import torch
 
 from hisparse import CapacityError, ConfigError, load_layout
 from hisparse.kernels.backend import kernels_for
-from hisparse_vllm.plan import Plan
+from hisparse.metrics.tally import Tally
+from hisparse.offload.guest.orders import Cargo
+from hisparse.offload.guest.plan import Plan
+from hisparse.offload.guest.transfers import Transfers
 from hisparse_vllm.settings import Settings, StagedTransfers
-from hisparse_vllm.tally import Tally
-from hisparse_vllm.transfers import Cargo, Transfers
 from tests.offload.host_engine import HostEngine
 from tests.support import REAL_ROWS, small_layout, wait_until
 
@@ -54,7 +55,7 @@ def test_two_ranks_carry_their_blocks_and_between_them_every_host_row(device):
             closing(Transfers(receiver, settings, {}, False, rank, 2)) as into,
         ):
             out.parts = into.parts = 4
-            into.pull("a", [out.offer(7, offered)] * 2, wanted)
+            into.pull("a", [out.offer({7: offered})[0][2]] * 2, wanted)
             assert wait_until(lambda: into.ended_pulls(set())) == {"a": True}
             assert wait_until(out.ended_offers) == [7]
         assert torch.equal(receiver.pool, pool) and torch.equal(target, host) == (rank == 1)

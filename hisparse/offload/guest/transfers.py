@@ -1,14 +1,15 @@
-"""A worker's end of prefill/decode: vLLM's blocks and our host pages, through the core's NIXL staging."""
+"""A rank's end of prefill/decode: the engine's blocks and our host pages, through the NIXL staging."""
 
+import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain, repeat
-from typing import NamedTuple
 
 from msgspec import structs
 from torch import Tensor
 
-from hisparse.offload.guest import GuestRows
+from hisparse.offload.guest.orders import Cargo, Orders
+from hisparse.offload.guest.rows import GuestRows
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.extents import Extents
 from hisparse.transport.importer import Importer, Pull
@@ -16,16 +17,7 @@ from hisparse.transport.settings import TransferSettings
 from hisparse.transport.stats import TransferStats
 from hisparse.transport.wire import Ticket
 
-_log = logging.getLogger("vllm.hisparse")
-
-
-class Cargo(NamedTuple):
-    """A prompt's state. `label` is a digest of the prompt."""
-
-    label: bytes
-    blocks: list[list[int]]  # By group. The first is the history.
-    host_pages: list[int]
-    skipped: list[int]  # By group: earlier blocks that the decoder already holds.
+_log = logging.getLogger("hisparse")
 
 
 class Transfers:
@@ -39,29 +31,41 @@ class Transfers:
         sends: bool,
         rank: int,
         ranks: int,
+        log: logging.Logger = _log,
     ) -> None:
+        self._log = log
         self._rows, self._rank = rows, rank
         self._host_layers = rows.host.memory.tensor.view(len(rows.host.stores), rows.host.pages, -1)[
             rank::ranks
         ]
-        self.parts = 1  # Of history in a block. vLLM settles this after it has made the model.
+        self.parts = 1  # The history's blocks in one block of the pool.
         self.ring_bytes = settings.slots * settings.chunk_bytes
         settings = structs.replace(settings, port=settings.port and settings.port + rank)
-        identity = {**identity, "rank": f"{rank} of {ranks}"}
+        layout = structs.replace(rows.geometry.layout, name="", max_tokens=0)
+        identity = {
+            **identity,
+            "layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:16],
+            "rank": f"{rank} of {ranks}",
+        }
         self._exporter = Exporter(settings, identity, rows.device) if sends else None
         self._importer = None if sends else Importer(settings, identity, rows.device)
         self._offers: dict[int, Ticket] = {}
         self._pulls: dict[str, Pull] = {}
 
-    def offer(self, number: int, cargo: Cargo) -> Ticket:
-        assert self._exporter
-        self._offers[number] = self._exporter.offer(self._parts(cargo), cargo.label)
-        return self._offers[number]
-
-    def revoke(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
+    def start(self, orders: Orders) -> None:
+        """Revokes and imports, before the step's forward pass."""
+        for number in orders.revoked:
             if self._exporter and number in self._offers:
                 self._exporter.revoke(self._offers[number])
+        for pull in orders.pulls:
+            self.pull(*pull)
+
+    def offer(self, offers: Mapping[int, Cargo]) -> list[tuple[int, int, Ticket]]:
+        """After the forward pass. Returns each offer's number, this rank and its ticket."""
+        for number, cargo in offers.items():
+            assert self._exporter
+            self._offers[number] = self._exporter.offer(self._parts(cargo), cargo.label)
+        return [(number, self._rank, self._offers[number]) for number in offers]
 
     def ended_offers(self) -> list[int]:
         tickets = set(self._exporter.finished()) if self._exporter else set()
@@ -87,7 +91,7 @@ class Transfers:
         for request, pull in ended.items():
             del self._pulls[request]
             if pull.error:
-                _log.warning("The import of request %r failed: %s", request, pull.error)
+                self._log.warning("The import of request %r failed: %s", request, pull.error)
         return {request: pull.error is None for request, pull in ended.items()}
 
     def stats(self) -> tuple[str, TransferStats]:

@@ -1,0 +1,62 @@
+"""What an engine's scheduler and its ranks tell each other in a step."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from hisparse.offload.ledger import Ledger
+from hisparse.offload.placement import Placement
+from hisparse.transport.wire import Ticket
+
+
+class Member(NamedTuple):
+    """A request of a step. `end` is its length after it: exact for a prompt, at least that for a decode."""
+
+    line: int
+    tokens: int
+    end: int
+
+
+class Cargo(NamedTuple):
+    """A prompt's state, for another server. `label` is a digest of the prompt."""
+
+    label: bytes
+    blocks: list[list[int]]  # By the engine's cache group. The first is the history.
+    host_pages: list[int]
+    skipped: list[int]  # By group: earlier blocks that the decoder already holds.
+
+
+@dataclass
+class Orders:
+    placement: Placement | None
+    members: dict[str, Member]
+    offers: dict[int, Cargo] = field(default_factory=dict)  # By a number of the scheduler's.
+    revoked: list[int] = field(default_factory=list)
+    pulls: list[tuple[str, list[Ticket], Cargo | None]] = field(default_factory=list)
+
+    @classmethod
+    def for_step(
+        cls, ledger: Ledger, starts: Mapping[str, int], tokens: Mapping[str, int], new: Collection[str]
+    ) -> Self:
+        """Takes each request's tokens before the step and in it. The ledger must have room for them.
+
+        A `new` request's earlier tokens are in its host pages, and this step may write none of those.
+        """
+        for name in new:
+            ledger.arrive(ledger.requests[name], starts[name])
+        ledger.promote()
+        orders = cls(ledger.placement(), {})
+        for name, count in tokens.items():
+            request = ledger.requests[name]
+            request.tokens = starts[name] + count
+            orders.members[name] = Member(request.line, count, request.tokens)
+        return orders
+
+
+@dataclass
+class Report:
+    tickets: list[tuple[int, int, Ticket]]  # Offer, rank, ticket.
+    ended: list[int]  # An offer is listed once for each rank.
+
+    def aggregate(self, other: Self) -> Self:
+        return type(self)(self.tickets + other.tickets, self.ended + other.ended)
