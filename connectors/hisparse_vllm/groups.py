@@ -41,7 +41,10 @@ def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup
         name: replace(spec, block_stride_alignment=block_bytes)
         for name, spec in history.kv_cache_specs.items()
     }
-    history.manager_config = HistoryManager.config(plan=plan, block_bytes=block_bytes, parts=parts)
+    windows = sum(group.max_allocated_blocks_per_request(config) for group in others)
+    history.manager_config = HistoryManager.config(
+        plan=plan, block_bytes=block_bytes, parts=parts, window_blocks=windows
+    )
     return [history, *others]
 
 

@@ -16,13 +16,21 @@ from hisparse.units import ceil_div
 from hisparse_vllm.parts import PartPool
 
 _CALM_STEPS = 64  # vLLM's windows take and free blocks at every step, and thousands during a prompt.
+_PREFIX_SHARE = 4  # A quarter of the pool holds as many cached tokens as all of it does without offload.
 
 
 class _Lender:
     """vLLM's pool, as the ledger takes pages from it. To vLLM, pages that can be spilled count as free."""
 
-    def __init__(self, pool: BlockPool) -> None:
-        self._pool, self.free_blocks, self._take = pool, pool.get_num_free_blocks, pool.get_new_blocks
+    def __init__(self, pool: BlockPool, parts: PartPool) -> None:
+        self._pool, self._parts = pool, parts
+        self._unused, self._take = pool.get_num_free_blocks, pool.get_new_blocks
+
+    def free_blocks(self) -> int:
+        """Less those that pages leave to the prefix cache: a lost prefix costs more than their misses."""
+        return self._unused() - min(
+            self._parts.get_num_free_blocks(), len(self._pool.blocks) // _PREFIX_SHARE
+        )
 
     def take(self, count: int) -> list[int]:
         return [block.block_id for block in self._take(count)]
@@ -32,12 +40,12 @@ class _Lender:
 
     def spill_on_demand(self, ledger: Ledger, block_bytes: int) -> None:
         def get_new_blocks(count: int) -> list[KVCacheBlock]:
-            if count > self.free_blocks():
+            if count and count > self.free_blocks() and ledger.spillable_bytes:
                 ledger.make_room(count * block_bytes)
             return self._take(count)
 
         self._pool.get_new_blocks = get_new_blocks
-        self._pool.get_num_free_blocks = lambda: self.free_blocks() + ledger.spillable_bytes // block_bytes
+        self._pool.get_num_free_blocks = lambda: self._unused() + ledger.spillable_bytes // block_bytes
 
 
 class HistoryManager(FullAttentionManager):
@@ -48,6 +56,7 @@ class HistoryManager(FullAttentionManager):
         plan: Plan
         block_bytes: int
         parts: int
+        window_blocks: int  # The most that the other groups take for a request.
 
     @classmethod
     def max_allocated_blocks_per_request(cls, config: Any, *others: Any) -> int:
@@ -58,8 +67,11 @@ class HistoryManager(FullAttentionManager):
         params = group.manager_config.params
         self.plan: Plan = params.plan
         self.block_bytes: int = params.block_bytes
-        self.ledger = self.plan.ledger(lender := _Lender(block_pool), self.block_bytes, _CALM_STEPS)
-        super().__init__(group, block_pool=PartPool(block_pool, params.parts, self.ledger.host), **named)
+        self._most_blocks = block_pool.num_gpu_blocks - 1 - params.window_blocks
+        lender = _Lender(block_pool, parts := PartPool(block_pool, params.parts))
+        self.ledger = self.plan.ledger(lender, self.block_bytes, _CALM_STEPS)
+        parts.host = self.ledger.host
+        super().__init__(group, block_pool=parts, **named)
         lender.spill_on_demand(self.ledger, self.block_bytes)
         self._being_written: set[int] = set()  # Parts that are cached already, but that this step fills.
 
@@ -88,7 +100,11 @@ class HistoryManager(FullAttentionManager):
         ):
             return pool.num_gpu_blocks + 1  # vLLM then waits or preempts, as for its own pool.
         own = ledger.admission.need(pages, True) - ledger.admission.need(len(held), True)
-        return pool.blocks_needed(hits, (hits or held)[-1:], new) + own.least // self.block_bytes
+        needed = pool.blocks_needed(hits, (hits or held)[-1:], new) + own.least // self.block_bytes
+        if hits and needed > self._most_blocks:  # They lie so far apart that only a new prefill fits.
+            pool.forget([hit for hit in hits if not hit.ref_cnt])
+            return pool.num_gpu_blocks + 1
+        return needed
 
     def allocate_external_computed_blocks(self, *arguments: Any, **options: Any) -> None:
         """`allocate_new_blocks` follows, and serves an import too."""

@@ -19,8 +19,10 @@ class PartPool(BlockPool):
     its block is given to another use, or when its host page is needed.
     """
 
-    def __init__(self, whole: BlockPool, parts: int, host: HostPages) -> None:
-        self._whole, self._parts, self._host = whole, parts, host
+    host: HostPages
+
+    def __init__(self, whole: BlockPool, parts: int) -> None:
+        self._whole, self._parts = whole, parts
         super().__init__(
             whole.num_gpu_blocks * parts,
             whole.enable_caching,
@@ -41,7 +43,7 @@ class PartPool(BlockPool):
 
     @property
     def available_host_pages(self) -> int:
-        return self._host.free_pages + self.get_num_free_blocks()
+        return self.host.free_pages + self.get_num_free_blocks()
 
     def host_pages(self, parts: Sequence[KVCacheBlock]) -> np.ndarray:
         return self.host_page[[part.block_id for part in parts]]
@@ -64,12 +66,12 @@ class PartPool(BlockPool):
         return parts, [block.block_id for block in blocks]
 
     def pair(self, parts: Sequence[KVCacheBlock], host_pages: np.ndarray) -> None:
-        self.host_page[[part.block_id for part in parts]] = self._host.share(host_pages)
+        self.host_page[[part.block_id for part in parts]] = self.host.share(host_pages)
 
     def make_host_room(self, pages: int) -> None:
-        while self._host.free_pages < pages:
+        while self.host.free_pages < pages:
             oldest = next(self.free_block_queue.iter_blocks_after(None))
-            self._forget([oldest])
+            self.forget([oldest])
             if not self._holds_prefix(block := self._block_of(oldest)):
                 self._whole.deprioritize_blocks([block])
 
@@ -84,7 +86,7 @@ class PartPool(BlockPool):
             if not part.ref_cnt:
                 unused.append(part)
         self.free_block_queue.append_n(unused)
-        self._forget([part for part in unused if part.block_hash is None or evict_first])
+        self.forget([part for part in unused if part.block_hash is None or evict_first])
         for block in map(self._block_of, unused):
             if self._holds_prefix(block):
                 self._whole.unpin_blocks([block], self._reused)
@@ -95,14 +97,14 @@ class PartPool(BlockPool):
         return True  # The whole pool's reset counts as a reuse of every block.
 
     def _reused(self, block: KVCacheBlock) -> None:
-        self._forget([part for part in self._parts_of(block) if part.block_hash is not None])
+        self.forget([part for part in self._parts_of(block) if part.block_hash is not None])
 
-    def _forget(self, idle: list[KVCacheBlock]) -> None:
+    def forget(self, idle: list[KVCacheBlock]) -> None:
         for part in idle:
             self.free_block_queue.remove(part)
             self._maybe_evict_cached_block(part)
         if idle:
-            self._host.free(self.host_pages(idle))
+            self.host.free(self.host_pages(idle))
 
     def _unused_after(self, last: Sequence[KVCacheBlock]) -> list[KVCacheBlock]:
         """`last` is one part, or none."""

@@ -83,9 +83,9 @@ class Ledger:
         request.max_tokens = max(request.max_tokens, max_tokens)
 
     def arrive(self, request: Request, tokens: int) -> None:
-        """Says that a new request's host pages hold its first tokens: a shared prefix, or an import."""
+        """Says that a request's host pages hold its first tokens: a shared prefix, an import, or its own."""
+        self.residency.refill(request, min(request.tokens, tokens) // self.geometry.layout.page_tokens)
         request.tokens = tokens
-        self.residency.refill(request, 0)
         self.residency.empty_hot_buffer(request)
 
     def release(self, request_id: Hashable) -> None:
@@ -198,7 +198,8 @@ class Ledger:
         if geometry.always_spills and (geometry.writes_through or has_prefix):
             return 0
         free_pages = (source.free_bytes - block_bytes) // source.page_bytes
-        return self.residency.resident_within(pages, request.resident + free_pages)
+        least = geometry.least_pages(pages, request.offloaded)
+        return self.residency.resident_within(pages, max(request.resident + free_pages, least))
 
     def _give_host_copy(self, request: Request) -> None:
         """Makes a wholly resident request an offloaded one."""

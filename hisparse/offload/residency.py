@@ -80,7 +80,7 @@ class Residency:
         """Brings back pages of the request that lacks the fewest. Returns whether there was one, and room."""
         free_pages = self._source.free_bytes // self._source.page_bytes
         spilled = [request for request in self._requests if request.has_hot_buffer]
-        if not (spilled and free_pages):
+        if not spilled or free_pages <= 0:
             return False
         request = min(spilled, key=lambda request: request.pages - request.resident)
         # Pages that are still empty cost no copy.

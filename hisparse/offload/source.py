@@ -22,7 +22,8 @@ class PageSource(ABC):
 
     @property
     @abstractmethod
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        """A source may keep a reserve for requests' least needs. This is negative once they draw on it."""
 
     @abstractmethod
     def block_bytes(self, pages: int) -> int:

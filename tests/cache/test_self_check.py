@@ -151,7 +151,7 @@ def test_a_resident_request_that_copied_a_bad_host_page_fails_too(make_engine):
     wipe_host_page(engine.cache, engine.cache._requests[long.id].host_pages[0])
     short, stranger = engine.submit([*stem, 5], tokens(12)), engine.submit(random_tokens(20, 2), tokens(12))
     engine.step()
-    assert short.cached_tokens == 256 and not engine.cache._requests[short.id].offloaded
+    assert short.cached_tokens == 256 and not engine.cache.geometry.worth_offloading(2)
     finish(engine)
     assert [result.finish_reason for result in (long, short, stranger)] == ["error", "error", "length"]
 

@@ -13,7 +13,8 @@ from hisparse.units import ceil_div
 
 
 class BlockPool(Protocol):
-    def free_blocks(self) -> int: ...
+    def free_blocks(self) -> int:
+        """Less any reserve, which resident pages then leave alone. It may be negative."""
 
     def take(self, count: int) -> list[int]: ...
 

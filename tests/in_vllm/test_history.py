@@ -1,0 +1,110 @@
+"""The history's manager over vLLM's block pool, at V4-Flash's sizes and with no model."""
+
+from hashlib import sha256
+from itertools import accumulate
+from types import SimpleNamespace
+
+import pytest
+from vllm.v1.core.block_pool import BlockPool
+
+from hisparse import load_layout
+from hisparse.offload.guest import GuestSettings, Orders, Plan
+from hisparse_vllm.manager import HistoryManager
+from hisparse_vllm.selector import parts_of
+
+PAGE, LONGEST = 256, 512
+
+
+class History:
+    def __init__(self, blocks, offload="auto"):
+        settings = GuestSettings(host_pool_gib=20, offload=offload)
+        plan = Plan.of(load_layout("deepseek-v4-flash"), settings, 64, LONGEST * PAGE, 1)
+        params = HistoryManager.Params(plan=plan, block_bytes=870_912, parts=4, window_blocks=0)
+        group = SimpleNamespace(
+            manager_config=SimpleNamespace(params=params), dcp_sharded=False, block_size=PAGE
+        )
+        self.pool = BlockPool(blocks, True, PAGE)
+        self.manager = HistoryManager(
+            group, self.pool, enable_caching=True, kv_cache_group_id=0, scheduler_block_size=PAGE
+        )
+        self.ledger = self.manager.ledger
+
+    def hits(self, pages):
+        found = self.manager.find_longest_cache_hit(
+            hashes(pages), len(pages) * PAGE, [0], self.manager.block_pool, PAGE, None, PAGE
+        )
+        return found[0][0]
+
+    def schedule(self, name, pages):
+        """A step of a whole prompt, with a value for each page. Returns its hits, or None if it must wait."""
+        manager, tokens, hits = self.manager, len(pages) * PAGE, self.hits(pages[:-1])
+        manager.new_step_starts()
+        cached = len(hits) * PAGE
+        if (
+            manager.get_num_blocks_to_allocate(name, tokens, hits, cached, cached)
+            > self.pool.get_num_free_blocks()
+        ):
+            return None
+        manager.add_local_computed_blocks(name, hits, cached, 0)
+        manager.allocate_new_blocks(name, tokens, tokens)
+        request = SimpleNamespace(
+            request_id=name, block_hashes=hashes(pages), shared_prefix_boundary=0, num_prompt_tokens=tokens
+        )
+        manager.cache_blocks(request, tokens, replay_boundaries=())
+        Orders.for_step(self.ledger, {name: cached}, {name: tokens - cached}, [name])
+        return len(hits)
+
+
+def hashes(pages):
+    return [*accumulate(pages, lambda last, page: sha256(last + repr(page).encode()).digest(), initial=b"")][
+        1:
+    ]
+
+
+def prompt(name):
+    return [(name, page) for page in range(LONGEST)]
+
+
+@pytest.mark.parametrize("offload", ["auto", "always"])
+def test_a_prefix_too_scattered_for_the_pool_is_computed_again(offload):
+    """Each turn drops the last one's final page, so its pages begin a new block."""
+    history, conversation, hits = History(1 + LONGEST // 4 + 16 + 4, offload), [], []
+    for turn in range(200):
+        conversation += [(turn, 0), (turn, 1)]
+        pages = [*conversation, "reasoning"]
+        hits.append(history.schedule("turn", pages))
+        if hits[-1] is None:
+            assert history.schedule("turn", pages) == 0
+        history.manager.free("turn")
+    assert hits.count(None) == 1 and hits[-1] == 398
+
+
+def test_resident_pages_give_way_to_cached_prefixes_and_those_to_more_requests():
+    history = History(2000)
+    history.schedule("old", prompt("old"))
+    assert history.ledger.requests["old"].resident == LONGEST
+    history.manager.free("old")
+    for name in "abcd":
+        assert history.schedule(name, prompt(name)) == 0
+    for _ in range(100):
+        history.ledger.promote()
+    assert len(history.hits(prompt("old"))) == LONGEST
+    assert sum(request.resident for request in history.ledger.requests.values()) > LONGEST
+    more = [history.schedule(name, prompt(name)) for name in "efghijklmn"]
+    assert more == [0] * 9 + [None]  # 148 blocks each.
+    assert len(history.hits(prompt("old"))) < LONGEST
+
+
+def test_a_session_that_resumes_loads_only_its_last_page_again():
+    history = History(2000)
+    history.schedule("a", prompt("a"))
+    orders = Orders.for_step(history.ledger, {"a": LONGEST * PAGE - 9}, {"a": 5}, ["a"])
+    assert len(orders.placement.host_pages) == 1
+
+
+def test_a_batch_is_scanned_in_at_most_three_aligned_parts_and_the_last_is_the_smallest():
+    for requests in range(1, 1025):
+        parts = [range(requests)[part] for part in parts_of(requests)]
+        assert [request for part in parts for request in part] == [*range(requests)]
+        assert len(parts) <= 3 and len(parts[-1]) == min(map(len, parts)) > 0
+        assert not any(part.start % 4 for part in parts)
