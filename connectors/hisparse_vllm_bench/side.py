@@ -28,6 +28,7 @@ def measure(rig: Rig, settings: VllmSettings) -> Side:
             for _ in range(1 + (not first_token)):  # The first run compiles.
                 first_token[mode] = rig.first_token_seconds(main)
                 rig.clear()
+            print(f"hisparse: {first_token[mode]:.2f} s", flush=True)
     scheduler = rig.config.scheduler_config
     return Side(
         **rig.ask("describe"),
@@ -71,7 +72,7 @@ def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, sp
     checked = rig.ask("checked_rows")
     rig.clear()
     rig.ask("follow_traces", [], 0, 0)
-    return Point(
+    point = Point(
         context=context,
         asked=batch,
         spilled=spilled,
@@ -82,6 +83,8 @@ def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, sp
         miss_rate=reads.miss_rate,
         checked_rows=checked,
     )
+    print(f"hisparse: {point}", flush=True)
+    return point
 
 
 def _limit(rig: Rig, context: int, running: int, batch: int | None) -> str:

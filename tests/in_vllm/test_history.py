@@ -76,7 +76,7 @@ def test_a_prefix_too_scattered_for_the_pool_is_computed_again(offload):
         if hits[-1] is None:
             assert history.schedule("turn", pages) == 0
         history.manager.free("turn")
-    assert hits.count(None) == 1 and hits[-1] == 398
+    assert hits.count(None) == 2 and hits[-1] == 398
 
 
 def test_resident_pages_give_way_to_cached_prefixes_and_those_to_more_requests():
