@@ -22,11 +22,9 @@ def config_of(flags: list[str]) -> VllmConfig:
 
 def main(settings: str, result: str, *flags: str) -> None:
     rig = Rig(config_of(list(flags)))
-    try:
-        side = measure(rig, msgspec.json.decode(settings, type=VllmSettings))
-        Path(result).write_bytes(msgspec.json.encode(side))
-    finally:
-        rig.core.shutdown()
+    side = measure(rig, msgspec.json.decode(settings, type=VllmSettings))
+    Path(result).write_bytes(msgspec.json.encode(side))
+    rig.core.shutdown()  # Only after success: the log's last error is the one that the user is shown.
 
 
 if __name__ == "__main__":

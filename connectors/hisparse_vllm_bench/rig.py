@@ -17,6 +17,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from hisparse.errors import HisparseError
 
+STAGGER = 256  # Prompts exceed the context by up to so many tokens.
 _WAVE = 32  # Requests that are added between two steps.
 
 
@@ -49,7 +50,7 @@ class Rig:
             before = len(self.scheduler.running)
             for number in range(before, before + count):
                 # Requests in lockstep would all take their next blocks in the same step.
-                prompt = [5] * (context - 1 - number * 37 % 256) + [2 + number % 200]
+                prompt = [5] * (context + number * 37 % STAGGER) + [2 + number % 200]
                 self._add(prompt, reply_tokens).num_computed_tokens = len(prompt) - 1
             self.step()
             if len(self.scheduler.running) < before + count:

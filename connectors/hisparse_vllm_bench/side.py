@@ -5,17 +5,16 @@ from collections.abc import Iterator
 
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.results.timing import Timing
-from hisparse.results.vllm import Point, Side, VllmSettings
+from hisparse.results.vllm import MOST_STEPS, RATIO, Point, Side, VllmSettings
 from hisparse.units import format_tokens
-from hisparse_vllm_bench.rig import Rig
+from hisparse_vllm_bench.rig import STAGGER, Rig
 
-_MOST_STEPS = 400  # Of one point, with admission and repeats. A trace must have so many.
-_RATIO = 4
+_ADMISSION_STEPS = 40
 
 
 def measure(rig: Rig, settings: VllmSettings) -> Side:
     main, limit = settings.main_context, rig.config.model_config.max_model_len
-    if (longest := max(settings.contexts)) + _MOST_STEPS > limit:
+    if (longest := max(settings.contexts)) + STAGGER + MOST_STEPS > limit:
         raise ConfigError(f"a context of {longest:,} tokens and a reply exceed the model's length, {limit:,}")
     points = [decode(rig, settings, context, None) for context in settings.contexts]
     first_token: dict[str, float] = {}
@@ -50,11 +49,12 @@ def _modes(rig: Rig) -> Iterator[str]:
 def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, spilled: bool = False) -> Point:
     """`batch` None is the most that vLLM runs at once."""
     print(f"hisparse: {batch or 'the most'} requests of {format_tokens(context)} tokens", flush=True)
-    rig.ask("follow_traces", list(settings.traces), (context - 256) // _RATIO, _MOST_STEPS)
-    rig.fill(context, batch or rig.config.scheduler_config.max_num_seqs, _MOST_STEPS)
+    rig.ask("follow_traces", list(settings.traces), context // RATIO, MOST_STEPS)
+    rig.fill(context, batch or rig.config.scheduler_config.max_num_seqs, MOST_STEPS)
     for _ in range(settings.warm_steps):
         rig.step()
-    for _ in range(3):  # Requests grow, so vLLM may still preempt one.
+    tries = (MOST_STEPS - _ADMISSION_STEPS - settings.warm_steps) // (settings.timed_steps + 2)
+    for _ in range(tries):  # Requests grow, so vLLM may still preempt one.
         running, before, seconds = len(rig.scheduler.running), rig.ask("reads"), []
         rig.step(), rig.step()  # Reading the counters has emptied the GPU's queue.
         for _ in range(settings.timed_steps):
@@ -92,7 +92,7 @@ def _limit(rig: Rig, context: int, running: int, batch: int | None) -> str:
         return "requests"
     if (
         rig.ledger
-        and rig.history.block_pool.available_host_pages <= context // rig.history.block_size + running
+        and rig.history.block_pool.available_host_pages <= context // rig.history.block_size + running + 2
     ):
         return "host"
     return "gpu"

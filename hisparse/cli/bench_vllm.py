@@ -108,10 +108,11 @@ def print_result(result: VllmResult) -> None:
 
 
 def _row(stock: Point, ours: Point) -> tuple[str, ...]:
+    limit = "/".join(dict.fromkeys((stock.limited_by, ours.limited_by)))
     return (
         format_tokens(ours.context),
         f"{stock.batch}/{ours.batch}",
-        "all spilled" if ours.spilled else "-" if ours.asked else f"{stock.limited_by}/{ours.limited_by}",
+        "all spilled" if ours.spilled else "-" if ours.asked else limit,
         f"{stock.step.median / 1000:.1f}/{ours.step.median / 1000:.1f}",
         f"{stock.tokens_per_second:.0f}/{ours.tokens_per_second:.0f}",
         f"{ours.tokens_per_second / stock.tokens_per_second:.2f}x",

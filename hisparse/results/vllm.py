@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from hisparse.results.timing import Timing
 
+MOST_STEPS = 400  # Of one point, with admission and repeats. A trace must have so many.
+RATIO = 4  # Tokens for each row that can be selected.
+
 
 class VllmSettings(Struct, frozen=True, kw_only=True):
     model: str | None = None  # None is one data-parallel rank of V4-Flash, with dummy weights.

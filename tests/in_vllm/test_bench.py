@@ -33,7 +33,7 @@ def test_both_sides_fill_their_pools_and_ours_reads_the_right_rows(model, tmp_pa
         "bench",
         "vllm",
         f"--model={model}",
-        "--context=7680",
+        "--context=7424",
         "--batch=2",
         "--steps=2",
     ]

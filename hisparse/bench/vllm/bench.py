@@ -16,7 +16,8 @@ from hisparse.bench.vllm.model import rank_config
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.memory.headroom import available_host_bytes
 from hisparse.progress import Track
-from hisparse.results.vllm import Side, VllmResult, VllmSettings
+from hisparse.results.vllm import MOST_STEPS, RATIO, Side, VllmResult, VllmSettings
+from hisparse.traces.selections import check_trace
 from hisparse.traces.trace import load_trace
 from hisparse.units import GIB, MIB, format_bytes
 
@@ -32,15 +33,15 @@ _OWN_FLAGS = (
 
 def run(settings: VllmSettings, track: Track, log: Path | None = None) -> VllmResult:
     """vLLM's output goes to `log`."""
-    try:
-        version = importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        raise ConfigError("this benchmark needs vLLM: run it in vLLM's environment") from None
     for flag in settings.flags:
         if flag.replace("_", "-").partition("=")[0].partition(".")[0] in _OWN_FLAGS:
             raise ConfigError(f"the benchmark cannot pass {flag.partition('=')[0]} on to vLLM")
     for name in settings.traces:
-        load_trace(name)
+        check_trace(name, load_trace(name), 1, min(settings.contexts) // RATIO, MOST_STEPS)
+    try:
+        version = importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        raise ConfigError("this benchmark needs vLLM: run it in vLLM's environment") from None
     settings = structs.replace(
         settings, host_bytes=settings.host_bytes or int(available_host_bytes() * _HOST_SHARE)
     )
