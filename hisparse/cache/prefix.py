@@ -13,11 +13,18 @@ from hisparse.offload.request import Snapshot
 _ROOT = b""
 
 
-def extend_hashes(hashes: list[bytes], tokens: Sequence[int], page_tokens: int) -> None:
-    """Adds a hash for each further whole page. It covers all tokens up to that page's end."""
+def extend_hashes(
+    hashes: list[bytes], tokens: Sequence[int], page_tokens: int, salt: str | None = None
+) -> None:
+    """Adds a hash for each further whole page. It covers the salt and all tokens up to that page's end."""
     for first in range(len(hashes) * page_tokens, len(tokens) - page_tokens + 1, page_tokens):
         page = np.array(tokens[first : first + page_tokens], dtype=np.int32).tobytes()
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else _ROOT) + page).digest())
+        hashes.append(hashlib.sha256((hashes[-1] if hashes else _seed(salt)) + page).digest())
+
+
+def _seed(salt: str | None) -> bytes:
+    """Longer than a page's hash, so that no salt can pose as the start of another text."""
+    return _ROOT if salt is None else hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
 
 
 def common_pages(first: list[bytes], second: list[bytes]) -> int:

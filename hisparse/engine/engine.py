@@ -19,9 +19,9 @@ from hisparse.engine.graphs import GraphRunner
 from hisparse.engine.identity import model_identity
 from hisparse.engine.imports import Imports
 from hisparse.engine.recorder import Recorder
-from hisparse.engine.sampling import NO_TOKEN, sample
+from hisparse.engine.sampling import sample
 from hisparse.engine.scheduler import Scheduler
-from hisparse.engine.sequence import Completion, FinishReason, Sampling, Sequence
+from hisparse.engine.sequence import NO_TOKEN, Completion, FinishReason, Pick, Sampling, Sequence
 from hisparse.engine.settings import EngineSettings, fit_to_machine
 from hisparse.engine.source import ModelSource
 from hisparse.engine.status import EngineStatus
@@ -105,11 +105,22 @@ class Engine:
             raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         check_range("priority", priority, -(1 << 63), (1 << 63) - 1, RequestError)
         self._check_role(export, ticket)
-        sampling = structs.replace(sampling, max_tokens=1) if export else sampling
+        sampling = self.vocabulary.resolve(sampling)
+        if export:
+            sampling = structs.replace(sampling, max_tokens=1, min_tokens=min(sampling.min_tokens, 1))
         check_context(len(tokens), sampling, context)
         result = Completion(id=next(self._ids), prompt_tokens=len(tokens))
+        result.logprobs = None if sampling.logprobs is None else []
         seed = None if sampling.seed is None else int(sampling.seed) % (1 << 64)
-        sequence = Sequence(result, tokens, sampling, priority, random.Random(seed), export=export)
+        sequence = Sequence(
+            result,
+            tokens,
+            sampling,
+            priority,
+            random.Random(seed),
+            export=export,
+            end_ids=self.vocabulary.end_ids,
+        )
         if (refusal := self.cache.refusal(sequence.cache_tokens)) and refusal.permanent:
             raise refusal
         if export:
@@ -216,7 +227,7 @@ class Engine:
         if ticket:
             self.settings.transfer.check_peer(ticket.host)
 
-    def _run(self, batch: dict[Sequence, int]) -> dict[Sequence, int]:
+    def _run(self, batch: dict[Sequence, int]) -> dict[Sequence, Pick]:
         """The next token of each sequence that has now seen all its tokens."""
         counts = {sequence.id: count for sequence, count in batch.items()}
         step = self.cache.begin_step(counts, self._padding(len(batch)))
@@ -232,7 +243,9 @@ class Engine:
         tokens = sample(logits, list(ready.values())) if ready else []
         if step.is_decode:  # Sampling has waited for the device, so the counts are here.
             self._recorder.fetched(batch)
-        return dict(zip(ready.values(), tokens, strict=True)) | dict.fromkeys(self._corrupted(), NO_TOKEN)
+        return dict(zip(ready.values(), tokens, strict=True)) | dict.fromkeys(
+            self._corrupted(), Pick(NO_TOKEN)
+        )
 
     def _corrupted(self) -> list[Sequence]:
         sequences = [self._sequences[cast(int, request_id)] for request_id in self.cache.corrupted()]
@@ -250,15 +263,17 @@ class Engine:
         size = min(next_power_of_two(requests), round_up(requests, 8), self.cache.settings.max_requests)
         return size if self._graphs else None
 
-    def _extend(self, sequence: Sequence, token: int) -> None:
-        result, sampling = sequence.result, sequence.sampling
+    def _extend(self, sequence: Sequence, pick: Pick) -> None:
+        result, sampling, token = sequence.result, sequence.sampling, pick.token
         if token == NO_TOKEN:
             result.error = result.error or "the model's logits are not finite; check its weights"
             return self._finish(sequence, "error")
         if sequence.export:
-            self._exports.offer(sequence, token)
+            self._exports.offer(sequence, pick)
         sequence.append(token)
-        if token in self.vocabulary.end_ids and not sampling.ignore_eos:
+        if result.logprobs is not None and pick.logprobs:
+            result.logprobs.append(pick.logprobs)
+        if sequence.stops_at(token):
             self._finish(sequence, "stop")
         elif len(sequence.tokens) == result.prompt_tokens + sampling.max_tokens:
             self._finish(sequence, "length")
@@ -267,7 +282,9 @@ class Engine:
         if not self._imports.remove(self._sequences.pop(sequence.id)):
             self._scheduler.remove(sequence)
         sequence.result.finish_reason = reason
-        sequence.result.text = self.vocabulary.decode(sequence.result.token_ids)
+        sequence.result.text = self.vocabulary.decode(
+            sequence.result.token_ids, sequence.sampling.skip_special_tokens
+        )
 
 
 def check_context(prompt_tokens: int, sampling: Sampling, limit: int) -> None:

@@ -7,7 +7,7 @@ from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
 from hisparse.engine.identity import request_label
 from hisparse.engine.reuse import PrefixReuse
-from hisparse.engine.sequence import Sequence
+from hisparse.engine.sequence import Pick, Sequence
 from hisparse.offload.request import Snapshot
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.wire import Ticket
@@ -31,7 +31,7 @@ class Exports:
         self.exporter = self.exporter or self._make_exporter()
         return self.exporter
 
-    def offer(self, sequence: Sequence, token: int) -> None:
+    def offer(self, sequence: Sequence, token: Pick) -> None:
         """The reply's first `token` travels with the cache, so the importer computes nothing twice."""
         result = sequence.result
         if (snapshot := self._reuse.save(sequence)) is None:
@@ -41,7 +41,7 @@ class Exports:
         result.ticket = self.open().offer(
             shipping.parts(self._cache, snapshot),
             label=request_label(sequence.tokens, sequence.sampling),
-            note=token.to_bytes(4, "little"),
+            note=token.to_bytes(),
         )
         self._leased[result.ticket] = snapshot
 

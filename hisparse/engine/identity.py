@@ -26,7 +26,8 @@ def model_identity(source: ModelSource, layout: Layout, dtype: torch.dtype) -> d
 def request_label(prompt: Sequence[int], sampling: Sampling) -> bytes:
     """Covers all that the cache and the first token depend on."""
     draw = (float(sampling.temperature), float(sampling.top_p), sampling.seed) if sampling.temperature else ()
-    return hashlib.sha256(f"{draw};".encode() + np.array(prompt, dtype="<i4").tobytes()).digest()
+    text = f"{draw}{terms!a};" if (terms := sampling.first_token_terms()) else f"{draw};"
+    return hashlib.sha256(text.encode() + np.array(prompt, dtype="<i4").tobytes()).digest()
 
 
 def _fingerprint(folder: Path) -> str:

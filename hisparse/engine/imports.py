@@ -13,7 +13,7 @@ from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
 from hisparse.engine.identity import request_label
 from hisparse.engine.scheduler import Scheduler
-from hisparse.engine.sequence import Sequence
+from hisparse.engine.sequence import Pick, Sequence
 from hisparse.offload.request import Snapshot
 from hisparse.transport.importer import Importer, Pull
 from hisparse.transport.wire import Ticket
@@ -74,12 +74,12 @@ class Imports:
                 return True
         return False
 
-    def advance(self, leases_hold_memory: bool) -> Iterator[tuple[Sequence, int]]:
+    def advance(self, leases_hold_memory: bool) -> Iterator[tuple[Sequence, Pick]]:
         """Passes ended imports to the scheduler. Yields those that succeeded, with their token."""
         for sequence in [sequence for sequence, arriving in self._arriving.items() if arriving.pull.done]:
             pull, snapshot, ticket = arriving = self._arriving.pop(sequence)
-            token = int.from_bytes(pull.note[:4], "little")
-            if pull.error or len(pull.note) != 4 or token >= self._vocabulary_size:
+            token = Pick.from_bytes(pull.note, sequence.sampling, self._vocabulary_size)
+            if pull.error or token is None:
                 self._abandoned.append(arriving)
                 self._recompute(sequence, str(pull.error or "the peer sent no valid first token"))
                 if pull.error and pull.error.fault == "timeout":

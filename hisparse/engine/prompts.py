@@ -14,6 +14,7 @@ from hisparse.units import MIB
 
 MAX_PROMPTS_FILE_BYTES = 256 * MIB
 MAX_PROMPTS = 1 << 20  # Of a file.
+_FLAGS = ("max_tokens", "temperature", "top_p", "seed", "ignore_eos")
 # Joining files leaves byte-order marks at the start of later lines. Other line breaks may be in a string.
 _LINE = re.compile(r"[\s\ufeff]*+([^\r\n]*)")
 
@@ -40,5 +41,6 @@ def _prompt_of(line: str, place: str) -> Prompt:
     if not isinstance(record, dict) or "prompt" not in record:
         raise RequestError(f'{place}: expected an object with the key "prompt"')
     if options := sorted(record.keys() & set(Sampling.__struct_fields__)):
-        raise RequestError(f"{place}: {options[0]} cannot be set for one line; give it as a flag")
+        advice = "give it as a flag" if options[0] in _FLAGS else "send it to `hisparse serve`"
+        raise RequestError(f"{place}: {options[0]} cannot be set for one line; {advice}")
     return record["prompt"]

@@ -56,7 +56,7 @@ class PrefixReuse:
         lasting = length % self._interval == 0 or length in sequence.marks
         if not lasting and length < sequence.result.prompt_tokens:
             return
-        extend_hashes(sequence.hashes, sequence.tokens, self._page)
+        self._hash(sequence)
         hashes = sequence.hashes[: length // self._page]
         if hashes[-1] not in self.index and (snapshot := self.save(sequence)):
             self.index.add(hashes, snapshot)
@@ -70,7 +70,7 @@ class PrefixReuse:
     def lender(self, sequence: Sequence) -> tuple[Snapshot | None, int]:
         """The stored snapshot that holds most of a prompt that is to be imported, and how many pages."""
         if self._interval:
-            extend_hashes(sequence.hashes, sequence.tokens, self._page)
+            self._hash(sequence)
         return self.index.lender(sequence.hashes)
 
     def remember(self, sequence: Sequence, imported: Snapshot) -> None:
@@ -101,5 +101,8 @@ class PrefixReuse:
         """The hashes of the pages that it could skip: its last token must be computed for its logits."""
         if not self._interval:
             return []
-        extend_hashes(sequence.hashes, sequence.tokens, self._page)
+        self._hash(sequence)
         return sequence.hashes[: (len(sequence.tokens) - 1) // self._page]
+
+    def _hash(self, sequence: Sequence) -> None:
+        extend_hashes(sequence.hashes, sequence.tokens, self._page, sequence.sampling.cache_salt)

@@ -7,10 +7,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 from tokenizers.decoders import DecodeStream
 
 from hisparse.checkpoint.tokenizer import TOKENIZER, failing_as, load_tokenizer
+from hisparse.engine.sequence import MAX_ITEMS, Sampling
 from hisparse.errors import ContextError, RequestError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import ModelConfig
@@ -19,6 +20,7 @@ from hisparse.models.deepseek_v4.config import BodyConfig
 
 Prompt = str | Sequence[int]
 MAX_PROMPT_CHARACTERS = 1 << 24
+MAX_BAD_WORD = 64
 _PIECE_CHARACTERS = 1 << 16
 _TokenId = Annotated[int, Meta(ge=0)]
 
@@ -54,14 +56,51 @@ class Vocabulary:
             raise RequestError(f"a prompt must be text or a list of token ids, not {type(prompt).__name__}")
         if not prompt:
             raise RequestError("the prompt is empty")
-        for place, token in enumerate(prompt):
-            if type(token) is not int and (isinstance(token, bool) or not isinstance(token, Integral)):
-                raise RequestError(f"item {place} of the prompt is {token!r:.40}, not a token id")
+        return self._checked(prompt, "the prompt")
+
+    def resolve(self, sampling: Sampling) -> Sampling:
+        """A copy whose token ids are checked, and whose bad words are lists of token ids."""
+        stops, bias = (
+            self._checked(sampling.stop_token_ids or (), "stop_token_ids"),
+            sampling.logit_bias or {},
+        )
+        biased = self._checked(list(bias), "logit_bias")
+        words = [ids for word in sampling.bad_words or () for ids in self._spellings(word)]
+        if len(words) > (most := MAX_ITEMS["bad_words"]):
+            raise RequestError(f"bad_words has more than the limit of {most} spellings; a text has two")
+        if len({*stops, *self.end_ids, *(word[-1] for word in words)}) >= self.size and (stops or words):
+            raise RequestError("bad_words and stop_token_ids leave no token to write")
+        return structs.replace(
+            sampling,
+            stop_token_ids=stops,
+            logit_bias=dict(zip(biased, map(float, bias.values()), strict=True)),
+            bad_words=words,
+        )
+
+    def _spellings(self, word: Prompt) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a text."""
+        if not isinstance(word, str | list | tuple) or not 0 < len(word) <= MAX_BAD_WORD:
+            raise RequestError(f"each of bad_words must have 1 to {MAX_BAD_WORD} characters or token ids")
+        if not isinstance(word, str):
+            return [self._checked(word, "a word of bad_words")]
+        if self._tokenizer is None:
+            raise RequestError(f"the model has no {TOKENIZER}, so bad_words cannot be found")
+        texts = (word.lstrip(), f" {word.lstrip()}") if word.strip() else (word,)
+        spellings = [self._tokenize(text, special_tokens=False, name="bad_words") for text in texts]
+        return [self._checked(ids, "a word of bad_words") for ids in spellings if ids]
+
+    def _checked(self, tokens: Sequence[int], name: str) -> list[int]:
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self.size:
+            return list(tokens)
+        for place, token in enumerate(tokens):
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise RequestError(f"item {place} of {name} is {token!r:.40}, not a token id")
             if not 0 <= int(token) < self.size:
+                where = f"at place {place}" if name == "the prompt" else f"in {name}"
                 raise RequestError(
-                    f"token id {token!s:.20} at place {place} is outside the vocabulary of {self.size:,}"
+                    f"token id {token!s:.20} {where} is outside the vocabulary of {self.size:,}"
                 )
-        return list(map(int, prompt))
+        return list(map(int, tokens))
 
     def _check_length(self, text: str, context: int) -> None:
         """Refuses a text that is far too long, in pieces: tokenizing takes hundreds of bytes a token."""
@@ -75,20 +114,20 @@ class Vocabulary:
                     f"the prompt is more than twice as long as the context of {context:,} tokens"
                 )
 
-    def decode(self, token_ids: list[int]) -> str | None:
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str | None:
         """None if the model has no tokenizer."""
-        return self._tokenizer.decode(token_ids) if self._tokenizer else None
+        return self._tokenizer.decode(token_ids, skip_special_tokens) if self._tokenizer else None
 
     def stream(self) -> Callable[[int], str]:
         """A function from each token of a reply to the text that it completes, which may be none."""
         tokenizer, state = self._tokenizer, DecodeStream(skip_special_tokens=True)
         return lambda token: (tokenizer and state.step(tokenizer, token)) or ""
 
-    def _tokenize(self, text: str) -> list[int]:
+    def _tokenize(self, text: str, special_tokens: bool = True, name: str = "the prompt") -> list[int]:
         if self._tokenizer is None:
             raise RequestError(f"the model has no {TOKENIZER}, so a prompt must be token ids")
-        with failing_as(RequestError, "the prompt cannot be tokenized"):
+        with failing_as(RequestError, f"{name} cannot be tokenized"):
             text.encode()  # It may hold a lone surrogate.
             # Unlike encode, it lets other threads run.
-            (encoding,) = self._tokenizer.encode_batch_fast([text])
+            (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)
         return encoding.ids

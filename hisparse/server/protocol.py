@@ -94,6 +94,7 @@ class CompletionRequest(Struct, frozen=True):
     top_p: float | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
+    cache_salt: str | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] = []
     echo: bool = False
@@ -136,7 +137,9 @@ class CompletionRequest(Struct, frozen=True):
     def sampling(self, defaults: Sampling, sample: int) -> Sampling:
         """Of one of a prompt's `n` samples."""
         given = {
-            name: value for name in Sampling.__struct_fields__ if (value := getattr(self, name)) is not None
+            name: value
+            for name in Sampling.__struct_fields__
+            if (value := getattr(self, name, None)) is not None
         }
         sampling = Sampling(**structs.asdict(defaults) | given)
         if sampling.seed is None:

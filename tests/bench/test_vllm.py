@@ -27,13 +27,17 @@ def test_what_cannot_run_is_refused_before_an_engine_starts(run, arguments, caus
 
 
 def test_the_published_result_gives_the_table_the_plot_and_the_same_json(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(bench_vllm, "run", lambda *_: msgspec.json.decode(PUBLISHED.read_bytes(), type=VllmResult))
+    monkeypatch.setattr(
+        bench_vllm, "run", lambda *_: msgspec.json.decode(PUBLISHED.read_bytes(), type=VllmResult)
+    )
     result = json.loads(PUBLISHED.read_text())
     assert json.loads(run("bench", "vllm", "--json")[1]) == result
     status, table, _ = run("bench", "vllm", "--plot", tmp_path / "gain.svg")
     assert status == 0 and "First token of 128K" in table and "all spilled" in table
     for stock, ours in zip(result["stock"]["points"][:3], result["offloaded"]["points"], strict=False):
         gain = f"{ours['tokens_per_second'] / stock['tokens_per_second']:.2f}x"
-        assert any(f"{stock['batch']}/{ours['batch']}" in line and gain in line for line in table.splitlines())
+        assert any(
+            f"{stock['batch']}/{ours['batch']}" in line and gain in line for line in table.splitlines()
+        )
         assert gain in (tmp_path / "gain.svg").read_text()
         assert gain in (ROOT / "docs/vllm.md").read_text()

@@ -216,7 +216,8 @@ def test_a_seed_gives_the_same_tokens_in_any_batch(make_engine):
 def test_draws_follow_the_tempered_nucleus(device, temperature, top_p, weights):
     sampling, rng = Sampling(temperature=temperature, top_p=top_p), random.Random(0)
     logits = torch.tensor([1.0, 4, 0, 2, 3], device=device).log().expand(20_000, -1)
-    counts = Counter(sample(logits, [SimpleNamespace(sampling=sampling, draw=rng.random()) for _ in logits]))
+    sequences = [SimpleNamespace(sampling=sampling, draw=rng.random(), adjusts_logits=False) for _ in logits]
+    counts = Counter(pick.token for pick in sample(logits, sequences))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[token] / len(logits) for token in range(5)] == pytest.approx(
         [w / sum(weights) for w in weights], abs=0.012
