@@ -9,15 +9,26 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
 from hisparse import Layout, load_layout
+from hisparse.bench.vllm.model import rank_config
+from hisparse.layout.builder import build_layout
+from hisparse.layout.config import ModelConfig, normalise
 from hisparse.planner.fetch import FetchCost, fetch_ms, fit_fetch, nearest
+from hisparse.planner.node.costs import VllmCosts, fit_vllm
+from hisparse.planner.node.hardware import GPUS, Node
+from hisparse.planner.node.plan import NodePlanner
+from hisparse.planner.node.sides import Service
+from hisparse.planner.node.traffic import Traffic
+from hisparse.planner.node.weights import Weights
 from hisparse.planner.step import StepCost, fit_step
 from hisparse.results.decode import DecodePoint, DecodeResult
 from hisparse.results.swap import SwapPoint, SwapResult
+from hisparse.results.vllm import VllmResult
 
 ROOT = Path(__file__).resolve().parent.parent
-SWAP, DECODE = ROOT / "docs/results/swap.json", ROOT / "docs/results/decode.json"
+SWAP, DECODE, VLLM = (ROOT / f"docs/results/{name}.json" for name in ("swap", "decode", "vllm"))
 DEFAULTS, PAGE = ROOT / "hisparse/planner/defaults.py", ROOT / "docs/planning.md"
 PLOT = "plan deepseek-v4-flash --context 128K --gpu-gib 24 --trace sample --plot docs/plan.png"
 T = TypeVar("T")
@@ -26,7 +37,6 @@ T = TypeVar("T")
 class FetchErrors(NamedTuple):
     """The worst relative errors."""
 
-    fitted: float
     point_left_out: float
     batch_left_out: float  # Above 1. Batch 1 alone shows the latency, so a fit cannot do without it.
     model_left_out: float
@@ -57,7 +67,6 @@ def fetch_errors(points: Sequence[SwapPoint]) -> FetchErrors:
         return [other for other in points if other.model == point.model]
 
     return FetchErrors(
-        max(error(p, own(p)) for p in points),
         max(error(p, [other for other in own(p) if other is not p]) for p in points),
         max(error(p, [other for other in own(p) if other.batch != p.batch]) for p in points if p.batch > 1),
         max(error(p, [other for other in points if other.model != p.model]) for p in points),
@@ -77,11 +86,44 @@ def step_errors(points: Sequence[DecodePoint], layout: Layout, fetch: Sequence[F
     )
 
 
-def defaults_source(swap: SwapResult, decode: DecodeResult) -> str:
-    def rounded(cost: FetchCost | StepCost) -> str:
+class NodeErrors(NamedTuple):
+    """The worst relative errors at the points that fill the card, none of which is fitted."""
+
+    requests: float
+    tokens_per_second: float
+
+
+def bench_rank() -> ModelConfig:
+    return normalise("rank", rank_config())
+
+
+def fit_node(result: VllmResult) -> VllmCosts:
+    if result.settings.model:
+        sys.exit("The vLLM result must be of the benchmark's own model.")
+    layout = build_layout(bench_rank())
+    return fit_vllm(result, layout, Weights.of(bench_rank(), layout, Node(gpu=GPUS["h100"])))
+
+
+def node_errors(result: VllmResult) -> NodeErrors:
+    costs = fit_node(result)
+    node = Node(gpu=GPUS[costs.gpu], host_bytes=result.settings.host_bytes)
+    planner = NodePlanner(bench_rank(), node, Service(), costs)
+    pairs = [pair for pair in result.pairs() if pair[0].asked is None]
+    plans = planner.plans([Traffic(p.context, p.context) for p, _ in pairs], 2 * planner.layout.top_k)
+    errors = [
+        (side.requests / point.batch - 1, side.tokens_per_second / point.tokens_per_second - 1)
+        for plan, pair in zip(plans, pairs, strict=True)
+        for side, point in zip((plan.stock, plan.offloaded), pair, strict=True)
+    ]
+    return NodeErrors(*np.abs(errors).max(axis=0))
+
+
+def defaults_source(swap: SwapResult, decode: DecodeResult, vllm: VllmResult) -> str:
+    def rounded(cost: FetchCost | StepCost | VllmCosts) -> str:
         fields = msgspec.structs.asdict(cost).items()
         values = (
-            f"{name}={value if isinstance(value, int) else float(f'{value:.3g}')}" for name, value in fields
+            f"{name}={float(f'{value:.3g}') if isinstance(value, float) else value!r}"
+            for name, value in fields
         )
         return f"{type(cost).__name__}({', '.join(values)})"
 
@@ -91,22 +133,27 @@ def defaults_source(swap: SwapResult, decode: DecodeResult) -> str:
 """The costs that are assumed without others. scripts/fit_planner.py writes this file from docs/results."""
 
 from hisparse.planner.fetch import FetchCost
+from hisparse.planner.node.costs import VllmCosts
 from hisparse.planner.step import StepCost
 
 DEVICE = "an {decode.device}"
 MODEL = "{decode.settings.model}"
 FETCH = ({", ".join(map(rounded, fetch))},)
 STEP = {rounded(step)}
+MOST_REQUESTS = {max(point.batch for point in decode.points)}  # That were timed in a step.
+VLLM = {rounded(fit_node(vllm))}
 '''
 
 
-def error_table(swap: SwapResult, decode: DecodeResult) -> str:
+def error_table(swap: SwapResult, decode: DecodeResult, vllm: VllmResult) -> str:
+    node = node_errors(vllm)
     fetch = fetch_errors(swap.points)
     step = step_errors(decode.points, load_layout(decode.settings.model), fit_fetch(swap.points))
     most_misses = max(point.miss_rate for point in decode.points if point.selections != "no reuse")
     return f"""| Prediction | Compared with | Worst error |
 |---|---|---|
-| Fetch time, all {len(swap.points)} points | `bench swap`, which was fitted | {fetch.fitted:.0%} |
+| Requests that fit in vLLM | `bench vllm` with a full card, at 32K, 128K and 512K | {node.requests:.0%} |
+| Tokens per second in vLLM | the same, none of which was fitted | {node.tokens_per_second:.0%} |
 | Fetch time, each point | `bench swap`, with that point left out of the fit | {fetch.point_left_out:.0%} |
 | Fetch time at a batch above 1 | `bench swap`, with that batch size left out | {fetch.batch_left_out:.0%} |
 | Fetch time of an untimed model | `bench swap`, with that model left out | {fetch.model_left_out:.0%} |
@@ -116,11 +163,11 @@ def error_table(swap: SwapResult, decode: DecodeResult) -> str:
 
 
 def main() -> None:
-    swap, decode = read(SWAP, SwapResult), read(DECODE, DecodeResult)
+    swap, decode, vllm = read(SWAP, SwapResult), read(DECODE, DecodeResult), read(VLLM, VllmResult)
     if swap.device != decode.device:
         sys.exit(f"The results are from two devices: {swap.device} and {decode.device}.")
-    DEFAULTS.write_text(defaults_source(swap, decode))
-    print(table := error_table(swap, decode), flush=True)
+    DEFAULTS.write_text(defaults_source(swap, decode, vllm))
+    print(table := error_table(swap, decode, vllm), flush=True)
     PAGE.write_text(re.sub(r"\| Prediction \|.*\n(\|.*\n)+", table, PAGE.read_text()))
     for command in (["ruff", "format", "--quiet", str(DEFAULTS)], ["hisparse", *PLOT.split()]):
         subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)

@@ -1,8 +1,8 @@
 """What `hisparse plan --trace` prints."""
 
 from hisparse.cli.output import print_report, printable
-from hisparse.planner.forecast import LEAST_GAIN, LEAST_STEPS, Forecast, Load
-from hisparse.units import format_bytes
+from hisparse.planner.forecast import LEAST_GAIN, Forecast, Load
+from hisparse.units import format_bytes, format_tokens
 
 _LIMITS = {"gpu": "the GPU pool", "host": "the host pool", "requests": "--max-requests"}
 
@@ -28,8 +28,10 @@ def print_forecast(forecast: Forecast, context: int) -> None:
     ]
     notes = [
         *_verdict(forecast, context),
+        _from_context(forecast),
         "",
         *forecast.costs.sources,
+        *(f"Extrapolated: {sentence}" for sentence in forecast.extrapolated),
         *(f"Assumed: {sentence}" for sentence in forecast.assumed),
     ]
     print_report(
@@ -42,22 +44,28 @@ def print_forecast(forecast: Forecast, context: int) -> None:
 
 def headline(forecast: Forecast) -> str:
     if not forecast.conclusive:
-        return f"No verdict: a trace needs {LEAST_STEPS} steps, and more rows than the hot buffer."
+        return f"No verdict: {forecast.doubt}."
     if not forecast.pays:
         return "Offload does not pay."
     if forecast.speedup is None:
         return "Offload pays from the first request: none fits without it."
-    start = forecast.best.pays_from_requests
-    return (
-        f"Offload pays from {start:,} concurrent requests, and reaches {forecast.speedup:.2f}x the tokens/s."
-    )
+    start, timed = forecast.best.pays_from_requests, forecast.costs.timed_requests
+    reaches = "by extrapolation reaches" if timed and timed < forecast.best.load.requests else "reaches"
+    gain = f"{forecast.speedup:.2f}x the tokens/s"
+    return f"Offload pays from {start:,} concurrent requests, and {reaches} {gain}."
+
+
+def _from_context(forecast: Forecast) -> str:
+    tokens = forecast.pays_from_tokens
+    start = f"from a context of about {format_tokens(tokens)} tokens" if tokens else "at no context"
+    return f"If misses and costs were these at every length, it would pay {start}."
 
 
 def _verdict(forecast: Forecast, context: int) -> list[str]:
     best, resident = forecast.best, forecast.resident
     limit = _LIMITS[best.limited_by]
     if not forecast.conclusive:
-        return [f"{headline(forecast)} The figures above are not those of steady decode."]
+        return [f"{headline(forecast)} The figures above are only a guess."]
     if forecast.pays:
         # Rounded up, so that the last request fits.
         gpu, host = (-(-size * 100 >> 30) / 100 for size in (forecast.gpu_bytes, best.host_pool_bytes))

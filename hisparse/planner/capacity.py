@@ -1,5 +1,8 @@
 """Memory per request, and how many requests fit, resident and offloaded."""
 
+import bisect
+from typing import NamedTuple
+
 from msgspec import Struct, structs
 
 from hisparse.cache.sizing import Sizing
@@ -22,6 +25,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     max_requests_resident: int | None
     max_requests_offloaded: int | None
     limited_by: str | None  # The pool that sets `max_requests_offloaded`.
+    max_requests_auto: int | None  # Those, and the resident ones beside them if the host is the limit.
+    saves_from_tokens: int | None  # The shortest context at which offload saves GPU memory.
 
 
 def make_plan(layout: Layout, settings: CacheSettings) -> Plan:
@@ -44,4 +49,38 @@ def make_plan(layout: Layout, settings: CacheSettings) -> Plan:
         max_requests_resident=whole,
         max_requests_offloaded=min(limits.values(), default=None),
         limited_by=min(limits, key=limits.__getitem__, default=None),
+        max_requests_auto=(
+            min(limits.values(), default=None)
+            if settings.gpu_bytes is None
+            else max(fit_under_auto(offloaded, settings.gpu_bytes, settings.host_bytes).requests, whole or 0)
+        ),
+        saves_from_tokens=_saves_from(layout, settings),
     )
+
+
+class Fit(NamedTuple):
+    requests: int
+    offloaded: int  # Of those.
+    pool: str  # That keeps out another offloaded one.
+
+
+def fit_under_auto(sizing: Sizing, gpu_bytes: int, host_bytes: int | None) -> Fit:
+    geometry, limits = sizing.geometry, sizing.limits(gpu_bytes, host_bytes)
+    requests = limits[pool := min(limits, key=limits.__getitem__)]
+    offloaded = requests if geometry.offloads else 0
+    if pool == "host":  # Further requests are admitted whole.
+        left = gpu_bytes - sizing.shared_bytes - requests * sizing.request_gpu_bytes
+        more_pages = geometry.table_pages - geometry.hot_pages
+        whole = sizing.request_gpu_bytes + more_pages * geometry.page_bytes  # Hot tables included.
+        requests += left // whole
+    return Fit(requests, offloaded, pool)
+
+
+def _saves_from(layout: Layout, settings: CacheSettings) -> int | None:
+    def saves(tokens: int) -> bool:
+        sizing = Sizing.of(layout, structs.replace(settings, offload="auto", max_tokens=tokens))
+        return sizing.request_gpu_bytes < sizing.resident().request_gpu_bytes
+
+    contexts = range(layout.page_tokens, layout.max_tokens + 1, layout.page_tokens)
+    first = bisect.bisect_left(contexts, True, key=saves)
+    return contexts[first] if first < len(contexts) else None

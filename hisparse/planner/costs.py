@@ -33,6 +33,8 @@ class Costs(Struct, frozen=True, kw_only=True):
     step: StepCost
     sources: list[str]  # A sentence for each file or flag that gave costs.
     assumed: list[str]  # And for each cost that none gave.
+    timed_requests: int | None = None  # The largest batch behind the step's costs, unless flags gave them.
+    borrowed: bool = False  # Whether those are another model's.
 
 
 def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Costs:
@@ -58,7 +60,7 @@ def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Cos
         assumed.append(
             f"Fetches hide behind {step.overlap:.0%} of a step, as in {name} on {defaults.DEVICE}."
         )
-    if (timed.layers, timed.top_k) != (layout.layers, layout.top_k) and not all_given:
+    if borrowed := (timed.layers, timed.top_k) != (layout.layers, layout.top_k) and not all_given:
         assumed.append(
             f"A step takes as long as one of {name}, another model: give --step-ms and --request-ms."
         )
@@ -69,7 +71,15 @@ def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Cos
                 f"Top-{layout.top_k} of {size:,}-byte rows was not timed, so it costs what "
                 f"top-{cost.top_k} of {cost.row_bytes:,}-byte rows does, row for row and byte for byte."
             )
-    costs = Costs(fetch=list(dict.fromkeys(used.values())), step=step, sources=sources, assumed=assumed)
+    most = max(point.batch for point in decode[1].points) if decode else defaults.MOST_REQUESTS
+    costs = Costs(
+        fetch=list(dict.fromkeys(used.values())),
+        step=step,
+        sources=sources,
+        assumed=assumed,
+        timed_requests=None if all_given else most,
+        borrowed=borrowed,
+    )
     return _with_flags(costs, flags)
 
 

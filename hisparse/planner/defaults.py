@@ -1,6 +1,7 @@
 """The costs that are assumed without others. scripts/fit_planner.py writes this file from docs/results."""
 
 from hisparse.planner.fetch import FetchCost
+from hisparse.planner.node.costs import VllmCosts
 from hisparse.planner.step import StepCost
 
 DEVICE = "an NVIDIA H100 80GB HBM3"
@@ -18,4 +19,18 @@ STEP = StepCost(
     scan_ms_per_gib=0.467,
     overlap=0.15,
     exposed=0.3,
+)
+MOST_REQUESTS = 447  # That were timed in a step.
+VLLM = VllmCosts(
+    layer_ms=0.111,
+    read_ms_per_gib=0.361,
+    ms_per_giga_parameter=0.00483,
+    missed_ms_per_gib=36.8,
+    prefill_ms_per_giga_parameter=0.00471,
+    spilled_prefill_factor=1.04,
+    reserve_gib=14.2,
+    gpu="h100",
+    most_requests=394,
+    least_tokens=32768,
+    most_tokens=524288,
 )

@@ -8,6 +8,7 @@ from hisparse.cache.sizing import Sizing
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import Layout
 from hisparse.offload.settings import MAX_HOT_ROWS, CacheSettings
+from hisparse.planner.capacity import fit_under_auto
 from hisparse.planner.costs import Costs
 from hisparse.planner.fetch import fetch_ms
 from hisparse.planner.misses import MOST_STEPS, MissRates, miss_rates
@@ -51,10 +52,13 @@ class Forecast(Struct, frozen=True, kw_only=True):
     curve: list[Option]
     resident: Load
     best: Option
-    conclusive: bool  # False if every trace is too short for `best`, `pays` and `speedup` to mean anything.
+    conclusive: bool  # If not, `best`, `pays` and `speedup` mean little, and `doubt` says why.
+    doubt: str | None
     pays: bool
     speedup: float | None  # None if no request fits without offload.
+    pays_from_tokens: int | None  # The shortest context, in powers of two, with these misses and costs.
     costs: Costs
+    extrapolated: list[str]  # A sentence for each way in which the curve goes beyond what was timed.
     assumed: list[str]  # All that neither a flag, a file nor the trace gave.
 
 
@@ -70,8 +74,12 @@ class Planner:
 
     def forecast(self, traces: Sequence[Trace], warmup: int | None = None, track: Track = silent) -> Forecast:
         layout, settings, resident = self._layout, self._settings, self._resident
-        usual = {min(int(selections * layout.top_k), MAX_HOT_ROWS) for selections in _SELECTIONS}
-        sizes = sorted(usual | {settings.hot_rows or layout.top_k})
+        # Beside each draft's selection, a hot buffer needs the room that it has without drafts.
+        drafts = settings.max_queries - 1
+        usual = {
+            min(int((drafts + more) * layout.top_k), MAX_HOT_ROWS) for more in _SELECTIONS[2 * bool(drafts) :]
+        }
+        sizes = sorted(usual | {settings.hot_rows or min(usual)})
         rates = miss_rates(traces, layout.top_k, sizes, warmup, track)
         curve = [self._option(*pair) for pair in zip(sizes, rates, strict=True)]
         most = max(option.load.tokens_per_second for option in curve)
@@ -88,10 +96,13 @@ class Planner:
             curve=curve,
             resident=resident,
             best=best,
-            conclusive=any(self._long_enough(trace, best.hot_rows) for trace in traces),
+            conclusive=not (doubt := self._doubt(traces, best)),
+            doubt=doubt,
             pays=best.pays_from_requests is not None,
             speedup=best.load.tokens_per_second / resident.tokens_per_second if resident.requests else None,
+            pays_from_tokens=self._pays_from_tokens(best),
             costs=self._costs,
+            extrapolated=self._extrapolations(max(option.load.requests for option in curve)),
             assumed=[*self._costs.assumed, *self._assumptions(traces)],
         )
 
@@ -99,6 +110,23 @@ class Planner:
         """At every concurrency that fits. Once some must spill, all that can are taken to spill whole."""
         requests, offloaded, _ = self._capacity(self._sizing(hot_rows))
         return self._loads(requests, offloaded, miss_rate)
+
+    def _doubt(self, traces: Sequence[Trace], best: Option) -> str | None:
+        if not any(self._long_enough(trace, best.hot_rows) for trace in traces):
+            return f"a trace needs {LEAST_STEPS} steps, and more rows than the hot buffer"
+        # Where only one way runs anything, or both run the same batch, no step time can change the verdict.
+        if self._costs.borrowed and 0 < self._resident.requests < best.load.requests:
+            return "the step times are another model's; give --step-ms and --request-ms"
+        return None
+
+    def _pays_from_tokens(self, best: Option) -> int | None:
+        for power in range(10, self._layout.max_tokens.bit_length()):
+            other = Planner(self._layout, structs.replace(self._settings, max_tokens=1 << power), self._costs)
+            requests, offloaded, _ = other._capacity(other._sizing(best.hot_rows))
+            rate = other._load(requests, offloaded, best.miss_rate.decayed).tokens_per_second
+            if rate and rate >= LEAST_GAIN * other._resident.tokens_per_second:
+                return 1 << power
+        return None
 
     def _long_enough(self, trace: Trace, hot_rows: int) -> bool:
         """A history that fits the hot buffer hardly misses, so it says nothing of a much longer one."""
@@ -133,15 +161,14 @@ class Planner:
 
     def _capacity(self, sizing: Sizing) -> tuple[int, int, str]:
         """The requests that fit, how many of them are offloaded, and what keeps out another."""
-        settings, geometry = self._settings, sizing.geometry
-        limits = {"requests": settings.max_requests} | sizing.limits(self._gpu_bytes, settings.host_bytes)
-        requests = limits[pool := min(limits, key=limits.__getitem__)]
-        offloaded = requests if geometry.offloads else 0
-        if pool == "host":  # Further requests are admitted whole.
-            left = self._gpu_bytes - sizing.shared_bytes - requests * sizing.request_gpu_bytes
-            more_pages = geometry.table_pages - geometry.hot_pages
-            whole = sizing.request_gpu_bytes + more_pages * geometry.page_bytes  # Hot tables included.
-            requests = min(requests + left // whole, settings.max_requests)
+        most = self._settings.max_requests
+        requests, offloaded, pool = fit_under_auto(sizing, self._gpu_bytes, self._settings.host_bytes)
+        if requests >= most:
+            requests, offloaded, pool = (
+                most,
+                min(offloaded, most),
+                "host" if pool == "host" and offloaded < most else "requests",
+            )
         if requests < self._resident.requests:  # The spill area would cost more than it gains.
             return self._resident.requests, 0, pool
         return requests, offloaded, pool
@@ -173,10 +200,17 @@ class Planner:
         settings = structs.replace(self._settings, offload="auto", hot_rows=hot_rows, max_requests=1)
         return Sizing.of(self._layout, settings)
 
+    def _extrapolations(self, requests: int) -> list[str]:
+        if (timed := self._costs.timed_requests) and timed < requests:
+            return [f"Batches of up to {timed:,} were timed, and these reach {requests:,}."]
+        return []
+
     def _assumptions(self, traces: Sequence[Trace]) -> list[str]:
         layout, settings, notes = self._layout, self._settings, []
         if settings.gpu_bytes is None:
             notes.append(f"The GPU has {format_bytes(self._gpu_bytes)} for the cache: give --gpu-gib.")
+        if settings.max_queries > 1:
+            notes.append("Drafts enlarge the hot buffers, but take no time and give no token.")
         if settings.host_bytes is None:
             notes.append("Host memory is no limit: give --host-gib.")
         if (k := min(trace.topk.shape[2] for trace in traces)) < layout.top_k:

@@ -9,20 +9,21 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from hisparse.errors import TraceError
 from hisparse.planner import policies
-from hisparse.planner.accesses import series_of
+from hisparse.planner.accesses import Series, series_of
 from hisparse.planner.simulation import misses_by_step
 from hisparse.progress import Track, silent
 from hisparse.traces.trace import Trace
 
 MOST_STEPS = 8192  # Of a trace. Later ones are left out.
 _MOST_CELLS = 1 << 24  # Rows or selections of the layers that are simulated together.
+_Policy = Callable[[Series], policies.Worths]
 _POLICIES = (policies.decayed, policies.lru, policies.belady)  # In the order of `MissRates`.
 
 
@@ -38,15 +39,34 @@ def miss_rates(
     traces: Sequence[Trace], top_k: int, sizes: Sequence[int], warmup: int | None, track: Track = silent
 ) -> list[MissRates]:
     """For hot buffers of each size. A trace with fewer columns than `top_k` gets smaller ones to match."""
+    return [MissRates(*rates) for rates in _simulate(traces, top_k, sizes, warmup, _POLICIES, track)]
+
+
+def own_miss_rates(
+    traces: Sequence[Trace], top_k: int, sizes: Sequence[int], warmup: int | None, track: Track = silent
+) -> dict[int, float]:
+    """Under the default policy alone, by size."""
+    rates = _simulate(traces, top_k, sizes, warmup, _POLICIES[:1], track)
+    return {size: rate for size, (rate,) in zip(sizes, rates, strict=True)}
+
+
+def _simulate(
+    traces: Sequence[Trace],
+    top_k: int,
+    sizes: Sequence[int],
+    warmup: int | None,
+    chosen: Sequence[_Policy],
+    track: Track,
+) -> list[list[float]]:
     parts = [part for trace in traces for part in _split(trace, top_k)]
     selected = sum(_selected_rows(part, warmup) for part in parts)
     if not selected:
         raise TraceError("the trace selects no row after its warm-up")
-    runs = itertools.chain.from_iterable(_count_misses(part, top_k, sizes, warmup) for part in parts)
-    shape = len(parts), len(_POLICIES), len(sizes)
+    runs = itertools.chain.from_iterable(_count_misses(part, top_k, sizes, warmup, chosen) for part in parts)
+    shape = len(parts), len(chosen), len(sizes)
     counts = [next(runs) for _ in track(range(math.prod(shape)), "Simulating hot buffers")]
     by_size = np.reshape(counts, shape).sum(axis=0).T
-    return [MissRates(*rates) for rates in (by_size / selected).tolist()]
+    return (by_size / selected).tolist()
 
 
 def _split(trace: Trace, top_k: int) -> Iterator[Trace]:
@@ -60,10 +80,12 @@ def _selected_rows(part: Trace, warmup: int | None) -> int:
     return int((part.topk[part.warmup(warmup) :] >= 0).sum())
 
 
-def _count_misses(part: Trace, top_k: int, sizes: Sequence[int], warmup: int | None) -> Iterator[int]:
+def _count_misses(
+    part: Trace, top_k: int, sizes: Sequence[int], warmup: int | None, chosen: Sequence[_Policy]
+) -> Iterator[int]:
     """A count for each policy and size. They come one at a time, so that progress can be shown."""
     series, k = series_of(part), part.topk.shape[2]
-    for policy in _POLICIES:
+    for policy in chosen:
         worths = policy(series)
         for size in sizes:
             hot_rows = max(size * k // top_k, k + 1)  # The cache always has room for a step's new row.

@@ -52,7 +52,7 @@ def fit_step(points: Sequence[DecodePoint], layout: Layout, fetch: Sequence[Fetc
     if len({point.batch for point in plain}) < 2 or not fetching:
         raise ConfigError("it needs offloaded steps, and steps without a fetch at two batch sizes or more")
     shares = [np.divide(_amounts(layout, p.context, p.batch), p.step.median / 1000) for p in plain]
-    cost = StepCost(*_fit_to_one(np.array(shares)))
+    cost = StepCost(*fit_to_one(np.array(shares)))
     work = np.array([cost.milliseconds(layout, point.context, point.batch) for point in fetching])
     fetches = np.array([fetch_ms(fetch, layout, p.batch * layout.top_k, p.miss_rate) for p in fetching])
     overlap, exposed = np.meshgrid(*[np.arange(101) / 100] * 2)
@@ -62,7 +62,7 @@ def fit_step(points: Sequence[DecodePoint], layout: Layout, fetch: Sequence[Fetc
     return structs.replace(cost, overlap=float(overlap.flat[best]), exposed=float(exposed.flat[best]))
 
 
-def _fit_to_one(columns: np.ndarray) -> list[float]:
+def fit_to_one(columns: np.ndarray) -> list[float]:
     """The weights, none negative, that bring each line's sum closest to 1. It tries every set of columns."""
     masks = np.array(list(itertools.product((0, 1), repeat=columns.shape[1])))
     fits = [mask * np.linalg.lstsq(columns * mask, np.ones(len(columns)), rcond=None)[0] for mask in masks]

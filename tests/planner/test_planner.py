@@ -15,9 +15,10 @@ from hisparse.planner.fetch import FetchCost
 from hisparse.planner.step import StepCost
 from hisparse.results.decode import DecodeResult
 from hisparse.results.swap import SwapResult
+from hisparse.results.vllm import VllmResult
 from hisparse.units import GIB
 from scripts import fit_planner
-from scripts.fit_planner import DECODE, SWAP
+from scripts.fit_planner import DECODE, SWAP, VLLM
 from tests.caches import admit_until_refused
 from tests.support import SMALL_V4, assert_one_line
 
@@ -37,12 +38,18 @@ def test_step_times_are_within_15_percent_at_a_context_that_was_left_out_of_the_
 def test_the_default_costs_are_the_fit_to_the_published_results(tmp_path):
     """If not, run scripts/fit_planner.py."""
     source = fit_planner.defaults_source(
-        fit_planner.read(SWAP, SwapResult), fit_planner.read(DECODE, DecodeResult)
+        fit_planner.read(SWAP, SwapResult),
+        fit_planner.read(DECODE, DecodeResult),
+        fit_planner.read(VLLM, VllmResult),
     )
     (tmp_path / "fitted.py").write_text(source)
     fitted = runpy.run_path(tmp_path / "fitted.py")
-    for kept, found in zip([*defaults.FETCH, defaults.STEP], [*fitted["FETCH"], fitted["STEP"]], strict=True):
-        assert astuple(kept) == pytest.approx(astuple(found), rel=0.02)
+    assert fitted["MOST_REQUESTS"] == defaults.MOST_REQUESTS
+    costs = [*defaults.FETCH, defaults.STEP, defaults.VLLM]
+    for kept, found in zip(costs, [*fitted["FETCH"], fitted["STEP"], fitted["VLLM"]], strict=True):
+        assert [*astuple(kept)] == [
+            x if isinstance(x, str) else pytest.approx(x, 0.02) for x in astuple(found)
+        ]
 
 
 @pytest.fixture
@@ -65,6 +72,7 @@ def forecast_of(outcome):
 
 
 BUDGET = ["--context", "128K", "--gpu-gib", 24]
+STEP_COSTS = ["--step-ms", 10, "--request-ms", 0.1]
 
 
 def test_the_forecast_follows_from_given_costs_by_hand(plan, run):
@@ -115,7 +123,7 @@ def test_the_sample_trace_gets_the_speedup_that_the_benchmark_measured(run, tmp_
 @pytest.mark.parametrize("host", [[], ["--host-gib", 0.02]])
 def test_the_real_cache_admits_the_recommended_load_and_no_more(plan, tmp_path, host):
     (model := tmp_path / "config.json").write_text(json.dumps(SMALL_V4))
-    out = plan("--context", "64K", "--gpu-gib", 0.03, *host, model=model)[1]
+    out = plan("--context", "64K", "--gpu-gib", 0.03, *host, *STEP_COSTS, model=model)[1]
     flags = r"--max-context 65536 --gpu-gib 0.03 --hot-rows (\d+) --host-gib (\S+) --max-requests (\d+)"
     hot_rows, gib, requests = re.search(flags, " ".join(out.split())).groups()
     settings = CacheSettings(
@@ -195,6 +203,55 @@ def test_another_model_fetches_by_its_own_groups_and_is_told_whose_steps_are_ass
     load = forecast["best"]["load"]
     assert load["fetch_ms"] == pytest.approx(load["requests"] * 78 * 256 * 656 / 1e6, rel=0.02)
     assert "another model" in " ".join(forecast["assumed"])
+
+
+def test_another_models_step_times_give_no_verdict(plan):
+    out = plan(*BUDGET, model="glm-5.2")[1]
+    assert "No verdict: the step times are another model's" in out
+    assert not re.search("Offload (pays|does not)|Recommended", out)
+    assert "Offload pays" in plan(*BUDGET, *STEP_COSTS, model="glm-5.2")[1]
+
+
+def test_a_batch_beyond_those_timed_is_called_an_extrapolation(plan):
+    out = plan("--context", "128K", "--gpu-gib", 64)[1]
+    assert "by extrapolation" in out and f"Extrapolated: Batches of up to {defaults.MOST_REQUESTS}" in out
+    assert "xtrapolat" not in plan(*BUDGET)[1]
+
+
+def test_one_output_has_one_capacity_when_the_host_is_the_limit(plan):
+    """32 GiB hold 10 requests of 3.04 GiB. They leave 15.8 GiB of the GPU, for 4 whole ones of 3.8 GiB."""
+    flags = ("--context", "1M", "--host-gib", 32)
+    assert re.search(r"Requests that fit +6 +14 ", plan(*flags)[1])
+    result = json.loads(plan(*flags, "--json")[1])
+    assert (result["max_requests_offloaded"], result["max_requests_auto"]) == (10, 14)
+    assert {option["load"]["requests"] for option in result["forecast"]["curve"]} == {14}
+
+
+def test_each_context_gets_its_plan(plan, run):
+    singles = [json.loads(plan("--context", context, "--json")[1]) for context in ("32K", "128K")]
+    assert json.loads(plan("--context", "32K", "--context", "128K", "--json")[1]) == singles
+    out = run("plan", FLASH, "--context", "32K", "--context", "128K")[1]
+    assert "32,768 tokens" in out and "131,072 tokens" in out
+    assert_one_line(plan("--context", "32K", "--context", "1M", "--plot", "p.png"), "one --context")
+
+
+def test_advised_hot_buffers_have_room_for_drafts(plan):
+    curve = forecast_of(plan(*BUDGET, "--speculative-tokens", 3, "--json"))["curve"]
+    assert min(option["hot_rows"] for option in curve) == (4 + 1) * 512
+    assert_one_line(plan(*BUDGET, "--speculative-tokens", 3, "--hot-rows", 1024), "can select 2,048")
+
+
+@pytest.mark.parametrize("model", [FLASH, pytest.param("glm-5.2", marks=pytest.mark.long)])
+def test_the_contexts_from_which_offload_saves_and_pays_are_the_first_that_do(plan, model):
+    def at(tokens):
+        return json.loads(plan("--context", tokens, *STEP_COSTS, "--json", model=model)[1])
+
+    result = at("128K")
+    saves, pays = result["saves_from_tokens"], result["forecast"]["pays_from_tokens"]
+    below, above = at(saves - load_layout(model).page_tokens), at(saves)
+    assert below["gpu_bytes_offloaded"] >= below["gpu_bytes_resident"]
+    assert above["gpu_bytes_offloaded"] < above["gpu_bytes_resident"]
+    assert at(pays)["forecast"]["pays"] and not at(pays // 2)["forecast"]["pays"]
 
 
 def test_a_slower_saved_benchmark_gives_a_slower_fetch(plan, tmp_path):

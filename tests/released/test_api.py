@@ -47,7 +47,8 @@ def parameter_breaks(old, new):
         for trait, before in traits.items():
             after = new[name].get(trait)
             kept = set(before) <= set(after or before) if trait == "choices" else before == after
-            if not kept and trait != "required":
+            repeatable = (trait, before, after) == ("takes", "one", "many")  # Once is still enough.
+            if not kept and not repeatable and trait != "required":
                 yield f"{name} had {trait} {before}, and has {after}"
 
 

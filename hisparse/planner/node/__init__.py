@@ -1,0 +1,1 @@
+"""Plans a node that runs `vllm serve`, with our connector and without."""
