@@ -26,20 +26,24 @@ IDLE_PEER_SECONDS = 300
 _REGISTRATION_BYTES = 16 * BORDER_BYTES
 _IDLE_WAKE_MICROSECONDS = 10_000
 _EAGER_POLLS, _POLL_SECONDS = 30, 20e-6
+# Where no transport can READ, as over TCP, UCX has the owner of the memory send it. That process aborts if
+# the reader has gone meanwhile. Without this protocol such a READ fails at once, and the owner does nothing.
+_NO_EMULATED_READS = "PROTOS=^get/am/bcopy"
 
 
 class Region(NamedTuple):
-    """Registered memory of some agent. `gpu` is -1 for host memory."""
+    """Registered memory of some agent. `gpu` is -1 for host memory. A peer's comes with its `metadata`."""
 
     agent: str
     address: int
     gpu: int
+    metadata: bytes = b""
 
 
 class Agent:
     """Safe to use from several threads. With `loopback`, UCX listens on no other network device."""
 
-    def __init__(self, loopback: bool) -> None:
+    def __init__(self, loopback: bool, reads_peers: bool = False) -> None:
         if torch.cuda.is_available():  # Or else UCX reads another process's GPU memory through sockets.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         os.environ.setdefault("UCX_LOG_FILE", "stderr")
@@ -53,8 +57,9 @@ class Agent:
         self._last_used: dict[str, float] = {}
         with _translated("start UCX"):
             self._agent = nixl.nixlAgent(self.name, config)
-            # UCX_NET_DEVICES in the environment overrides this.
-            self._agent.createBackend("UCX", {"engine_config": "NET_DEVICES=lo"} if loopback else {})
+            # UCX_NET_DEVICES and UCX_PROTOS in the environment override these.
+            options = ["NET_DEVICES=lo"] * loopback + [_NO_EMULATED_READS] * reads_peers
+            self._agent.createBackend("UCX", {"engine_config": ",".join(options)} if options else {})
         # After the agent, so that UCX has stopped by the time that this memory is collected.
         self._registered: dict[int, tuple[Tensor, Any]] = {}
 
@@ -75,15 +80,6 @@ class Agent:
         with _translated("describe itself"):
             return self._agent.getLocalMD()
 
-    def meet(self, name: str, metadata: bytes) -> None:
-        with self._lock, _translated("connect to the peer"):
-            if not self._knows(name) and self._agent.loadRemoteMD(metadata) != name.encode():
-                raise TransferError("the peer's NIXL metadata is another worker's", "protocol")
-            now = self._last_used[name] = time.monotonic()
-            for other, used in list(self._last_used.items()):
-                if now - used > IDLE_PEER_SECONDS:
-                    self.forget(other)
-
     def forget(self, name: str) -> None:
         """Disconnects from a peer, unless a READ from it is in flight."""
         with self._lock:
@@ -99,6 +95,8 @@ class Agent:
             columns = [offsets + region.address, copies[:, 2], np.full(len(copies), max(region.gpu, 0))]
             lists.append(self._nixl.nixlXferDList(self._kind(region), np.stack(columns, axis=1)))
         with self._lock, _translated("start a READ"):
+            if source.metadata:
+                self._meet(source.agent, source.metadata)
             handle = self._agent.createXferReq(self._nixl.NIXL_READ, *lists, source.agent, "", [])
             self._count(source.agent, 1)
         return Read(self, source.agent, handle)
@@ -111,6 +109,15 @@ class Agent:
                     self._agent.deregisterMem(listed, [])
                 self._agent = None
                 self._registered.clear()
+
+    def _meet(self, name: str, metadata: bytes) -> None:
+        with _translated("connect to the peer"):
+            if not self._knows(name) and self._agent.loadRemoteMD(metadata) != name.encode():
+                raise TransferError("the peer's NIXL metadata is another worker's", "protocol")
+            now = self._last_used[name] = time.monotonic()
+            for other, used in list(self._last_used.items()):
+                if now - used > IDLE_PEER_SECONDS:
+                    self.forget(other)
 
     def _knows(self, name: str) -> bool:
         """NIXL itself forgets a peer whose connection broke."""

@@ -22,6 +22,7 @@ from hisparse.transport.extents import Extents, chunks
 from hisparse.transport.leases import Lease, Leases
 from hisparse.transport.ring import Checksums, Ring, Slot, fence
 from hisparse.transport.settings import TransferSettings, is_loopback
+from hisparse.transport.shares import Borrower, Shares
 from hisparse.transport.stats import Tally, TransferStats
 
 MAX_CONNECTIONS = 256
@@ -43,6 +44,7 @@ class Exporter:
         self._settings, self._identity, self._device = settings, dict(identity), device
         self._bind_thread = thread_binder(device)
         self._ring = Ring(settings.slots, settings.chunk_bytes, device)
+        self._shares = Shares(self._ring, settings)
         self._listener = listen(settings.host, settings.port, "the side channel")
         self.port: int = self._listener.getsockname()[1]
         self._agent = Agent(is_loopback(settings.host))
@@ -81,7 +83,7 @@ class Exporter:
         self._acceptor.join()
         self._listener.close()
         for thread, deadline in list(self._serving.items()):
-            deadline.cancelled = True
+            deadline.cancel()
             thread.join()
         self._agent.close()
 
@@ -91,26 +93,28 @@ class Exporter:
     def _accept(self) -> None:
         while True:
             try:
-                connection, _ = self._listener.accept()
+                connection, (host, *_) = self._listener.accept()
             except OSError:
                 if not self._listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                     return
                 time.sleep(0.1)  # Out of file descriptors, for now.
                 continue
+            if len(self._serving) >= MAX_CONNECTIONS // 2:
+                self._shares.break_off_silent()
             if len(self._serving) >= MAX_CONNECTIONS:
                 connection.close()
                 continue
             deadline = Deadline(self._settings.timeout_seconds)
-            thread = threading.Thread(target=self._serve, args=(connection, deadline), daemon=True)
+            thread = threading.Thread(target=self._serve, args=(connection, host, deadline), daemon=True)
             self._serving[thread] = deadline
             thread.start()
 
-    def _serve(self, connection: socket.socket, deadline: Deadline) -> None:
+    def _serve(self, connection: socket.socket, host: str, deadline: Deadline) -> None:
         with connection:
             channel = wire.Channel(connection, deadline)
             try:
                 self._bind_thread()
-                self._converse(channel, deadline)
+                self._converse(channel, host, deadline)
             except TransferError as error:
                 self._tally.failed(error.fault)
                 _log.warning("An export failed: %s", error)
@@ -119,12 +123,16 @@ class Exporter:
             finally:
                 del self._serving[threading.current_thread()]
 
-    def _converse(self, channel: wire.Channel, deadline: Deadline) -> None:
+    def _converse(self, channel: wire.Channel, host: str, deadline: Deadline) -> None:
         started, secret, nonce = time.perf_counter(), self._settings.secret, secrets.token_bytes(16)
-        channel.send(wire.Greeting(nonce))
-        claim = channel.receive(wire.Claim)
-        if not hmac.compare_digest(claim.proof, wire.proof(secret, wire.Claim, nonce, claim.nonce)):
+        channel.send(wire.Greeting(nonce, wire.VERSION))
+        claim = channel.receive(wire.Claim, wire.Renew)
+        assert isinstance(claim, wire.Claim | wire.Renew)
+        if not hmac.compare_digest(claim.proof, wire.proof(secret, type(claim), nonce, claim.nonce)):
             raise TransferError("the two ends have different secrets", "refused")
+        if isinstance(claim, wire.Renew):
+            self._leases.renew(claim.leases)
+            return channel.send(wire.Renewed(float(self._settings.lease_seconds)))
         if claim.worker != self._agent.name:
             raise TransferError("the worker that made the ticket has been restarted", "refused")
         with self._leases.claim(claim.lease) as lease:
@@ -149,39 +157,48 @@ class Exporter:
             )
             lease.wait_until_written()
             pending = deque(chunks(parts, min(claim.chunk_bytes, settings.chunk_bytes)))
-            channel.send(wire.Done(self._send(channel, deadline, pending, checked)))
+            with self._shares.transfer(claim.importer or host, deadline) as peer:
+                checksums = self._send(channel, peer, deadline, pending, checked)
+            channel.send(wire.Done(checksums))
             self._tally.succeeded(sum(part.nbytes for part in parts), time.perf_counter() - started)
 
     def _send(
-        self, channel: wire.Channel, deadline: Deadline, pending: deque[list[Extents]], checked: bool
+        self,
+        channel: wire.Channel,
+        peer: Borrower,
+        deadline: Deadline,
+        pending: deque[list[Extents]],
+        checked: bool,
     ) -> list[int] | None:
-        """Keeps two chunks packing while others are read. One slot is left, lest a stalled peer hold all."""
+        """Keeps two chunks packing while others are read."""
         packing: deque[_Packed] = deque()
-        lent: deque[Slot] = deque()
-        most, checksums = max(self._settings.slots - 1, 1), Checksums()
+        lent: deque[_Packed] = deque()
+        shares, checksums = self._shares, Checksums()
         try:
             while pending or packing or lent:
                 held, slot = len(packing) + len(lent), None
-                if pending and len(packing) < 2 and held < most:
-                    slot = self._ring.try_take() if held else self._ring.take(deadline)
+                if pending and len(packing) < 2:
+                    slot = shares.try_take(peer) if held else shares.take(peer, deadline)
                 if slot:
                     chunk = pending.popleft()
                     packing.append(_Packed(slot, sum(piece.nbytes for piece in chunk)))
                     slot.pack(chunk)
-                elif lent and (not packing or (pending and held == most and len(lent) > 1)):
-                    channel.receive(wire.Ack)
-                    self._ring.give(lent.popleft())
+                elif lent and (not packing or (pending and held >= shares.share and len(lent) > 1)):
+                    if isinstance(channel.receive(wire.Ack, wire.Fetch), wire.Fetch):
+                        channel.send(wire.Payload())
+                        channel.send_bytes(lent[0].slot.on_host(lent[0].size))
+                    shares.give(peer, lent.popleft().slot, goes_on=bool(pending))
                 else:
-                    slot, size = packing.popleft()
-                    lent.append(slot)
+                    lent.append(packing.popleft())
+                    slot, size = lent[-1]
                     slot.wait()
                     if checked:
                         checksums.add(slot, size)
                     channel.send(wire.Chunk(slot.number, size))
         finally:
-            for slot in [*lent, *(packed.slot for packed in packing)]:
+            for slot, _ in [*lent, *packing]:
                 slot.wait()  # The lease's memory is in use until its copies end.
-                self._ring.give(slot)
+                shares.give(peer, slot)
             values = checksums.values()
         return values if checked else None
 

@@ -2,14 +2,13 @@
 
 import hmac
 import logging
-import secrets
-import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
 
 import torch
+from msgspec import structs
 
 from hisparse.errors import LayoutError, TransferError, first_line
 from hisparse.memory.device import thread_binder
@@ -17,13 +16,15 @@ from hisparse.transport import wire
 from hisparse.transport.agent import Agent, Region
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, chunks
-from hisparse.transport.reader import PathChooser, Reader
+from hisparse.transport.keeper import Keeper
+from hisparse.transport.paths import PathChooser
+from hisparse.transport.reader import PathError, Reader
 from hisparse.transport.ring import Ring, fence
 from hisparse.transport.settings import Path, TransferSettings
 from hisparse.transport.stats import Tally, TransferStats
 from hisparse.transport.turns import Turns
 
-_MAX_DECLINES = 64  # At once. Further leases are left to expire.
+_UNHEARD = ("cancelled", "timeout")  # The peer may well live, and hold the lease to its end.
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +40,8 @@ class Pull:
         self.path: Path | None = None
         self.seconds = 0.0
         self.settled = False
+        self.claimed = False  # Whether its ticket has been used up.
+        self.withdrawn = False
         self._deadline, self._done = deadline, threading.Event()
 
     @property
@@ -46,7 +49,12 @@ class Pull:
         return self._done.is_set()
 
     def cancel(self) -> None:
-        self._deadline.cancelled = True
+        self._deadline.cancel()
+
+    def withdraw(self) -> None:
+        """Cancels it, but leaves an unclaimed lease for a later pull, and counts no failure."""
+        self.withdrawn = True
+        self.cancel()
 
     def wait(self) -> None:
         """Returns by the transfer's deadline, or raises its error."""
@@ -62,13 +70,13 @@ class Importer:
         self._settings, self._identity, self._device = settings, dict(identity), device
         self._bind_thread = thread_binder(device)
         self._ring = Ring(settings.slots, settings.chunk_bytes, device)
-        self._agent = Agent(settings.on_loopback)
+        self._agent = Agent(settings.on_loopback, reads_peers=True)
         self._agent.register(self._ring.memory)
         self._paths = PathChooser(settings, device)
         self._turns = Turns()
         self._tally = Tally()
         self._running: dict[threading.Thread, Pull] = {}
-        self._declines = threading.Semaphore(_MAX_DECLINES)
+        self.keeper = Keeper(settings)  # For tickets that must wait for their pull.
         self._closed = threading.Event()
 
     def check(self, ticket: wire.Ticket) -> None:
@@ -89,27 +97,26 @@ class Importer:
         pull, ready = Pull(Deadline(self._settings.timeout_seconds)), fence(self._device)
         arguments = (pull, ticket, list(targets), label, wanted, ready)
         thread = threading.Thread(target=self._run, args=arguments, name="hisparse-import", daemon=True)
+        self.keeper.release(ticket)
         self._running[thread] = pull
         thread.start()
         return pull
 
     def decline(self, ticket: wire.Ticket) -> None:
         """Tells the exporter, in the background, that it need not keep an offer."""
+        self.keeper.decline(ticket)
 
-        def tell() -> None:
-            with suppress(TransferError), ExitStack() as stack:
-                channel, *_ = self._claim(stack, ticket, Deadline(self._settings.timeout_seconds), b"", None)
-                channel.receive(wire.Done)
-            self._declines.release()
-
-        if self._settings.allows(ticket.host) and self._declines.acquire(blocking=False):
-            threading.Thread(target=tell, daemon=True).start()
+    def give_up(self, ticket: wire.Ticket) -> None:
+        """Declines a ticket whose peer has been silent for too long, and counts that as a timeout."""
+        self._tally.failed("timeout")
+        self.decline(ticket)
 
     def stats(self) -> TransferStats:
         return self._tally.stats(sum(not p.settled for p in list(self._running.values())), self._ring.in_use)
 
     def close(self) -> None:
         self._closed.set()
+        self.keeper.close()
         for thread, pull in list(self._running.items()):
             pull.cancel()
             thread.join()
@@ -127,15 +134,11 @@ class Importer:
         started, reader = time.perf_counter(), Reader(self._agent, self._ring, self._turns, pull._deadline)
         try:
             self._bind_thread()
-            with ExitStack() as stack:
-                channel, *nonces = self._claim(stack, ticket, pull._deadline, label, wanted)
-                grant = channel.receive(wire.Grant)
-                if not hmac.compare_digest(
-                    grant.proof, wire.proof(self._settings.secret, wire.Grant, *nonces)
-                ):
-                    raise TransferError("the two ends have different secrets", "refused")
+            with self.keeper.watching(ticket), wire.connect(ticket.address, pull._deadline) as connection:
+                channel = wire.Channel(connection, pull._deadline)
+                greeting, grant = self._claim(pull, channel, ticket, label, wanted)
                 ready()
-                self._receive(pull, channel, reader, ticket, grant, targets)
+                self._receive(pull, channel, reader, ticket, grant, targets, greeting.version)
         except TransferError as error:
             pull.error = error
         except Exception as error:  # Whoever waits for the pull must still get an answer.
@@ -144,47 +147,38 @@ class Importer:
         try:
             reader.finish_copies()
             pull.seconds, pull.settled = time.perf_counter() - started, not reader.may_write_targets
-            if pull.error:
-                self._tally.failed(pull.error.fault)
-            else:
+            if not pull.error:
                 self._tally.succeeded(sum(size for _, size in wanted), pull.seconds)
+            elif not pull.withdrawn:
+                self._tally.failed(pull.error.fault)
         finally:
             pull._done.set()
         pull.settled |= reader.outlast_read(self._closed)
         if pull.path and pull.error and pull.error.fault == "connection":  # It broke off mid-transfer.
             self._agent.forget(ticket.worker)
-        elif not pull.path and pull.error and pull.error.fault == "cancelled":
-            self.decline(ticket)  # It may not have claimed the lease yet.
+        elif not (pull.claimed or pull.withdrawn) and pull.error and pull.error.fault in _UNHEARD:
+            self.decline(ticket)
         del self._running[threading.current_thread()]
 
     def _claim(
         self,
-        stack: ExitStack,
+        pull: Pull,
+        channel: wire.Channel,
         ticket: wire.Ticket,
-        deadline: Deadline,
         label: bytes,
-        wanted: list[tuple[int, int]] | None,
-    ) -> tuple[wire.Channel, bytes, bytes]:
-        """Sends nothing until the peer has shown itself to be an exporter. Returns both ends' nonces too."""
-        try:
-            connection = socket.create_connection((ticket.host, ticket.port), deadline.left("the peer"))
-        except (OSError, UnicodeError) as error:  # The second, if the host cannot be encoded.
-            raise wire.lost(error) from error
-        channel, settings = wire.Channel(stack.enter_context(connection), deadline), self._settings
-        nonces = channel.receive(wire.Greeting).nonce, secrets.token_bytes(16)
-        claim = wire.Claim(
-            proof=wire.proof(settings.secret, wire.Claim, *nonces),
-            nonce=nonces[1],
-            worker=ticket.worker,
-            lease=ticket.lease,
-            identity=self._identity,
-            label=label,
-            wanted=wanted,
-            chunk_bytes=settings.chunk_bytes,
-            checksums=settings.checksums,
-        )
-        channel.send(claim)
-        return channel, *nonces
+        wanted: list[tuple[int, int]],
+    ) -> tuple[wire.Greeting, wire.Grant]:
+        """Sends nothing until the peer has shown itself to be an exporter."""
+        greeting = channel.receive(wire.Greeting)
+        claim = wire.claim(self._settings, greeting, ticket)
+        name, identity = self._agent.name, self._identity
+        channel.send(structs.replace(claim, identity=identity, label=label, wanted=wanted, importer=name))
+        pull.claimed = True
+        grant = channel.receive(wire.Grant)
+        expected = wire.proof(self._settings.secret, wire.Grant, greeting.nonce, claim.nonce)
+        if not hmac.compare_digest(grant.proof, expected):
+            raise TransferError("the two ends have different secrets", "refused")
+        return greeting, grant
 
     def _receive(
         self,
@@ -194,20 +188,49 @@ class Importer:
         ticket: wire.Ticket,
         grant: wire.Grant,
         targets: list[Extents],
+        version: int,
     ) -> None:
-        self._agent.meet(ticket.worker, grant.metadata)
-        ring = Region(ticket.worker, grant.address, grant.gpu)
+        ring = Region(ticket.worker, grant.address, grant.gpu, grant.metadata)
         chunk_bytes = min(grant.slot_bytes, self._settings.chunk_bytes)
-        pull.note, pull.path = grant.note, self._paths.choose(reader, ticket, ring, chunk_bytes)
+        can_fetch = version >= wire.Fetch.since
+        early: deque[wire.Chunk] = deque()  # Announced before a payload.
+        used: set[Path] = set()
+
+        def move(source: Region, chunk: list[Extents]) -> Path:
+            paths = self._paths.usable(ticket, at_least_one=not can_fetch)
+            for path in paths:
+                pull.path = path
+                try:
+                    reader.read(path, source, chunk, grant.checksums, lambda: channel.send(wire.Ack()))
+                    return path
+                except PathError as error:
+                    self._paths.read_failed(ticket, path, error)
+                    if not can_fetch and path == paths[-1]:
+                        raise
+            pull.path = "socket"
+            channel.send(wire.Fetch())
+            while isinstance(message := channel.receive(wire.Payload, wire.Chunk), wire.Chunk):
+                early.append(message)
+                if len(early) >= grant.slots:
+                    raise TransferError("the peer sent more chunks than it has slots", "protocol")
+            reader.receive(channel.receive_bytes, chunk, grant.checksums)
+            return pull.path
+
+        pull.note = grant.note
+        self._paths.meet(reader, ticket, ring, chunk_bytes)
         for chunk in chunks(targets, chunk_bytes):
-            sent, size = channel.receive(wire.Chunk), sum(piece.nbytes for piece in chunk)
-            if sent.size != size or sent.slot >= grant.slots:
+            sent = early.popleft() if early else channel.receive(wire.Chunk)
+            if sent.size != (size := sum(piece.nbytes for piece in chunk)) or sent.slot >= grant.slots:
                 found = f"{sent.size:,} bytes in slot {sent.slot:,}"
                 raise TransferError(
                     f"the peer sent {found}, not {size:,} in one of {grant.slots}", "protocol"
                 )
-            source = ring._replace(address=ring.address + sent.slot * grant.slot_bytes)
-            reader.read(pull.path, source, chunk, grant.checksums, lambda: channel.send(wire.Ack()))
+            used.add(move(ring._replace(address=ring.address + sent.slot * grant.slot_bytes), chunk))
         theirs = channel.receive(wire.Done).checksums
         if (grant.checksums or self._settings.checksums) and theirs != reader.checksums.values():
-            raise TransferError("a chunk does not match its checksum", "checksum")
+            error = TransferError("a chunk does not match its checksum", "checksum")
+            for path in used:
+                self._paths.corrupted(ticket, path, error)
+            raise error
+        for path in used:
+            self._paths.worked(ticket, path)

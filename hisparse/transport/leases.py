@@ -3,6 +3,7 @@
 import secrets
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class Leases:
     def __init__(self, seconds: float, tally: Tally) -> None:
         self._seconds, self._tally = seconds, tally
         self._lock = threading.Lock()
-        self._open: dict[str, tuple[float, Lease]] = {}  # The first to expire comes first.
+        self._open: OrderedDict[str, tuple[float, Lease]] = OrderedDict()  # The first to expire comes first.
         self._claimed = 0
         self._ended: list[str] = []
 
@@ -56,6 +57,14 @@ class Leases:
         with self._lock:
             if self._open.pop(name, None):
                 self._ended.append(name)
+
+    def renew(self, names: list[str]) -> None:
+        """Those that are still open get their whole time again."""
+        with self._lock:
+            self._expire()
+            for name in names:
+                if entry := self._open.pop(name, None):
+                    self._open[name] = (time.monotonic() + self._seconds, entry[1])
 
     @contextmanager
     def claim(self, name: str) -> Iterator[Lease]:

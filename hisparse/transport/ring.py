@@ -35,6 +35,11 @@ class Slot:
             for piece, place in along(chunk, self.extents):
                 copy(place, piece)
 
+    def on_host(self, size: int) -> memoryview:
+        """The first `size` bytes, after `wait`."""
+        with self._mover.on_stream():
+            return self._memory[:size].cpu().numpy().data
+
     def checksum(self, size: int) -> Tensor:
         """Starts to hash the first `size` bytes. The result is in host memory, and valid after `wait`."""
         end, on_gpu = round_up(size, 8), self._memory.is_cuda

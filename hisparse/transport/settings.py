@@ -10,7 +10,7 @@ from msgspec import Struct
 from hisparse.errors import ConfigError, RequestError, check_range
 from hisparse.units import GIB, MIB
 
-Path = Literal["staged", "direct"]
+Path = Literal["staged", "direct", "socket"]  # The last is for when no READ works.
 ImportPath = Literal["auto", "staged", "direct"]
 LOOPBACK = ("127.0.0.0/8", "::1", "localhost")
 MIN_CHUNK_BYTES, MAX_CHUNK_BYTES = 4096, GIB
@@ -26,7 +26,7 @@ class TransferSettings(Struct, frozen=True, kw_only=True):
     checksums: on if either end asks for them.
     slots, chunk_bytes: the staging ring. A transfer uses the smaller chunk of its two ends.
     timeout_seconds: the longest that one transfer may take.
-    lease_seconds: how long an offer waits for its reader.
+    lease_seconds: how long an offer waits for its reader, or for that reader's next renewal.
     """
 
     host: str = "127.0.0.1"
@@ -64,6 +64,11 @@ class TransferSettings(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         shown = (f"{name}={getattr(self, name)!r}" for name in self.__struct_fields__ if name != "secret")
         return f"TransferSettings({', '.join(shown)})"
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long a peer that has gone silent in mid-transfer may hold memory that others wait for."""
+        return self.timeout_seconds / 10
 
     @property
     def on_loopback(self) -> bool:

@@ -1,4 +1,8 @@
-"""Lets one staged READ from each peer be in flight, so that a frozen peer cannot trap the whole ring."""
+"""Lets one READ from each peer be in flight.
+
+A frozen peer then cannot trap the whole ring. And a READ that fails, for which NIXL drops the peer, takes
+no other with it.
+"""
 
 import threading
 

@@ -7,6 +7,7 @@ from hisparse.memory.pinned import HostMemory
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.importer import Importer
 from hisparse.transport.settings import TransferSettings
+from tests.transport.remote import Remote
 from tests.transport.support import CPU, GUARD
 
 
@@ -39,3 +40,12 @@ def ends():
     yield ends
     for end in reversed(opened):
         end.close()
+
+
+@pytest.fixture
+def remote(ends):
+    """Starts ends in other processes, which die before those of `ends` close."""
+    started = []
+    yield lambda kind, **options: started.append(Remote(kind, **options)) or started[-1]
+    for each in started:
+        each.kill()
