@@ -12,7 +12,7 @@ from transformers import DeepseekV4ForCausalLM, GenerationConfig
 
 from hisparse.errors import ConfigError, check_range
 from hisparse.layout.builder import KVFormat, build_layout
-from hisparse.layout.config import normalise
+from hisparse.layout.config import SHARING_KEYS, normalise
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.settings import CacheSettings
@@ -43,6 +43,12 @@ class OffloadedGenerate:
         self._attention = AttentionConfig.of(config)
         plain: KVFormat = "float32" if model.dtype == torch.float32 else "bfloat16"
         self._layout = build_layout(config, kv_format or plain)
+        if len(self._layout.groups) < self._layout.offloadable_layers:
+            keys = " and ".join(key for key in SHARING_KEYS if key in config.values)
+            raise ConfigError(
+                f"offload does not support {keys}: transformers lets every layer select, "
+                "so sharing selections would change the output"
+            )
         Geometry.of(self._layout, settings)  # These two refuse now what `generate` would refuse later.
         self._weights_by_device()
 

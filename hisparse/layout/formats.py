@@ -79,6 +79,26 @@ def key_fp8(elements: int = 128) -> RowFormat:
     return _fp8_format(elements, 0, tile=next_power_of_two(elements), scale_bytes=4, split=True)
 
 
+def v41_fp4(elements: int = 512) -> RowFormat:
+    """V4.1's history row. At the real size: 512 e2m1, then an e4m3 scale for each 16; 288 bytes."""
+    return _opaque(elements, ceil_div(elements, 2) + ceil_div(elements, 16))
+
+
+def v41_fp8(elements: int = 512) -> RowFormat:
+    """The window row beside `v41_fp4`: 512 e4m3, then an exponent for each 32; 528 bytes."""
+    return _opaque(elements, elements + ceil_div(elements, 32))
+
+
+def key_fp4(elements: int = 128) -> RowFormat:
+    """An indexer key beside `v41_fp4`: 128 e2m1, then a tail of an exponent for each 32; 68 bytes."""
+    return _opaque(elements, ceil_div(elements, 2), round_up(ceil_div(elements, 32), 4))
+
+
+def _opaque(elements: int, body_bytes: int, tail_bytes: int = 0) -> RowFormat:
+    """Only the sizes are described, so kernels can move such rows but not read their values."""
+    return plain(elements, 0)._replace(body_bytes=round_up(body_bytes, VECTOR_BYTES), tail_bytes=tail_bytes)
+
+
 def plain(elements: int, element_bytes: int) -> RowFormat:
     """A row of bfloat16 (2 bytes) or float32 (4 bytes)."""
     return RowFormat(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from hisparse.errors import ConfigError
-from hisparse.layout.formats import FLASHMLA_ALIGNMENT, RowFormat
+from hisparse.layout.formats import FLASHMLA_ALIGNMENT, RowFormat, v41_fp4, v41_fp8
 from hisparse.units import ceil_div, round_up
 
 PAGE_ROWS = 64
@@ -23,7 +23,7 @@ class LayerLayout(Struct, frozen=True):
 
     `ratio` is the tokens per history row; 0 means no history. A layer in a selection `group` reads only
     the top-k of its rows, so they can be offloaded; any other reads them all. A group is named by the
-    layer that selects for it, which is the one that holds indexer keys.
+    layer that selects for it, whose `store` holds the indexer keys.
     """
 
     index: int
@@ -31,6 +31,11 @@ class LayerLayout(Struct, frozen=True):
     group: int | None = None
     compressor: CompressorLayout | None = None
     key_compressor: CompressorLayout | None = None
+
+    @property
+    def store(self) -> int:
+        """The layer whose history this one reads."""
+        return self.index
 
     @property
     def offloadable(self) -> bool:
@@ -41,12 +46,26 @@ class LayerLayout(Struct, frozen=True):
         return self.group == self.index
 
 
+class BorrowingLayer(LayerLayout, frozen=True, kw_only=True):
+    """A layer of V4.1 with only a window of its own. It reads the rows and keys of layer `source`."""
+
+    source: int
+
+    @property
+    def store(self) -> int:
+        return self.source
+
+    @property
+    def offloadable(self) -> bool:
+        return False
+
+
 class Layout(Struct, frozen=True):
     """A model's caches in one row format. Build one with `load_layout`.
 
-    A request's history is cut every `page_tokens` tokens. Each cut has a *page*, with `PAGE_ROWS` rows
-    of every offloadable layer, and a *block*, with what stays on the GPU: indexer keys and the rows of
-    layers that read their whole history.
+    A request's history is cut every `page_tokens` tokens. Each cut has a *page*, with the rows of every
+    offloadable layer, and a *block*, with what stays on the GPU: indexer keys and the rows of layers that
+    read their whole history. A page has `PAGE_ROWS` rows of a layer, but half as many at V4.1's ratio 2.
     """
 
     name: str
@@ -60,16 +79,19 @@ class Layout(Struct, frozen=True):
 
     @property
     def ratio(self) -> int:
-        """Tokens per offloadable row."""
+        """Tokens per offloadable row. Where layers differ, the fewest."""
         return self.page_tokens // PAGE_ROWS
 
     @property
     def groups(self) -> dict[int, tuple[int, ...]]:
-        """The layers of each selection group, by the layer that selects."""
+        """The layers whose rows each selection fetches, by the layer that selects.
+
+        In V4.1 several selections fetch from one layer, and the layers that borrow its rows are not listed.
+        """
         groups: dict[int, tuple[int, ...]] = {}
         for layer in self.layers:
-            if layer.group is not None:
-                groups[layer.group] = (*groups.get(layer.group, ()), layer.index)
+            if layer.group is not None and (layer.offloadable or layer.selects):
+                groups[layer.group] = (*groups.get(layer.group, ()), layer.store)
         return groups
 
     @property
@@ -77,20 +99,35 @@ class Layout(Struct, frozen=True):
         return sum(layer.offloadable for layer in self.layers)
 
     @property
+    def selected_layers(self) -> int:
+        """The top-k sets of rows that a token reads. In V4.1 they outnumber the offloadable layers."""
+        return sum(map(len, self.groups.values()))
+
+    @property
+    def rows_per_page(self) -> int:
+        """Over all offloadable layers."""
+        return sum(self._page_rows())
+
+    @property
+    def window_format(self) -> RowFormat:
+        elements = self.row_format.elements
+        return v41_fp8(elements) if self.row_format == v41_fp4(elements) else self.row_format
+
+    @property
     def page_bytes(self) -> int:
         """One page on the GPU."""
-        return self.offloadable_layers * self.row_format.page_bytes(PAGE_ROWS)
+        return sum(map(self.row_format.page_bytes, self._page_rows()))
 
     @property
     def host_page_bytes(self) -> int:
         """One page in host memory, where a row's values and scales lie together."""
-        return max(self.offloadable_layers, 1) * PAGE_ROWS * self.row_format.page_bytes(1)
+        return (self.rows_per_page or PAGE_ROWS) * self.row_format.page_bytes(1)
 
     def block_part(self, layer: LayerLayout) -> tuple[RowFormat, int] | None:
         """The format and number of the rows that a layer keeps in each block."""
-        if layer.selects:
-            return self.key_format, PAGE_ROWS
-        if layer.ratio and not layer.offloadable:
+        if layer.selects and layer.offloadable:
+            return self.key_format, self.page_tokens // layer.ratio
+        if layer.ratio and layer.group is None:
             return self.row_format, self.page_tokens // layer.ratio
         return None
 
@@ -123,4 +160,21 @@ class Layout(Struct, frozen=True):
         for layer in kept:
             if layer.group is not None and layer.group not in wanted:
                 raise ConfigError(f"layer {layer.index} needs layer {layer.group}, which selects for it")
+            if layer.store not in wanted:
+                raise ConfigError(f"layer {layer.index} needs layer {layer.store}, which holds its rows")
         return structs.replace(self, layers=kept)
+
+    def check_cacheable(self) -> None:
+        """Raises for a layout that can be planned for, but that no cache holds."""
+        unreadable = self.window_format != self.row_format
+        if unreadable or any(
+            layer.store != layer.index or (layer.offloadable and layer.ratio != self.ratio)
+            for layer in self.layers
+        ):
+            raise ConfigError(
+                f"{self.name} can be planned for, but the cache does not support DeepSeek-V4.1's "
+                "shared rows, mixed ratios or FP4 rows"
+            )
+
+    def _page_rows(self) -> list[int]:
+        return [self.page_tokens // layer.ratio for layer in self.layers if layer.offloadable]

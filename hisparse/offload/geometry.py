@@ -18,6 +18,7 @@ class Geometry(Struct, frozen=True):
     layout: Layout
     settings: CacheSettings
     hot_rows: int  # 0 if nothing is ever offloaded
+    hot_pages: int
     staging_rows: int
     table_pages: int
     page_bytes: int
@@ -32,8 +33,9 @@ class Geometry(Struct, frozen=True):
         pages, hot_rows = layout.pages(settings.max_tokens), 0
         if layout.groups and settings.offload != "never":
             hot_rows = _hot_rows(layout, settings)
-        if settings.offload == "auto" and pages <= ceil_div(hot_rows, PAGE_ROWS):
-            hot_rows = 0  # Every request is smaller than a hot buffer.
+        hot_pages = ceil_div(hot_rows * layout.selected_layers, layout.rows_per_page) if hot_rows else 0
+        if settings.offload == "auto" and pages <= hot_pages:
+            hot_rows = hot_pages = 0  # Every request is smaller than a hot buffer.
         # Room for a whole history lets a prefill chunk fetch each row once.
         staging = settings.staging_rows or max(
             min(pages * PAGE_ROWS, MAX_DEFAULT_STAGING_ROWS), 16 * layout.top_k
@@ -44,6 +46,7 @@ class Geometry(Struct, frozen=True):
             layout=layout,
             settings=settings,
             hot_rows=hot_rows,
+            hot_pages=hot_pages,
             staging_rows=staging,
             table_pages=pages,
             page_bytes=layout.page_bytes,
@@ -62,10 +65,6 @@ class Geometry(Struct, frozen=True):
     def writes_through(self) -> bool:
         """Whether rows of resident pages reach the host as they are appended."""
         return self.settings.spill_transport == "local"
-
-    @property
-    def hot_pages(self) -> int:
-        return ceil_div(self.hot_rows, PAGE_ROWS)
 
     @property
     def window_ring(self) -> int:

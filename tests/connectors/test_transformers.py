@@ -60,6 +60,14 @@ def test_a_padded_batch_has_the_logits_of_the_stock_model(folder, model, device,
     assert offload.reads.misses > 200 and offload.reads.hits and not offload.reads.resident
 
 
+def test_sharing_that_transformers_would_not_follow_is_refused_by_name(model):
+    model.config.index_topk_freq = 2
+    with pytest.raises(ConfigError, match="does not support index_topk_freq"):
+        enable(model)
+    model.config.index_topk_freq = 1
+    enable(model)
+
+
 def test_without_the_fetch_the_logits_differ(folder, model, monkeypatch):
     monkeypatch.setattr(backend, "TORCH", without_fetches(TORCH))
     enable(model)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import transformers
@@ -9,7 +10,7 @@ from hisparse.layout.config import load_config
 from hisparse.layout.source import preset_names
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from tests.hub import hub_serving
-from tests.support import SMALL_GLM, SMALL_V4, assert_one_line, run_python, small_layout
+from tests.support import ROOT, SMALL_GLM, SMALL_V4, assert_one_line, run_python, small_layout
 
 
 def written(folder, values):
@@ -28,6 +29,7 @@ def unnamed(layout):
         ("deepseek-v4-flash", 43, 21, 512, 3066, 693, 91.25),
         ("deepseek-v4-pro", 61, 30, 1024, 4380, 990, 141.4375),
         ("deepseek-v3.2", 61, 61, 2048, 40016, 8052, 0),
+        ("glm-5", 78, 78, 2048, 51168, 10296, 0),
         ("glm-5.1", 78, 78, 2048, 51168, 10296, 0),
         ("glm-5.2", 78, 21, 2048, 51168, 2772, 0),
     ],
@@ -38,6 +40,27 @@ def test_presets_have_the_published_bytes_per_token(name, layers, groups, top_k,
     assert (len(layout.layers), len(layout.groups), layout.top_k) == (layers, groups, top_k)
     assert layout.offloadable_layers * layout.row_format.row_bytes / layout.ratio == offloadable
     assert layout.block_offsets()[1] / layout.page_tokens == keys + dense
+
+
+def test_every_model_that_the_docs_name_has_a_preset():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("connectors/*.md")]
+    text = " ".join(page.read_text() for page in pages).lower()
+    named = {
+        f"deepseek-{name}"
+        for name in re.findall(r"\b(v\d\.\d(?![.\d]\d)(?:-flash|-pro)?|v\d-(?:flash|pro))\b", text)
+    }
+    named |= set(re.findall(r"\bglm-\d(?:\.\d)?", text))
+    assert {"glm-5", "deepseek-v4-flash", "deepseek-v3.2"} <= named
+    # V4.1 has one size, so its name alone will do.
+    assert {name.replace("v4.1-flash", "v4.1").replace("v4.1", "v4.1-flash") for name in named} == {
+        *preset_names()
+    }
+
+
+def test_deepseek_ref_reads_as_v4(tmp_path):
+    path = written(tmp_path, load_config("deepseek-v4-flash").values | {"model_type": "deepseek_ref"})
+    assert unnamed(load_layout(path)) == unnamed(load_layout("deepseek-v4-flash"))
+    assert AttentionConfig.of(load_config(path)) == AttentionConfig.of(load_config("deepseek-v4-flash"))
 
 
 def test_every_way_to_declare_shared_selections_agrees(tmp_path):
@@ -73,7 +96,7 @@ def test_deepseeks_inference_dialect_reads_as_the_published_one(tmp_path):
     assert AttentionConfig.of(load_config(path)) == AttentionConfig.of(load_config("deepseek-v4-flash"))
 
 
-@pytest.mark.parametrize("name", preset_names())
+@pytest.mark.parametrize("name", [name for name in preset_names() if "v4.1" not in name])
 def test_a_folder_that_transformers_saved_reads_as_its_preset(tmp_path, name):
     values = {key: value for key, value in load_config(name).values.items() if key != "hisparse_preset"}
     transformers.AutoConfig.for_model(**values).save_pretrained(tmp_path)
@@ -94,9 +117,10 @@ def test_a_byte_order_mark_and_crlf_change_nothing(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"model_type": "deepseek_v41", "text_config": {}}, "V4.1 is not supported"),
+        ({"model_type": "deepseek_v41", "text_config": {}}, "missing required field"),
         ({"model_type": "llama"}, "'llama' is not supported"),
         ({}, "no model_type"),
+        (SMALL_GLM | {"model_type": "deepseek_ref"}, "'deepseek_ref', and its keys are not"),
         (SMALL_V4 | {"hisparse_preset": 2}, "version 2"),
         (SMALL_V4 | {"index_topk": None}, "missing required field `index_topk`"),
         (SMALL_V4 | {"index_topk": 0}, "index_topk"),

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hisparse.cache.layer import LayerCache, Selection
 from hisparse.cache.step import Step
-from hisparse.errors import ConfigError
+from hisparse.errors import ConfigError, RequestError
 from hisparse.kernels.attention.rope import Norm
 from hisparse.kernels.attention.sparse import Window
 from hisparse.kernels.rows.paging import ListedRows
@@ -66,6 +66,8 @@ class Attention:
             step.side_lane.join()
             window = self._write(x, step, cache)
             selection = cache.select_top_k(step, probes, head_weights, background=True)
+        elif cache.layout.group is not None:
+            selection = _latest_selection(step, cache, cache.layout.group)
         # This projection hides the end of the fetch.
         queries = kernels.linear(latent, self._query).unflatten(1, (-1, config.head_dim))
         queries = kernels.rope(queries, positions, self._rope, Norm(config.rms_norm_eps))
@@ -100,3 +102,12 @@ class Attention:
             own = selection.step.tokens.cut(tokens), window._replace(base=window.base[tokens])
             cache.kernels.attention(queries[tokens], self._sinks, *own, ListedRows(store, slots), out[tokens])
         return out
+
+
+def _latest_selection(step: Step, cache: LayerCache, group: int) -> Selection:
+    """What the group's indexer chose in this step. Where nothing is offloaded, top-k gave slots."""
+    if group not in step.selections:
+        raise RequestError(f"layer {cache.layout.index} must run after layer {group}, which selects for it")
+    return Selection(
+        step, group, step.selections[group], step.is_decode or not cache._pools.geometry.offloads
+    )
