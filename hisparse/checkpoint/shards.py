@@ -17,6 +17,7 @@ from hisparse.units import MIB
 INDEX = "model.safetensors.index.json"
 MAX_INDEX_BYTES = 64 * MIB  # And of a shard's header.
 MAX_TENSORS = 1 << 20
+_OTHER_FILES = ("gguf", "bin", "pt", "pth", "onnx", "npz")
 
 
 class Entry(NamedTuple):
@@ -89,7 +90,13 @@ def _find_shards(folder: Path) -> Iterable[Path]:
     """Without an index, the files' own numbering shows whether one is missing."""
     paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
     if not paths:
-        raise CheckpointError(f"{folder}: the folder has no .safetensors file")
+        other = next((kind for kind in _OTHER_FILES if any(folder.glob(f"*.{kind}"))), None)
+        unsupported = f", and weights in .{other} files are not supported" if other else ""
+        raise CheckpointError(f"{folder}: the folder has no .safetensors file{unsupported}")
+    if (split := re.fullmatch(r"model\d+-mp(\d+)\.safetensors", paths[0].name)) and split[1] != "1":
+        raise CheckpointError(
+            f"{folder}: weights split for {split[1]} tensor-parallel ranks are not supported"
+        )
     if numbered := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5,6})\.safetensors)", paths[0].name):
         first = min(int(numbered[2]), 1)
         return (folder / f"{numbered[1]}{n:05}{numbered[3]}" for n in range(first, first + int(numbered[4])))

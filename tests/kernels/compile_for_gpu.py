@@ -32,6 +32,7 @@ from hisparse.layout.config import load_config
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.rope import RopeTables
 from hisparse.models.deepseek_v4.weights import RandomWeights
+from tests.models.nvfp4 import random_nvfp4
 from tests.support import ROW_FORMATS, ints, poisoned_store, tokens_at
 
 CPU = torch.device("cpu")
@@ -97,6 +98,7 @@ def run_body(dtype):
         TRITON.linear(x, fp8)
         grouped_triton(x, mxfp4, dispatch)
     grouped_triton(x, Matrices(torch.zeros(2, 256, 4096, dtype=dtype)), dispatch)
+    grouped_triton(x, Matrices.nvfp4(*random_nvfp4(2, 256, 4096)), dispatch)
     TRITON.combine(TRITON.swiglu(x, x, 10), torch.ones(512, 2), x[:512])
     ids = torch.zeros(1, dtype=torch.int64)
     for scoring, bias, table in (
@@ -149,10 +151,11 @@ def run_every_tile():
     run_attention(heads=16)
     fp8 = Matrices(torch.zeros(2, 256, 4096, dtype=torch.float8_e4m3fn), torch.ones(2, 2, 32), (128, 128))
     mxfp4 = Matrices.mxfp4(*(torch.zeros(2, 256, size, dtype=torch.uint8) for size in (2048, 128)))
+    nvfp4 = Matrices.nvfp4(*random_nvfp4(2, 256, 4096))
     for tokens in (4, 16, 40, 64, 100, 150, 200):  # With its margin, one in each block of tokens.
         x = torch.zeros(tokens, 4096, dtype=torch.bfloat16)
         dispatch = TRITON.dispatch(torch.zeros(tokens, 2, dtype=torch.int32), 2)
-        for weights in (fp8, mxfp4, Matrices(torch.zeros(2, 256, 4096, dtype=torch.bfloat16))):
+        for weights in (fp8, mxfp4, nvfp4, Matrices(torch.zeros(2, 256, 4096, dtype=torch.bfloat16))):
             grouped_triton(x, weights, dispatch)
     for tokens in (32, 128):  # A lone MXFP4 matrix has tiles of its own.
         lone = Matrices.mxfp4(*(torch.zeros(1, 256, size, dtype=torch.uint8) for size in (2048, 128)))

@@ -11,6 +11,7 @@ from hisparse.kernels.body.matmul import grouped_torch, grouped_triton
 from hisparse.kernels.body.matrices import Matrices
 from hisparse.kernels.body.route import Router
 from hisparse.kernels.body.streams import Mixer
+from tests.models.nvfp4 import dequantise_nvfp4, random_nvfp4
 from tests.oracle import dequantise
 
 every_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -21,6 +22,10 @@ def random_matrices(encoding, count, rows, columns, dtype, device, block=(128, 1
     if encoding == "dense":
         values = torch.randn(count, rows, columns).to(dtype)
         return Matrices(values.to(device)), values.double()
+    if encoding == "nvfp4":
+        stored = random_nvfp4(count, rows, columns)
+        exact = torch.stack([dequantise_nvfp4(*parts) for parts in zip(*stored, strict=True)])
+        return Matrices.nvfp4(*(part.to(device) for part in stored)), exact
     if encoding == "mxfp4":
         values, block = torch.randint(256, (count, rows, columns // 2), dtype=torch.uint8), (1, 32)
         scales = torch.randint(120, 130, (count, rows, columns // 32), dtype=torch.uint8)
@@ -49,6 +54,8 @@ def assert_near(found, exact, dtype):
         ("fp8", 2, 40, 2048, 1, (128, 128)),
         ("mxfp4", 5, 70, 160, 1, None),
         ("mxfp4", 2, 20, 1024, 2, None),
+        ("nvfp4", 70, 70, 144, 1, None),
+        ("nvfp4", 2, 20, 1024, 2, None),
     ],
 )
 def test_a_quantised_product_is_that_of_the_exact_weights(
@@ -62,7 +69,7 @@ def test_a_quantised_product_is_that_of_the_exact_weights(
 
 
 @every_type
-@pytest.mark.parametrize("encoding", ["mxfp4", "fp8", "dense"])
+@pytest.mark.parametrize("encoding", ["mxfp4", "nvfp4", "fp8", "dense"])
 @pytest.mark.parametrize(("tokens", "per_pair"), [(1, False), (45, False), (45, True)])
 def test_each_pair_meets_its_own_expert(triton_device, dtype, encoding, tokens, per_pair):
     weights, exact = random_matrices(encoding, 7, 136, 160, dtype, triton_device)
@@ -85,6 +92,17 @@ def test_mxfp4_is_exact_at_the_ends_of_its_scales(triton_device, dtype, scale):
     weight = Matrices.mxfp4(values.to(triton_device), scales.to(triton_device))
     found = TRITON.linear(torch.eye(128, dtype=dtype, device=triton_device), weight)
     assert torch.equal(found.T.cpu().float(), dequantise(values[0], scales[0], (1, 32)).float())
+
+
+@every_type
+def test_nvfp4_is_exact_for_every_code_at_every_scale(triton_device, dtype):
+    codes = torch.arange(16, dtype=torch.uint8)
+    values = (codes | codes.flip(0) << 4).repeat(1, 127, 1)
+    scales = torch.arange(127, dtype=torch.uint8).view(1, -1, 1).repeat(1, 1, 2).view(torch.float8_e4m3fn)
+    weight = Matrices.nvfp4(*(part.to(triton_device) for part in (values, scales, torch.tensor([0.25]))))
+    for kernels in (TRITON, TORCH):
+        found = kernels.linear(torch.eye(32, dtype=dtype, device=triton_device), weight)
+        assert torch.equal(found.T.cpu().double(), dequantise_nvfp4(values[0], scales[0], 0.25))
 
 
 @pytest.mark.parametrize(("tokens", "count"), [(1, 1), (900, 9)])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hisparse.kernels import gpu
 from hisparse.kernels.body.experts import Dispatch
-from hisparse.kernels.body.matrices import MXFP4_SHRINK, MXFP4_SPAN, Matrices, widen_mxfp4
+from hisparse.kernels.body.matrices import MXFP4_SHRINK, MXFP4_SPAN, Matrices, widen_mxfp4, widen_nvfp4
 from hisparse.units import ceil_div
 
 _SHRINK = tl.constexpr(MXFP4_SHRINK)
@@ -41,6 +41,17 @@ class _Problem(NamedTuple):
 
 
 @triton.jit
+def _load_cells(
+    cells: tl.tensor, row: tl.tensor, first: tl.tensor, SPAN: tl.constexpr, problem: _Problem, tile: _Tiling
+) -> tl.tensor:
+    """A tile's part of a matrix that has one cell for each SPAN columns."""
+    across: tl.constexpr = problem.columns // SPAN
+    cell = first // tile.columns * (tile.columns // SPAN) + tl.arange(0, tile.columns // SPAN)[None, :]
+    pointers = cells + row.to(tl.int64) * across + cell
+    return tl.load(pointers) if problem.columns % tile.columns == 0 else tl.load(pointers, cell < across, 0.0)
+
+
+@triton.jit
 def _load_weights(
     values: tl.tensor,
     scales: tl.tensor,
@@ -55,6 +66,9 @@ def _load_weights(
         place = first // tile.columns * problem.rows + row
         words = tl.load(values + place * 32 + tl.arange(0, 32)[None, :])
         weights = widen_mxfp4(words, tl.load(scales + place), PART)
+    elif problem.encoding == "nvfp4":
+        pairs = _load_cells(values, row, first, 2, problem, tile)
+        weights = widen_nvfp4(pairs, _load_cells(scales, row, first, problem.scale_columns, problem, tile))
     else:
         column = first + tl.arange(0, tile.columns)[None, :]
         whole: tl.constexpr = problem.columns % tile.columns == 0
@@ -104,6 +118,7 @@ def _matmul_kernel(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    factors: tl.tensor,
     dispatch: Dispatch,
     out: tl.tensor,
     tokens: int,
@@ -121,6 +136,8 @@ def _matmul_kernel(
         values += group.to(tl.int64) * value_stride
         if scales is not None:
             scales += group.to(tl.int64) * scale_stride
+        if factors is not None:
+            factors += group
         group = 0
     row = tl.program_id(1) * tile.rows + tl.arange(0, tile.rows)[:, None]
     present = row < group_rows
@@ -150,6 +167,10 @@ def _matmul_kernel(
                 total = _multiply(weights, x, column, pairs, inside, total, problem, tile)
                 if most < tile.tokens:
                     more = _multiply(weights, x, column, more_pairs, more_inside, more, problem, tile)
+        if factors is not None:
+            total *= tl.load(factors)
+            if most < tile.tokens:
+                more *= tl.load(factors)
         factor: tl.constexpr = _SHRINK if problem.encoding == "mxfp4" else 1.0
         tl.store(out + pairs[None, :] * problem.rows + row, total * factor, present & inside[None, :])
         if most < tile.tokens:
@@ -186,7 +207,7 @@ def _tiling(problem: _Problem, dtype: torch.dtype, tokens: int, matrices: int, t
         rows, columns, warps, stages = 64, 128, 4, 4
     else:
         rows, columns, warps, stages = 128, 128 if block <= 64 else 64, 8, 3
-    if problem.encoding != "dense":
+    if problem.encoding in ("fp8", "mxfp4"):
         columns = MXFP4_SPAN if problem.encoding == "mxfp4" else min(columns, problem.scale_columns)
     tiles, steps = ceil_div(problem.rows, rows) * ceil_div(tokens, block), ceil_div(problem.columns, columns)
     splits = 1
@@ -211,6 +232,7 @@ def _launch(x: Tensor, weights: Matrices, dispatch: Dispatch | None, groups: int
         x.contiguous(),
         weights.values,
         weights.scales,
+        weights.factors,
         dispatch,
         parts,
         results,

@@ -15,7 +15,9 @@ MXFP4_BLOCK = 32
 MXFP4_SPAN = 4 * MXFP4_BLOCK  # The columns that share words.
 MXFP4_LARGEST_SCALE = 127 + 64  # As a ue8m0 byte.
 MXFP4_SHRINK = 2.0**63  # Kernels widen MXFP4 to this much less than its value.
-Encoding = Literal["dense", "fp8", "mxfp4"]
+NVFP4_BLOCK = 16
+Encoding = Literal["dense", "fp8", "mxfp4", "nvfp4"]
+_NVFP4_BLOCK = tl.constexpr(NVFP4_BLOCK)
 
 
 class Matrices(NamedTuple):
@@ -25,12 +27,19 @@ class Matrices(NamedTuple):
     fp8: e4m3 `values`, with a float32 scale for each `block`. The last blocks may be short.
     mxfp4: made by `Matrices.mxfp4`. `values` is int16 [count, spans, rows, 32] and `scales` int32
         [count, spans, rows]. Nibble b of a word, and byte b of a scale, belong to the span's block b.
+    nvfp4: as ModelOpt stores it. `values` is uint8 with two e2m1 a byte, the even column low. It has an
+        e4m3 scale for each `NVFP4_BLOCK` columns, and one of the float32 `factors` for each matrix.
     """
 
     values: Tensor
     scales: Tensor | None = None
     block: tuple[int, int] = (1, 1)  # Its columns are a power of two.
     mxfp4_columns: int = 0
+    factors: Tensor | None = None
+
+    @classmethod
+    def nvfp4(cls, values: Tensor, scales: Tensor, factors: Tensor) -> "Matrices":
+        return cls(values, scales, (1, NVFP4_BLOCK), factors=factors)
 
     @classmethod
     def mxfp4(cls, values: Iterable[Tensor], scales: Tensor) -> "Matrices":
@@ -51,16 +60,19 @@ class Matrices(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
+        if self.factors is not None:
+            return "nvfp4"
         return "dense" if self.scales is None else "mxfp4" if self.mxfp4_columns else "fp8"
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Matrices, rows and columns."""
-        return len(self.values), self.values.shape[-2], self.mxfp4_columns or self.values.shape[-1]
+        columns = self.mxfp4_columns or self.values.shape[-1] * (1 if self.factors is None else 2)
+        return len(self.values), self.values.shape[-2], columns
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + (0 if self.scales is None else self.scales.nbytes)
+        return sum(part.nbytes for part in (self.values, self.scales, self.factors) if part is not None)
 
     def dense(self, index: int, dtype: torch.dtype) -> Tensor:
         values, (_, rows, columns) = self.values[index], self.shape
@@ -70,13 +82,30 @@ class Matrices(NamedTuple):
         if self.encoding == "mxfp4":
             words = values.transpose(0, 1)
             nibbles = torch.stack([words >> 4 * block for block in range(4)], 2).flatten(1).to(torch.uint8)
-            # With its bits moved into place, an e2m1 number is an e4m3 number 64 times smaller.
-            widened = e4m3_to_float((nibbles & 7) << 2 | (nibbles & 8) << 4)[:, :columns] * 64
+            widened = _e2m1_to_float(nibbles[:, :columns])
             scales = ue8m0_to_float(scales.T.flatten().contiguous().view(torch.uint8).view(rows, -1))
+        elif self.factors is not None:
+            widened = _e2m1_to_float(torch.stack([values, values >> 4], 2).flatten(1))
+            scales = e4m3_to_float(scales) * self.factors[index]
         else:
             widened = e4m3_to_float(values)
         scales = scales.repeat_interleave(self.block[0], 0)[:rows].repeat_interleave(self.block[1], 1)
         return (widened * scales[:, :columns]).to(dtype)
+
+
+def _e2m1_to_float(nibbles: Tensor) -> Tensor:
+    """With its bits moved into place, an e2m1 number is an e4m3 number 64 times smaller."""
+    return e4m3_to_float((nibbles & 7) << 2 | (nibbles & 8) << 4) * 64
+
+
+@triton.jit
+def widen_nvfp4(pairs: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """uint8 `pairs` [rows, columns / 2] by their e4m3 `scales`, as float32 that bfloat16 holds exactly."""
+    pairs = pairs.to(tl.int32)
+    nibbles = tl.interleave(pairs, pairs >> 4)
+    codes = ((nibbles & 7) << 2 | (nibbles & 8) << 4).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    blocks = tl.reshape(codes.to(tl.float32), (scales.shape[0], scales.shape[1], _NVFP4_BLOCK))
+    return tl.reshape(blocks * (scales.to(tl.float32) * 64)[:, :, None], nibbles.shape)
 
 
 @triton.jit

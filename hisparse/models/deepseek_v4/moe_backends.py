@@ -34,7 +34,7 @@ class Variant(NamedTuple):
 VARIANTS = (
     *(
         Variant("triton", f"triton-{kind}", grouped_triton, kind, True, True)
-        for kind in ("mxfp4", "fp8", "dense")
+        for kind in ("mxfp4", "fp8", "dense", "nvfp4")
     ),
     Variant("torch", "torch", grouped_torch, None, False, False),
 )
