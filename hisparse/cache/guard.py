@@ -1,9 +1,11 @@
 """Takes a cache out of use when it is closed, or when a change of its pools was cut short."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from hisparse.errors import RequestError, TransferError
+
+T = TypeVar("T")
 
 
 class Guard:
@@ -17,16 +19,21 @@ class Guard:
         if self.closed or self.failure:
             raise RequestError(self.failure or "the cache is closed")
 
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        """Only a TransferError is harmless here: a write-back comes before the move that needs it."""
+    def change(self, work: Callable[[], T]) -> T:
+        """Only a TransferError is harmless here: a write-back comes before the move that needs it.
+
+        This is no context manager, since Ctrl-C can also come on the way into or out of one.
+        """
         try:
-            yield
+            return work()
         except TransferError:
             raise
         except BaseException as error:
-            self.failure = (
-                f"the cache is unusable, since {type(error).__name__} cut a change of its pages short; "
-                "make a new one"
-            )
+            self.fail(error)
             raise
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or (
+            f"the cache is unusable, since {type(error).__name__} cut a change of its pages short; "
+            "make a new one"
+        )

@@ -11,7 +11,7 @@ from hisparse.cache.overlap import micro_batches
 from hisparse.cache.pools import Pools
 from hisparse.cache.step import FIELD_WORDS, Step
 from hisparse.cache.stepper import NO_RING
-from hisparse.errors import LayoutError, RequestError
+from hisparse.errors import HisparseError, LayoutError, RequestError
 from hisparse.kernels.attention.sparse import Window
 from hisparse.kernels.backend import Kernels
 from hisparse.kernels.rows import codec
@@ -101,8 +101,12 @@ class LayerCache:
         store = RowStore.empty(ring.format, scratch.rows, ring.page_rows, self._pools.device)
         self.kernels.append(rows, (store, step.window_slots))
         self.kernels.copy_rows(ring, store, *scratch.restore)
-        self.kernels.copy_rows(store, ring, *scratch.save)
-        return Window(store, step.window_base, NO_RING, tokens)
+        try:
+            self.kernels.copy_rows(store, ring, *scratch.save)
+            return Window(store, step.window_base, NO_RING, tokens)
+        except BaseException as error:  # The call cannot be made again: the earlier rows have left the ring.
+            self._pools.guard.fail(error)
+            raise
 
     def select_top_k(
         self, step: Step, queries: Tensor, weights: Tensor, background: bool = False
@@ -137,8 +141,12 @@ class LayerCache:
             entries = found[0] if len(found) == 1 else torch.cat(found)
             return self.select(step, entries) if table is None else self._selection(step, entries, True)
         parts_and_lanes = zip(chain(*micro_batches(count)), step.fetch_lanes, strict=False)
-        entries = self._rows.select_beside(step, self.layout.index, parts_and_lanes, score, choose)
-        return self._selection(step, entries, True, background=True)
+        try:
+            entries = self._rows.select_beside(step, self.layout.index, parts_and_lanes, score, choose)
+            return self._selection(step, entries, True, background=True)
+        except BaseException as error:
+            self._selecting_failed(step, error)
+            raise
 
     def select(self, step: Step, rows: Tensor) -> Selection:
         """Selects `rows`, int32 [tokens, top-k], for the whole group; decodes fetch their misses here.
@@ -151,7 +159,11 @@ class LayerCache:
         if rows.dtype != torch.int32:
             raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
         step.await_fetches()
-        return self._selection(step, self._rows.select(step, self.layout.index, rows), step.is_decode)
+        try:
+            return self._selection(step, self._rows.select(step, self.layout.index, rows), step.is_decode)
+        except BaseException as error:
+            self._selecting_failed(step, error)
+            raise
 
     def read(self, selection: Selection) -> Iterator[Part]:
         """This layer's selected rows on the device: in one part or in several.
@@ -215,6 +227,12 @@ class LayerCache:
     def _selection(self, step: Step, entries: Tensor, resolved: bool, background: bool = False) -> Selection:
         step.selections[self.layout.index], step.in_background[self.layout.index] = entries, background
         return Selection(step, self.layout.index, entries, resolved)
+
+    def _selecting_failed(self, step: Step, error: BaseException) -> None:
+        """A hot buffer lists a missed row before it is fetched, and may have lost rows that were selected."""
+        decodes = any(chunk.queries for chunk in step.chunks)
+        if decodes and self._rows.fetches and not isinstance(error, HisparseError):
+            self._pools.guard.fail(error)
 
     def _has(self, cache: T | None, name: str) -> T:
         if cache is None:

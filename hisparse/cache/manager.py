@@ -1,20 +1,18 @@
 """The KV manager: the life of a request in the cache."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 
 from hisparse.cache import snapshots
-from hisparse.cache.guard import Guard
 from hisparse.cache.layer import LayerCache
 from hisparse.cache.pools import Pools
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.step import Step
 from hisparse.cache.stepper import Stepper
-from hisparse.errors import CapacityError, RequestError, TransferError, check_range
+from hisparse.errors import CapacityError, HisparseError, RequestError, TransferError, check_range
 from hisparse.kernels.backend import Kernels, kernels_for
 from hisparse.layout.layout import Layout
 from hisparse.memory.device import choose_device
@@ -24,6 +22,7 @@ from hisparse.offload.request import Request, Snapshot
 from hisparse.offload.settings import CacheSettings
 from hisparse.offload.stats import CacheStats, PoolUsage
 
+T = TypeVar("T")
 _INTEGERS = (int, np.integer)
 
 
@@ -56,7 +55,7 @@ class KVManager:
         self._stepper = Stepper(pools)
         self._has_rings = bool(layout.window_tokens or self.pools.lines.rings)
         self._step: Step | None = None
-        self._guard = Guard()
+        self._guard = pools.guard
 
     @property
     def gpu_bytes(self) -> int:
@@ -65,7 +64,7 @@ class KVManager:
 
     @property
     def failure(self) -> str | None:
-        """Set if an error, such as a lack of memory or Ctrl-C, came while pages were being changed.
+        """Set if an error, such as Ctrl-C or a lack of memory, cut a change of pages or hot rows short.
 
         Rows could then be wrong, so the cache refuses further work. It can still be emptied and closed.
         """
@@ -89,12 +88,14 @@ class KVManager:
         shared = self._shared_pages(max_tokens, start)
         offloaded = self.ledger.check_new(int(max_tokens), len(shared))
         self.pools.settle()
-        with self._guard.changing():
-            with self._changing():
-                request = self.ledger.admit(request_id, int(max_tokens), offloaded, shared)
+
+        def admit() -> None:
+            request = self._place(lambda: self.ledger.admit(request_id, int(max_tokens), offloaded, shared))
             self.meter.begin_request(request.line)
             if start:
                 snapshots.restore(self.pools, request, start)
+
+        self._guard.change(admit)
 
     def grow(self, request_id: Hashable, max_tokens: int) -> None:
         """Lets an admitted request reach `max_tokens`, as if it had asked for them. It never shrinks.
@@ -107,8 +108,7 @@ class KVManager:
         if max_tokens > request.max_tokens:
             offloaded = self.ledger.check_growth(request, int(max_tokens))
             self.pools.settle()
-            with self._changing():
-                self.ledger.grow(request, int(max_tokens), offloaded)
+            self._place(lambda: self.ledger.grow(request, int(max_tokens), offloaded))
 
     def refusal(
         self, max_tokens: int, start: Snapshot | None = None, without: Iterable[Hashable] = ()
@@ -138,19 +138,24 @@ class KVManager:
         elif not requests:
             raise RequestError("a step needs a request, or pad_to")
         counts = [int(count) for count in tokens.values()]
-        with self._changing():
+
+        def move_pages() -> None:
             if not self.geometry.writes_through:
                 for request, count in zip(requests, counts, strict=True):
                     if count <= self.settings.max_queries:
                         self.ledger.end_prefill(request)
             self.ledger.promote()
-        with self._guard.changing():
+
+        def begin() -> Step:
+            self._place(move_pages)
             self._step = self._stepper.build(requests, counts, pad_to)
             for request, count in zip(requests, counts, strict=True):
                 request.tokens += count
                 if self._has_rings and request.oldest_rollback < request.tokens - ROLLBACK_TOKENS:
                     request.oldest_rollback = request.tokens - ROLLBACK_TOKENS
-        return self._step
+            return self._step
+
+        return self._guard.change(begin)
 
     def rollback(self, request_id: Hashable, tokens: int) -> None:
         """Takes back a request's last tokens, such as rejected drafts.
@@ -172,8 +177,7 @@ class KVManager:
         if self.failure:
             self._requests.pop(request_id, None)
         elif request_id in self._requests:
-            with self._changing():
-                self.ledger.release(request_id)
+            self._place(lambda: self.ledger.release(request_id))
 
     def save(self, request_id: Hashable) -> Snapshot:
         """Snapshots a request once its step has been launched. It can no longer roll back past here.
@@ -181,13 +185,25 @@ class KVManager:
         Raises CapacityError if the host pool has no room.
         """
         self._guard.check()
-        return snapshots.save(self.pools, self._request(request_id))
+        request, before = self._request(request_id), self._host_use()
+        try:
+            return snapshots.save(self.pools, request)
+        except BaseException as error:
+            # A write-back that was cut short elsewhere may have left a READ that nothing waits for.
+            loose = self.write_back and not isinstance(error, HisparseError | torch.OutOfMemoryError)
+            if loose or self._host_use() != before:
+                self._guard.fail(error)
+            raise
 
     def drop(self, snapshot: Snapshot) -> None:
         """Frees a snapshot. Requests that started from it go on. Dropping twice does nothing."""
-        if snapshot.owner is self.pools:
+
+        def drop() -> None:
             snapshot.owner = None
             self.pools.host.free(snapshot.pages)
+
+        if snapshot.owner is self.pools:
+            self._guard.change(drop)
 
     def length(self, request_id: Hashable) -> int:
         """The request's tokens so far, those of the current step included."""
@@ -231,10 +247,14 @@ class KVManager:
         if not self.pools.geometry.verified_rows:
             return []
         lines, host = self.meter.lines_with_wrong_rows(), self.pools.host
-        if found := [r for r in self._requests.values() if r.line in lines and not r.suspect]:
+
+        def blame(found: list[Request]) -> None:
             host.blame(np.concatenate([request.host_pages for request in found]))
             for request in self._requests.values():
                 request.suspect |= host.suspects(request.host_pages, request.sources)
+
+        if found := [r for r in self._requests.values() if r.line in lines and not r.suspect]:
+            self._guard.change(lambda: blame(found))
         return [request_id for request_id, request in self._requests.items() if request.suspect]
 
     def take_misses(self) -> dict[Hashable, int]:
@@ -272,17 +292,23 @@ class KVManager:
         )
         return start.rows[: start.tokens // self.layout.page_tokens] if start else np.empty(0, dtype=np.int64)
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Carries out what the ledger decides in the block, also if a write-back ends it early."""
-        with self._guard.changing():
+    def _host_use(self) -> tuple[int, int]:
+        return self.pools.host.free_pages, int(self.pools.host.references.sum())
+
+    def _place(self, decide: Callable[[], T]) -> T:
+        """Carries out what the ledger decides, also if a write-back ends that early."""
+
+        def place() -> T:
             self._end_step()
             try:
-                yield
+                decided = decide()
             except TransferError:
                 self.pools.rows.apply(self.ledger.placement())
                 raise
             self.pools.rows.apply(self.ledger.placement())
+            return decided
+
+        return self._guard.change(place)
 
     def _end_step(self) -> None:
         """Pages may move now, which would leave the step's slots pointing at other rows."""

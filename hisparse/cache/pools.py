@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from hisparse.cache.arena import Arena
+from hisparse.cache.guard import Guard
 from hisparse.cache.lines import Lines
 from hisparse.cache.sizing import Sizing
 from hisparse.cache.writeback import BUFFER_BYTES, WriteBack
@@ -33,7 +34,7 @@ class Pools:
         for name, pages in (("gpu", arena_bytes // smallest), ("host", sizing.host_pages)):
             if pages * layout.page_tokens >= MAX_SLOTS:
                 raise ConfigError(f"the {name} pool is too large: int32 slots cannot address its tokens")
-        self.device = device
+        self.device, self.guard = device, Guard()
         self.memory = allocate_device(sizing.gpu_bytes, device)
         self.host = HostPages(sizing.host_pages)
         self.host_rows = HostRows(layout, HostMemory(sizing.host_pages * layout.host_page_bytes, device))

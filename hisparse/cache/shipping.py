@@ -52,11 +52,17 @@ def blank_pages(cache: KVManager, tokens: int, held_pages: int = 0) -> int:
 def blank(cache: KVManager, tokens: int, lender: Snapshot | None = None, held_pages: int = 0) -> Blank:
     """Allocates a snapshot of `tokens` tokens. Its first `held_pages` pages are shared with `lender`."""
     pools, host, layout = cache.pools, cache.ledger.host, cache.layout
+    pools.guard.check()
     if (needed := blank_pages(cache, tokens, held_pages)) > host.free_pages:
         missing = (needed - host.free_pages) * layout.host_page_bytes
         message = f"the host pool lacks {format_bytes(missing)} for an import"
         raise CapacityError(message, "host", needed > host.pages, missing)
     pools.settle()
+    return pools.guard.change(lambda: _allocate(pools, tokens, lender, held_pages))
+
+
+def _allocate(pools: Pools, tokens: int, lender: Snapshot | None, held_pages: int) -> Blank:
+    host, layout = pools.host, pools.geometry.layout
     rows, blocks, state = (host.allocate(n, rotated=False) for n in _new_pages(pools, tokens, held_pages))
     runs = [BlockRun(count, blocks)] if (count := layout.pages(tokens) - held_pages) else []
     held_rows, held_runs, left = rows[:0], [], held_pages

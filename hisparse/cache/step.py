@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from hisparse.cache.guard import Guard
 from hisparse.errors import RequestError
 from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.layout.layout import Layout
@@ -47,6 +48,7 @@ class Step(Batch):
     window_base: Tensor
     window_scratch: WindowScratch | None
     owner: object | None
+    guard: Guard
     selections: dict[int, Tensor] = field(default_factory=dict)  # The latest entries of each group.
     in_background: dict[int, bool] = field(default_factory=dict)  # Whether they are made in the fetch lanes.
     side_lane: Lane = field(default_factory=Lane)  # For a model's independent branches.
@@ -68,9 +70,10 @@ class Step(Batch):
             lane.join()
 
     def check(self, owner: object) -> None:
-        if self.owner is not owner:
+        if self.owner is not owner or self.guard.failure:
             raise RequestError(
-                "this step is over, or is another cache's: call begin_step after any other change"
+                self.guard.failure
+                or "this step is over, or is another cache's: call begin_step after any other change"
             )
 
 

@@ -92,6 +92,7 @@ class Stepper:
             window_base=base,
             window_scratch=scratch,
             owner=pools,
+            guard=pools.guard,
         )
         if is_decode:  # The kernels of other batches fill the GPU on their own.
             step.side_lane, step.fetch_lanes = self._side_lane, self._fetch_lanes
