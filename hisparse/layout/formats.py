@@ -6,6 +6,7 @@ from hisparse.units import ceil_div, next_power_of_two, round_up
 
 VECTOR_BYTES = 16  # Row bodies and pages start on this boundary, so that kernels move whole vectors.
 FLASHMLA_ALIGNMENT = 576
+_FP4_KEY_ALIGNMENT = 512  # As vLLM pads such pages.
 AMAX_FLOOR = 1e-4  # DeepSeek's floor on a tile's largest magnitude; it keeps scales normal numbers.
 
 
@@ -91,7 +92,8 @@ def v41_fp8(elements: int = 512) -> RowFormat:
 
 def key_fp4(elements: int = 128) -> RowFormat:
     """An indexer key beside `v41_fp4`: 128 e2m1, then a tail of an exponent for each 32; 68 bytes."""
-    return _opaque(elements, ceil_div(elements, 2), round_up(ceil_div(elements, 32), 4))
+    key = _opaque(elements, ceil_div(elements, 2), round_up(ceil_div(elements, 32), 4))
+    return key._replace(page_alignment=_FP4_KEY_ALIGNMENT)
 
 
 def _opaque(elements: int, body_bytes: int, tail_bytes: int = 0) -> RowFormat:

@@ -134,13 +134,14 @@ class Layout(Struct, frozen=True):
     def block_offsets(self) -> tuple[dict[int, int], int]:
         """Where each layer's part starts in a block, and where the last one ends.
 
-        Parts are packed without padding: FlashMLA constrains a page's stride, which is the block's size.
+        Rows are packed without padding: FlashMLA constrains a page's stride, which is the block's size.
         """
         offsets, end = {}, 0
         for layer in self.layers:
             if part := self.block_part(layer):
                 offsets[layer.index] = end
-                end = round_up(end + part[1] * part[0].row_bytes, 16)
+                format, rows = part
+                end += format.page_bytes(rows) if layer.selects else round_up(rows * format.row_bytes, 16)
         return offsets, end
 
     def block_bytes(self) -> int:

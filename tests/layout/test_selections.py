@@ -92,7 +92,8 @@ def test_keys_that_are_off_or_concern_no_rows_change_nothing():
 def test_v41_has_the_published_bytes_per_token(kv_format, rows, keys, window):
     layout = load_layout("deepseek-v4.1-flash", kv_format)
     assert layout.rows_per_page * layout.row_format.row_bytes / layout.page_tokens == rows
-    assert layout.block_offsets()[1] / layout.page_tokens == keys
+    parts = filter(None, map(layout.block_part, layout.layers))
+    assert sum(count * format.row_bytes for format, count in parts) / layout.page_tokens == keys
     assert layout.window_format.row_bytes == window
 
 
