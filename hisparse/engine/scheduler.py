@@ -27,6 +27,8 @@ class Scheduler:
     def __init__(self, cache: KVManager, max_batch_tokens: int, prefix_interval: int) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self._growths: list[int] = []  # Of each waiting sequence.
+        self._total_growth = 0
         self._cache, self._max_batch_tokens = cache, max_batch_tokens
         self.reuse = PrefixReuse(cache, prefix_interval)
         self.blocked_by: str | None = None  # The pool that kept the first waiting sequence out of the step.
@@ -37,7 +39,12 @@ class Scheduler:
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self.waiting, sequence, key=_ORDER)
+        place = place_in(self.waiting, sequence)
+        self.waiting.insert(place, sequence)
+        self._growths.insert(
+            place, self.growth(sequence, sequence.suspended.tokens if sequence.suspended else 0)
+        )
+        self._total_growth += self._growths[place]
 
     def add_prefilled(self, sequence: Sequence, snapshot: Snapshot) -> None:
         """Adds a sequence whose whole prompt is in a snapshot, which it now owns."""
@@ -47,8 +54,10 @@ class Scheduler:
         self.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.running if sequence in self.running else self.waiting
-        del queue[queue.index(sequence, bisect.bisect_left(queue, sequence.order, key=_ORDER))]
+        if sequence in self.running:
+            self.running.remove(sequence)
+        else:
+            self._stop_waiting(sequence)
         self._cache.release(sequence.id)
         self.reuse.forget(sequence)
         self._forget_suspension(sequence)
@@ -58,6 +67,19 @@ class Scheduler:
         self.remove(sequence)
         sequence.suspended = snapshot
         self.add(sequence)
+
+    def growth(self, sequence: Sequence, saved_tokens: int) -> int:
+        """The host pages that its admission will take, beyond those of a snapshot of `saved_tokens`."""
+        layout = self._cache.layout
+        pages = layout.pages(sequence.cache_tokens)
+        return (pages - saved_tokens // layout.page_tokens) * self._cache.geometry.worth_offloading(pages)
+
+    def growth_before(self, sequence: Sequence) -> int:
+        """That of all that wait before it. It sums the shorter side of the queue."""
+        place = place_in(self.waiting, sequence)
+        if 2 * place < len(self.waiting):
+            return sum(self._growths[:place])
+        return self._total_growth - sum(self._growths[place:])
 
     def schedule(self, transfers_hold_memory: bool = False) -> dict[Sequence, int]:
         """The next step: a token of each decoding sequence, and chunks of prompts up to the budget."""
@@ -138,7 +160,7 @@ class Scheduler:
             self.prefix_hit_tokens += sequence.computed
         self._forget_suspension(sequence)
         self.reuse.mark(sequence)
-        self.waiting.remove(sequence)
+        self._stop_waiting(sequence)
         bisect.insort(self.running, sequence, key=_ORDER)
 
     def _suspend(self, sequence: Sequence) -> bool:
@@ -152,10 +174,24 @@ class Scheduler:
         return True
 
     def _give_up_a_suspension(self) -> bool:
-        self._forget_suspension(next(s for s in reversed(self.waiting) if s.suspended))
+        self.requeue(next(s for s in reversed(self.waiting) if s.suspended))
         return True
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        place = self.waiting.index(sequence, place_in(self.waiting, sequence))
+        del self.waiting[place]
+        self._total_growth -= self._growths.pop(place)
 
     def _forget_suspension(self, sequence: Sequence) -> None:
         if sequence.suspended:
             self._cache.drop(sequence.suspended)
             sequence.suspended = None
+
+
+def place_in(queue: list[Sequence], sequence: Sequence) -> int:
+    """Where it stands, or belongs. Most come at the end, and leave from the front."""
+    if not queue or queue[-1].order < sequence.order:
+        return len(queue)
+    if queue[0] is sequence:
+        return 0
+    return bisect.bisect_left(queue, sequence.order, key=_ORDER)

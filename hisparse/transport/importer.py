@@ -67,7 +67,7 @@ class Importer:
     """Each pull runs in a thread of its own, so a stalled peer holds up no other."""
 
     def __init__(self, settings: TransferSettings, identity: Mapping[str, str], device: torch.device) -> None:
-        self._settings, self._identity, self._device = settings, dict(identity), device
+        self.settings, self._identity, self._device = settings, dict(identity), device
         self._bind_thread = thread_binder(device)
         self._ring = Ring(settings.slots, settings.chunk_bytes, device)
         self._agent = Agent(settings.on_loopback, reads_peers=True)
@@ -81,7 +81,7 @@ class Importer:
 
     def check(self, ticket: wire.Ticket) -> None:
         """Tickets come from clients. Raises RequestError unless this one names an allowed peer."""
-        self._settings.check_peer(ticket.host)
+        self.settings.check_peer(ticket.host)
 
     def pull(
         self, ticket: wire.Ticket, targets: Sequence[Extents], label: bytes = b"", skip: Sequence[int] = ()
@@ -94,7 +94,7 @@ class Importer:
         if skip and len(skip) != len(targets):
             raise LayoutError(f"skip has {len(skip)} entries for {len(targets)} targets")
         wanted = [(int(held), t.nbytes) for held, t in zip(skip or [0] * len(targets), targets, strict=True)]
-        pull, ready = Pull(Deadline(self._settings.timeout_seconds)), fence(self._device)
+        pull, ready = Pull(Deadline(self.settings.timeout_seconds)), fence(self._device)
         arguments = (pull, ticket, list(targets), label, wanted, ready)
         thread = threading.Thread(target=self._run, args=arguments, name="hisparse-import", daemon=True)
         self.keeper.release(ticket)
@@ -107,7 +107,7 @@ class Importer:
         self.keeper.decline(ticket)
 
     def give_up(self, ticket: wire.Ticket) -> None:
-        """Declines a ticket whose peer has been silent for too long, and counts that as a timeout."""
+        """Declines a ticket whose peer has taken too long, and counts that as a timeout."""
         self._tally.failed("timeout")
         self.decline(ticket)
 
@@ -170,12 +170,12 @@ class Importer:
     ) -> tuple[wire.Greeting, wire.Grant]:
         """Sends nothing until the peer has shown itself to be an exporter."""
         greeting = channel.receive(wire.Greeting)
-        claim = wire.claim(self._settings, greeting, ticket)
+        claim = wire.claim(self.settings, greeting, ticket)
         name, identity = self._agent.name, self._identity
         channel.send(structs.replace(claim, identity=identity, label=label, wanted=wanted, importer=name))
         pull.claimed = True
         grant = channel.receive(wire.Grant)
-        expected = wire.proof(self._settings.secret, wire.Grant, greeting.nonce, claim.nonce)
+        expected = wire.proof(self.settings.secret, wire.Grant, greeting.nonce, claim.nonce)
         if not hmac.compare_digest(grant.proof, expected):
             raise TransferError("the two ends have different secrets", "refused")
         return greeting, grant
@@ -191,7 +191,7 @@ class Importer:
         version: int,
     ) -> None:
         ring = Region(ticket.worker, grant.address, grant.gpu, grant.metadata)
-        chunk_bytes = min(grant.slot_bytes, self._settings.chunk_bytes)
+        chunk_bytes = min(grant.slot_bytes, self.settings.chunk_bytes)
         can_fetch = version >= wire.Fetch.since
         early: deque[wire.Chunk] = deque()  # Announced before a payload.
         used: set[Path] = set()
@@ -227,7 +227,7 @@ class Importer:
                 )
             used.add(move(ring._replace(address=ring.address + sent.slot * grant.slot_bytes), chunk))
         theirs = channel.receive(wire.Done).checksums
-        if (grant.checksums or self._settings.checksums) and theirs != reader.checksums.values():
+        if (grant.checksums or self.settings.checksums) and theirs != reader.checksums.values():
             error = TransferError("a chunk does not match its checksum", "checksum")
             for path in used:
                 self._paths.corrupted(ticket, path, error)

@@ -13,6 +13,7 @@ from hisparse.transport.deadline import SLICE_SECONDS, Deadline
 from hisparse.transport.settings import TransferSettings
 
 MAX_PEERS = 256  # At once. The leases of further ones are left to expire.
+SILENT_SECONDS = 0.25  # A peer that leaves a question unanswered for longer seems frozen.
 _ROUND_SECONDS = 0.1
 _RETRY_SECONDS = 1
 
@@ -81,10 +82,10 @@ class Keeper:
             with self._lock:
                 peer.pulls -= 1
 
-    def silence(self, address: wire.Address) -> float:
-        """For how many seconds the peer has left a question unanswered. A slow copy does not add to it."""
-        peer = self._peers.get(address)
-        return peer.silence if peer else 0
+    def silences(self) -> dict[wire.Address, float]:
+        """The peers that seem frozen, and for how many seconds. A slow copy does not make one so."""
+        with self._lock:
+            return {at: peer.silence for at, peer in self._peers.items() if peer.silence > SILENT_SECONDS}
 
     def close(self) -> None:
         """Renews nothing more. Declines still go out."""

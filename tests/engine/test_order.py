@@ -1,6 +1,7 @@
 """The order of admission, with transfers that end when the test says so."""
 
 import itertools
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +9,13 @@ import pytest
 from hisparse.cache import shipping
 from hisparse.engine import imports
 from hisparse.errors import TransferError
+from hisparse.transport.stats import TransferStats
 from hisparse.transport.wire import Ticket
 from tests.engines import EXACT, assert_nothing_leaked, finish, tokens
-from tests.support import random_tokens
+from tests.support import ROOT, random_tokens
 
 LONG = random_tokens(700)
+FIRST_PEER = ("127.0.0.1", 1)
 
 
 class Decoder:
@@ -20,8 +23,15 @@ class Decoder:
 
     def __init__(self, engine):
         self.engine, self.results, self.pulls, self.admitted = engine, {}, {}, []
+        self.silences, self.declined = {}, []
         engine._imports.importer = SimpleNamespace(
-            pull=self._pull, decline=lambda ticket: None, close=lambda: None
+            pull=self._pull,
+            decline=self.declined.append,
+            give_up=self.declined.append,
+            close=lambda: None,
+            stats=TransferStats,
+            settings=engine.settings.transfer,
+            keeper=SimpleNamespace(keep=lambda ticket: None, silences=self.silences.copy),
         )
         admit = engine.cache.admit
 
@@ -59,7 +69,9 @@ class Decoder:
             for start, size in zip(target.starts, target.sizes, strict=True):
                 target.memory[start : start + size] = 0
         pull = SimpleNamespace(done=False, settled=False, error=None, note=bytes(4), cancel=lambda: None)
-        return self.pulls.setdefault(ticket.lease, pull)
+        pull.claimed, pull.withdraw = False, lambda: self.end(ticket.lease, "cancelled")
+        self.pulls[ticket.lease] = pull
+        return pull
 
 
 @pytest.fixture
@@ -175,3 +187,86 @@ def test_a_frozen_peer_costs_one_timeout_however_many_of_its_imports_are_queued(
     decoder.end("healthy")
     finish(decoder.engine)
     assert decoder.results["healthy"].transfer_error is None
+
+
+@pytest.mark.parametrize("claimed", [False, True])
+def test_others_pass_a_frozen_peers_imports_which_go_on_in_order_when_it_wakes(decoder, monkeypatch, claimed):
+    monkeypatch.setattr(imports, "MAX_PULLS", 2)
+    decoder = decoder()
+    for name, peer in {"a": 1, "b": 1, "c": 1, "aborted": 1, "healthy": 2, "plain": None}.items():
+        decoder.submit(name, peer=peer)
+    decoder.step()
+    decoder.pulls["a"].claimed, decoder.silences[FIRST_PEER] = claimed, 5
+    decoder.step()
+    decoder.submit("d", peer=1), decoder.engine.abort(decoder.results["aborted"].id)
+    decoder.end("healthy")
+    decoder.step()
+    assert decoder.admitted == ["healthy", "plain"] and decoder.pulls["a"].done != claimed
+    decoder.silences.clear()
+    decoder.submit("later")
+    assert decoder.finish()[2:] == [*"abcd", "later"]
+    assert not any(result.transfer_error for result in decoder.results.values())
+    assert [ticket.lease for ticket in decoder.declined] == ["aborted"]
+
+
+@pytest.mark.parametrize("peer", [2, None], ids=["import", "plain"])
+def test_a_frozen_peers_claimed_import_soon_yields_its_memory_to_a_request_that_lacks_it(tight, peer):
+    decoder = tight()
+    decoder.submit("frozen", LONG, peer=1)
+    decoder.step()
+    decoder.pulls["frozen"].claimed, decoder.silences[FIRST_PEER] = True, 1
+    decoder.submit("other", LONG, peer=peer)
+    decoder.step(3)
+    assert not decoder.pulls["frozen"].done and decoder.engine.metrics().blocked_by == "host"
+    decoder.silences[FIRST_PEER] = 3
+    decoder.step()
+    assert decoder.admitted == ["other"] if peer is None else "other" in decoder.pulls
+    decoder.silences[FIRST_PEER] = 20
+    assert sorted(decoder.finish()) == ["frozen", "other"]
+    assert decoder.results["frozen"].transfer_error == "20 s passed while waiting for the peer"
+    assert decoder.results["other"].transfer_error is None
+
+
+def test_an_idle_worker_whose_own_leases_hold_memory_renews_no_others(decoder):
+    """Or two workers whose imports each wait for the other's memory would wait for ever."""
+    decoder = decoder()
+    keeper = decoder.engine._imports.importer.keeper
+    decoder.submit("lease", export=True), decoder.submit("running", new=3)
+    decoder.step(2)
+    assert keeper.renewing
+    decoder.step(3)
+    assert not keeper.renewing
+    decoder.engine.revoke(decoder.results["lease"].ticket)
+    decoder.step()
+    assert keeper.renewing
+
+
+def calls_in(work):
+    """Of the product's own functions."""
+    made, source = itertools.count(), str(ROOT / "hisparse")
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and source in frame.f_code.co_filename and next(made)
+    )
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return next(made)
+
+
+def test_an_import_takes_no_more_calls_in_a_queue_that_is_ten_times_as_long(decoder):
+    """They arrive in batches and then wait, as behind long requests, since nothing is scheduled."""
+    decoder, names = decoder(host_bytes=1 << 26), map(str, itertools.count())
+
+    def submit():
+        for name in itertools.islice(names, imports.MAX_PULLS):
+            decoder.submit(name, peer=1)
+
+    def arrive():
+        list(decoder.engine._imports.advance(False))
+        for name in decoder.pulls:
+            decoder.end(name)
+
+    submitting, arriving = ([calls_in(work) for _ in range(12)] for work in (submit, arrive))
+    assert len(decoder.engine._scheduler.waiting) == 11 * imports.MAX_PULLS
+    assert max(submitting[2:]) <= submitting[1] and max(arriving[3:]) <= arriving[2]

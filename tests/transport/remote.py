@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from hisparse import Engine
 from hisparse.errors import TransferError
 from hisparse.transport import wire
 from hisparse.transport.exporter import Exporter
@@ -96,6 +97,17 @@ class Receiver:
         return (self.importer.stats().pending, self.importer.stats().slots_in_use) == (0, 0)
 
 
+class Prefill:
+    def __init__(self, model, settings):
+        self.engine = Engine(model, settings)
+
+    def export(self, prompts, sampling):
+        results = [self.engine.submit(prompt, sampling, export=True) for prompt in prompts]
+        while self.engine.unfinished:
+            self.engine.step()
+        return [result.ticket for result in results]
+
+
 def _obey(pipe, environment, kind, options):
     os.environ.clear()
     os.environ.update(environment)
@@ -106,7 +118,7 @@ def _obey(pipe, environment, kind, options):
 
 
 class Remote:
-    """Has the methods of a `Sender` or a `Receiver`, and this process's environment as it is now."""
+    """Has the methods of its `kind`, and this process's environment as it is now."""
 
     def __init__(self, kind, **options):
         _CONTEXT.set_forkserver_preload([__name__, "nixl"])

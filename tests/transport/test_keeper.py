@@ -79,8 +79,8 @@ def test_a_peer_that_is_not_allowed_is_not_contacted(ends):
 def test_a_slow_copy_is_no_silence(ends, renewals, monkeypatch):
     (exporter, importer), read, allowed = ends(), Reader.read, threading.Event()
     monkeypatch.setattr(Reader, "read", lambda *arguments: (allowed.wait(60), read(*arguments)))
-    pull = importer.pull(ticket := offer(exporter), [Extents.of(noise(64))])
-    wait_until(lambda: len(renewals) > 3 and importer.keeper.silence(ticket.address) == 0)
+    pull = importer.pull(offer(exporter), [Extents.of(noise(64))])
+    wait_until(lambda: len(renewals) > 5 and not importer.keeper.silences())
     allowed.set()
     pull.wait()
 
@@ -90,10 +90,10 @@ def test_a_frozen_peer_is_silent_until_it_wakes_and_a_withdrawn_pull_leaves_its_
     ticket = peer.offer(0)
     peer.freeze()
     pull = importer.pull(ticket, target)
-    wait_until(lambda: importer.keeper.silence(ticket.address) > 0.3)
+    wait_until(lambda: ticket.address in importer.keeper.silences())
     importer.keeper.keep(ticket), pull.withdraw()
     wait_until(lambda: pull.settled)
     peer.thaw()
-    wait_until(lambda: importer.keeper.silence(ticket.address) == 0)
+    wait_until(lambda: not importer.keeper.silences())
     importer.pull(ticket, target).wait()
     assert importer.stats().failures == {}
