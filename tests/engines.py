@@ -1,6 +1,7 @@
 """Helpers for tests that run an engine. The fixtures that make one are in conftest.py."""
 
 import pytest
+import torch
 from prometheus_client import CollectorRegistry
 
 from hisparse import Sampling
@@ -16,6 +17,20 @@ every_mode = pytest.mark.parametrize("offload", ["always", "auto", "never"])
 
 def tokens(count, **options):
     return Sampling(max_tokens=count, ignore_eos=True, **options)
+
+
+def without_layers(engine):
+    """Replaces the model by one that costs nothing and writes no rows. A token depends on its place."""
+    launch, size = engine._launch, engine.vocabulary.size
+
+    def logits_by_place(batch):
+        ends = [(s.tokens[s.computed + count - 1], s.computed + count) for s, count in batch.items()]
+        logits = torch.eye(size)[[2 + (7 * token + place) % (size - 2) for token, place in ends]]
+        engine._runner = lambda token_ids, step: logits
+        return launch(batch)
+
+    engine._launch = logits_by_place
+    return engine
 
 
 def finish(engine):

@@ -1,4 +1,4 @@
-"""Real server processes on loopback."""
+"""Real servers on loopback."""
 
 import itertools
 import json
@@ -9,14 +9,21 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import urllib.error
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from hisparse.metrics.collector import EngineCollector
+from hisparse.metrics.dashboard.watch import Watch
+from hisparse.server.run import make_server
+from hisparse.server.settings import ServerSettings
+from hisparse.server.worker import Worker
 from tests.support import ROOT, wait_until
 
 KEY = "test-key"
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 EXPORT = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 TOOLS = Path(sys.executable).parent
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -60,6 +67,20 @@ class Endpoint:
         assert status == 200, reply
         return reply
 
+    def chat(self, content, **fields):
+        usual = {"max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+        status, reply = self.request(
+            CHAT, {"messages": [{"role": "user", "content": content}]} | usual | fields
+        )
+        assert status == 200, reply
+        return reply
+
+    def events(self, path, body):
+        status, stream = self.request(path, body | {"stream": True})
+        *events, done = (event.removeprefix(b"data: ") for event in stream.strip().split(b"\n\n"))
+        assert (status, done) == (200, b"[DONE]")
+        return [*map(json.loads, events)]
+
     def client(self, key=KEY):
         import openai
 
@@ -67,6 +88,23 @@ class Endpoint:
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120, http_client=direct
         )
+
+
+@contextmanager
+def serving(engine, **settings):
+    """A real server in a thread of this process, which starts far sooner than a new process."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, closing(Worker(engine)) as worker:
+        settings = ServerSettings(**{"model_names": ("toy",), "drain_seconds": 0} | settings)
+        endpoint = Endpoint(listener.getsockname()[1])
+        endpoint.engine, endpoint.listener = engine, listener
+        endpoint.http = make_server(worker, settings, Watch("toy", EngineCollector(worker.metrics).collect))
+        (thread := threading.Thread(target=endpoint.http.run, args=([listener],), daemon=True)).start()
+        try:
+            wait_until(lambda: endpoint.http.started)
+            yield endpoint
+        finally:
+            endpoint.http.should_exit = True
+            thread.join()
 
 
 class Process(Endpoint):

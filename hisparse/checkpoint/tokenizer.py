@@ -13,6 +13,10 @@ from hisparse.units import MIB
 
 TOKENIZER = "tokenizer.json"
 MAX_TOKENIZER_BYTES = 128 * MIB
+BYTE_CHAT_TEMPLATE = """\
+<begin>{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}
+{% if add_generation_prompt %}assistant: {% endif %}
+"""
 
 
 @contextmanager

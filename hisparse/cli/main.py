@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
 
 import torch
 import typer
@@ -22,9 +24,23 @@ from hisparse.cli.serve import serve
 from hisparse.errors import HisparseError
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hisparse {metadata.version('hisparse')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Hierarchical sparse KV offload."""
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     use_utf8()
-    app = typer.Typer(help="Hierarchical sparse KV offload.", add_completion=False)
+    app = typer.Typer(callback=_options, add_completion=False)
     for command in (dashboard, demo, doctor, generate, plan, random_checkpoint, replay, serve):
         app.command()(command)
     benchmarks = typer.Typer(help="Measure speed.")

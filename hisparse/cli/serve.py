@@ -11,7 +11,10 @@ from hisparse.cli.groups import with_groups
 from hisparse.cli.output import printable, start_logging, track
 from hisparse.engine.engine import Engine
 from hisparse.engine.settings import Role
-from hisparse.server.settings import ServerSettings
+from hisparse.errors import ConfigError
+from hisparse.layout.builder import build_layout
+from hisparse.layout.config import load_config
+from hisparse.server.settings import CHAT_TOKENS, ServerSettings
 from hisparse.transport.settings import LOOPBACK, ImportPath, TransferSettings
 from hisparse.units import MIB
 
@@ -26,6 +29,7 @@ def _transfer(text: str, **more: Any) -> Any:
 
 @with_groups
 def serve(
+    context: typer.Context,
     model: options.Checkpoint,
     *,
     host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1",
@@ -36,6 +40,7 @@ def serve(
     ] = None,
     max_body_mib: Annotated[int, _http("The largest request body.", min=1, max=1024)] = 16,
     max_queue: Annotated[int, _http("The most unfinished completions.")] = 1024,
+    max_connections: Annotated[int, _http("The most open connections.")] = 4096,
     drain_seconds: Annotated[int, _http("How long requests may go on after SIGTERM.")] = 30,
     role: Annotated[Role, _transfer("Whether it exports prompts, imports them, or either.")] = "both",
     side_channel_host: Annotated[str, _transfer("At which decoders reach this worker.")] = "127.0.0.1",
@@ -58,9 +63,11 @@ def serve(
     sampling_flags: SamplingFlags,
     engine_flags: EngineFlags,
 ) -> None:
-    """Serve a DeepSeek-V4 checkpoint over OpenAI's completions API. Sampling flags set its defaults."""
+    """Serve a DeepSeek-V4 checkpoint over OpenAI's API. Sampling flags set its defaults."""
     from hisparse.server.run import check_ports, run_server  # Other commands need no HTTP library.
 
+    source = context.get_parameter_source("max_tokens")
+    reply_tokens = sampling_flags.max_tokens if source and source.name != "DEFAULT" else None
     names = (served_model_name,) if served_model_name else (model, Path(model).name)
     server = ServerSettings(
         model_names=tuple(map(printable, names)),
@@ -69,8 +76,10 @@ def serve(
         api_key=api_key,
         max_body_bytes=max_body_mib * MIB,
         max_queue=max_queue,
+        max_connections=max_connections,
         drain_seconds=drain_seconds,
         sampling=sampling_flags.sampling(),
+        chat_tokens=reply_tokens or CHAT_TOKENS,
     )
     transfer = TransferSettings(
         host=side_channel_host,
@@ -85,6 +94,12 @@ def serve(
         lease_seconds=lease_seconds,
     )
     settings = engine_flags.settings(role=role, transfer=transfer, max_context=max_context)
+    if reply_tokens:
+        limit = max_context or settings.for_cache(build_layout(load_config(model))).max_tokens
+        if reply_tokens >= limit:
+            raise ConfigError(
+                f"--max-tokens {reply_tokens:,} leaves no room for a prompt in --max-context {limit:,}"
+            )
     check_ports(server, transfer)
     start_logging()
     with Engine(model, settings, track) as engine:

@@ -41,5 +41,6 @@ class GraphRunner:
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
         # Transfer threads go on using their own streams meanwhile.
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            self._graphs[step.shape] = _Captured(graph, fixed_input, self._forward(fixed_input, step))
+            output = self._forward(fixed_input, step)
+        self._graphs[step.shape] = _Captured(graph, fixed_input, output)  # Only once the capture is whole.
         return result

@@ -7,6 +7,8 @@ page of a prompt and of a reply, and where two prompts are seen to part.
 import dataclasses
 from collections.abc import Iterable
 
+import torch
+
 from hisparse.cache.manager import KVManager
 from hisparse.cache.prefix import PrefixIndex, common_pages, extend_hashes
 from hisparse.engine.sequence import Sequence
@@ -92,6 +94,10 @@ class PrefixReuse:
             except CapacityError as error:
                 if not self.index.make_room(host.free_pages + error.missing_bytes // page_bytes):
                     return None
+            except torch.OutOfMemoryError:
+                if self._cache.failure:
+                    raise
+                return None
 
     def _keep(self, key: bytes) -> None:
         """Another prompt ends at this snapshot, so the reply that made it must not replace it."""

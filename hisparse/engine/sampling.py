@@ -1,9 +1,11 @@
 """Turns logits into tokens. Biases, penalties and filters apply in transformers' order."""
 
+import dataclasses
 import math
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from hisparse.engine.sequence import NO_TOKEN, Pick, Sequence
@@ -29,6 +31,20 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Pick]:
             likeliest, token = dict(zip(ids[place][:count], values[place], strict=False)), picks[line].token
             picks[line] = Pick(token, likeliest | {token: own[place]})
     return picks
+
+
+def sample_both_ways(logits: Tensor, sequence: Sequence) -> Pick:
+    """An export's token from its line of logits, without and with `min_tokens`."""
+    twins = [
+        dataclasses.replace(sequence, sampling=structs.replace(sequence.sampling, min_tokens=n))
+        for n in (0, 1)
+    ]
+    for twin in twins:
+        twin.draw = sequence.draw
+    free, unending = sample(logits.repeat(2, 1), twins)
+    if free.token == unending.token or NO_TOKEN in (free.token, unending.token):
+        return free
+    return Pick(free.token, free.logprobs and free.logprobs | (unending.logprobs or {}), unending.token)
 
 
 def _draw(scores: Tensor, sequences: list[Sequence]) -> Tensor:

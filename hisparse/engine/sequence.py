@@ -95,7 +95,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
             "repetition_penalty": self.repetition_penalty != 1 and float(self.repetition_penalty),
             "logit_bias": sorted((self.logit_bias or {}).items()),
             "bad_words": self.bad_words,
-            "cannot_end": self.min_tokens and [sorted(self.stop_token_ids)],
+            "stop_token_ids": sorted(self.stop_token_ids),
             "logprobs": self.logprobs is not None and [int(self.logprobs)],
         }
         return {name: value for name, value in terms.items() if value}
@@ -107,24 +107,41 @@ def _check_number(name: str, value: object, low: float, high: float) -> None:
 
 
 class Pick(NamedTuple):
-    """A sampled token. `logprobs` has the likeliest tokens in order, then this one unless it is one."""
+    """A sampled token. `logprobs` has the likeliest tokens in order, then this one unless it is one.
+
+    vllm-router gives every prefill a `min_tokens` of 1, whatever its client asked for. So an export picks
+    both ways, and `unending` is its token for a reply that may not end yet, if that is another.
+    """
 
     token: int
     logprobs: dict[int, float] | None = None
+    unending: int | None = None
+
+    def under(self, sampling: Sampling) -> "Pick":
+        if self.unending is None:
+            return self
+        token, known = self.unending if sampling.min_tokens else self.token, self.logprobs
+        return Pick(token, known and {t: known[t] for t in (*list(known)[: sampling.logprobs], token)})
 
     def to_bytes(self) -> bytes:
-        return _TOKEN.pack(self.token) + b"".join(_LOGPROB.pack(*p) for p in (self.logprobs or {}).items())
+        pairs = b"".join(_LOGPROB.pack(*pair) for pair in (self.logprobs or {}).items())
+        return (
+            _TOKEN.pack(self.token) + pairs + (b"" if self.unending is None else _TOKEN.pack(self.unending))
+        )
 
     @classmethod
     def from_bytes(cls, note: bytes, sampling: Sampling, vocabulary_size: int) -> "Pick | None":
         """None if a peer's `note` is not a pick for that sampling."""
-        most = 0 if sampling.logprobs is None else sampling.logprobs + 1
-        if len(note) not in (_TOKEN.size + pairs * _LOGPROB.size for pairs in range(most + 1)):
+        most = 0 if sampling.logprobs is None else sampling.logprobs + 2
+        pairs, rest = divmod(len(note) - _TOKEN.size, _LOGPROB.size)
+        if not 0 <= pairs <= most or rest % _TOKEN.size:
             return None
-        (token,), logprobs = _TOKEN.unpack_from(note), dict(_LOGPROB.iter_unpack(note[_TOKEN.size :]))
-        if max([token, *logprobs]) >= vocabulary_size or (most and token not in logprobs):
+        end = len(note) - rest
+        logprobs = dict(_LOGPROB.iter_unpack(note[_TOKEN.size : end]))
+        tokens = [token for (token,) in _TOKEN.iter_unpack(note[: _TOKEN.size] + note[end:])]
+        if max([*tokens, *logprobs]) >= vocabulary_size or (most and not logprobs.keys() >= {*tokens}):
             return None
-        return cls(token, logprobs or None)
+        return cls(tokens[0], logprobs or None, *tokens[1:]).under(sampling)
 
 
 class Completion(Struct, kw_only=True, dict=True):

@@ -9,7 +9,7 @@ from hisparse.cache.sizing import Sizing
 from hisparse.errors import ConfigError, check_range
 from hisparse.layout.builder import KVFormat
 from hisparse.layout.layout import Layout
-from hisparse.memory.device import available_bytes
+from hisparse.memory.device import available_bytes, require_memory
 from hisparse.memory.headroom import available_host_bytes
 from hisparse.models.deepseek_v4.moe_backends import BackendName
 from hisparse.offload.geometry import Geometry
@@ -65,6 +65,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         if self.max_context is not None:
             check_range("max_context", self.max_context, 2, MAX_TOKENS)
 
+    @property
+    def expects_transfers(self) -> bool:
+        return self.role != "both" or _ring_bytes(self.transfer) > _ring_bytes(TransferSettings())
+
     def for_cache(self, layout: Layout) -> CacheSettings:
         """The cache's settings as given, checked against the layout."""
         if self.prefix_interval % layout.page_tokens:
@@ -82,6 +86,15 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         )
         Geometry.of(layout, settings)
         return settings
+
+
+def check_ring(transfer: TransferSettings, device: torch.device) -> TransferSettings:
+    require_memory(_ring_bytes(transfer), device, "the staging ring", "gpu")
+    return transfer
+
+
+def _ring_bytes(transfer: TransferSettings) -> int:
+    return transfer.slots * transfer.chunk_bytes
 
 
 def fit_to_machine(layout: Layout, settings: CacheSettings, device: torch.device) -> CacheSettings:

@@ -1,16 +1,16 @@
 """Turns prompts into checked token ids. It needs no weights, so bad prompts are found before loading."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct, structs
-from tokenizers.decoders import DecodeStream
 
 from hisparse.checkpoint.tokenizer import TOKENIZER, failing_as, load_tokenizer
+from hisparse.engine.detokenizer import Detokenizer
 from hisparse.engine.sequence import MAX_ITEMS, Sampling
 from hisparse.errors import ContextError, RequestError
 from hisparse.layout.builder import build_layout
@@ -22,6 +22,7 @@ Prompt = str | Sequence[int]
 MAX_PROMPT_CHARACTERS = 1 << 24
 MAX_BAD_WORD = 64
 _PIECE_CHARACTERS = 1 << 16
+_SHORT_TOKENS = 1024
 _TokenId = Annotated[int, Meta(ge=0)]
 
 
@@ -34,7 +35,9 @@ class Vocabulary:
         self.size = BodyConfig.of(config).vocab_size
         self._positions = build_layout(config).max_tokens
         self._tokenizer = load_tokenizer(folder)
-        self.has_text = self._tokenizer is not None
+        self.folder, self.has_text = folder, self._tokenizer is not None
+        added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
+        self._special_ids = {number for number, token in added.items() if token.special}
         ends = config.parse(_Endings).eos_token_id
         if os.path.lexists(path := folder / "generation_config.json"):
             values = {key: value for key, value in read_json_object(path).items() if value is not None}
@@ -45,11 +48,11 @@ class Vocabulary:
             )
         self.end_ids = frozenset(ends if isinstance(ends, list) else [ends])
 
-    def encode(self, prompt: Prompt, context: int | None = None) -> list[int]:
+    def encode(self, prompt: Prompt, context: int | None = None, special_tokens: bool = True) -> list[int]:
         """A text far longer than `context`, by default the model's, is refused after a part of it."""
         if isinstance(prompt, str):
             self._check_length(prompt, context or self._positions)
-            prompt = self._tokenize(prompt)
+            prompt = self._tokenize(prompt, special_tokens)
         elif hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, list | tuple | range):
@@ -116,12 +119,21 @@ class Vocabulary:
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str | None:
         """None if the model has no tokenizer."""
-        return self._tokenizer.decode(token_ids, skip_special_tokens) if self._tokenizer else None
+        if self._tokenizer is None:
+            return None
+        if len(token_ids) < _SHORT_TOKENS:
+            return self._tokenizer.decode(token_ids, skip_special_tokens)
+        return self._tokenizer.decode_batch([token_ids], skip_special_tokens)[0]  # It lets other threads run.
 
-    def stream(self) -> Callable[[int], str]:
-        """A function from each token of a reply to the text that it completes, which may be none."""
-        tokenizer, state = self._tokenizer, DecodeStream(skip_special_tokens=True)
-        return lambda token: (tokenizer and state.step(tokenizer, token)) or ""
+    def stream(self, skip_special_tokens: bool = True) -> Detokenizer:
+        def shown(token: int) -> bool:
+            known = self._tokenizer and self._tokenizer.id_to_token(token) is not None
+            return bool(known) and not (skip_special_tokens and token in self._special_ids)
+
+        return Detokenizer(lambda tokens: self.decode(tokens, skip_special_tokens=False) or "", shown)
+
+    def token_id(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token) if self._tokenizer else None
 
     def _tokenize(self, text: str, special_tokens: bool = True, name: str = "the prompt") -> list[int]:
         if self._tokenizer is None:

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -19,22 +19,27 @@ from hisparse.metrics.collector import EngineCollector
 from hisparse.metrics.dashboard.routes import PAGE_PATHS, dashboard_routes
 from hisparse.metrics.dashboard.watch import Watch
 from hisparse.server.completions import Completions
+from hisparse.server.intake import Intake
 from hisparse.server.protocol import ApiError
 from hisparse.server.responses import error_response, json_response
 from hisparse.server.settings import ServerSettings
+from hisparse.server.styles import ChatStyle, CompletionStyle
 from hisparse.server.worker import Worker
 
 OPEN_PATHS = ("/health", "/", *PAGE_PATHS)  # Every other path needs the API key, if there is one.
 
 
-def make_app(worker: Worker, settings: ServerSettings, watch: Watch | None = None) -> Starlette:
+def make_app(
+    worker: Worker, settings: ServerSettings, watch: Watch | None = None, intake: Intake | None = None
+) -> Starlette:
     """The dashboard shows `watch`, which the caller polls."""
+    context, intake = worker.engine.cache.settings.max_tokens, intake or Intake(settings)
     model = {
         "id": settings.model_names[0],
         "object": "model",
         "created": int(time.time()),
         "owned_by": "hisparse",
-        "max_model_len": worker.engine.cache.settings.max_tokens,
+        "max_model_len": context,
     }
 
     async def health(request: Request) -> Response:
@@ -49,21 +54,31 @@ def make_app(worker: Worker, settings: ServerSettings, watch: Watch | None = Non
         return json_response(await worker.call(worker.engine.status))
 
     registry = CollectorRegistry()
-    registry.register(EngineCollector(worker.engine.metrics))
+    registry.register(EngineCollector(lambda: worker.metrics()))
 
     async def metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), headers={"Content-Type": kind})
+
+    def generating(path: str, style: type[CompletionStyle | ChatStyle]) -> Route:
+        endpoint = Completions(worker, settings, intake, style(worker.engine.vocabulary, context, settings))
+        return Route(path, endpoint, methods=["POST"])
 
     routes = [
         Route("/health", health),
         Route("/status", status),
         Route("/metrics", metrics),
         Route("/v1/models", models),
-        Route("/v1/completions", Completions(worker, settings), methods=["POST"]),
-        *(dashboard_routes([watch], bool(settings.api_key)) if watch else ()),
+        generating("/v1/completions", CompletionStyle),
+        generating("/v1/chat/completions", ChatStyle),
     ]
+    if watch:
+        routes += [front_page(), *dashboard_routes([watch], bool(settings.api_key))]
     return guarded_app(routes, settings.api_key)
+
+
+def front_page() -> Route:
+    return Route("/", RedirectResponse("dashboard"), methods=["GET"])
 
 
 def guarded_app(routes: list[Route], api_key: str | None) -> Starlette:

@@ -7,14 +7,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import uvicorn
-from starlette.responses import RedirectResponse
-from starlette.routing import Route
-
 from hisparse.metrics.dashboard.routes import dashboard_routes
 from hisparse.metrics.dashboard.watch import Watch, polling
-from hisparse.server.app import guarded_app
-from hisparse.server.http import http_config, url_of
+from hisparse.server.app import front_page, guarded_app
+from hisparse.server.http import HttpServer, url_of
 
 _log = logging.getLogger(__name__)
 
@@ -24,8 +20,8 @@ def serving(
     watches: Sequence[Watch], listener: socket.socket, api_key: str | None = None
 ) -> Iterator[threading.Event]:
     """Serves from other threads. Use it on the main one; SIGINT and SIGTERM set the event that it yields."""
-    routes = [Route("/", RedirectResponse("dashboard")), *dashboard_routes(watches, bool(api_key))]
-    server, stopped = uvicorn.Server(http_config(guarded_app(routes, api_key), 1)), threading.Event()
+    routes = [front_page(), *dashboard_routes(watches, bool(api_key))]
+    server, stopped = HttpServer(guarded_app(routes, api_key)), threading.Event()
     thread = threading.Thread(target=server.run, args=([listener],), name="hisparse-dashboard", daemon=True)
     handlers = {n: signal.signal(n, lambda *_: stopped.set()) for n in (signal.SIGINT, signal.SIGTERM)}
     thread.start()

@@ -5,16 +5,18 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from msgspec import structs
 
 from hisparse.engine.engine import Engine
 from hisparse.engine.sequence import Completion, FinishReason, Sampling
 from hisparse.errors import HisparseError, first_line
+from hisparse.metrics.snapshot import Metrics
 from hisparse.server.protocol import ApiError
 from hisparse.transport.wire import Ticket
 
@@ -40,18 +42,29 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None
     result: Completion
     fetched_rows: int = 0  # So far.
+    logprobs: Sequence[dict[int, float]] = ()
 
 
 class Job:
     """The completions of one HTTP request. Make it on the event loop."""
 
-    def __init__(self, submissions: list[Submission]) -> None:
-        self.submissions = submissions
+    def __init__(self, submissions: list[Submission], arrived: float | None = None) -> None:
+        self.submissions, self.arrived = submissions, arrived
         self.updates: asyncio.Queue[Update | ApiError] = asyncio.Queue()
         self.loop = asyncio.get_running_loop()
+        self.submitted: asyncio.Future[Exception | None] = self.loop.create_future()
         self.ticket_sent = False  # To the client, who may then pass it on.
         self.results: list[Completion] = []  # The engine's thread owns these two.
         self.sent = [0] * len(submissions)
+
+    def answer(self, error: Exception | None) -> None:
+        if not self.submitted.done():
+            self.submitted.set_result(error)
+
+    def end(self, error: ApiError) -> None:
+        """Ends its reply, whether or not the engine has taken it yet."""
+        self.answer(error)
+        self.updates.put_nowait(error)
 
 
 class Worker:
@@ -62,6 +75,7 @@ class Worker:
         self.failure: str | None = None
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._owners: dict[int, tuple[Job, int]] = {}  # By the engine's id.
+        self._arriving: set[Job] = set()  # In the inbox.
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="hisparse-engine", daemon=True)
         self._thread.start()
@@ -82,17 +96,23 @@ class Worker:
 
     async def submit(self, job: Job) -> None:
         """Queues all of the job's completions or, if it raises, none."""
-        await self.call(lambda: self._submit(job))
+        self._arriving.add(job)
+        self._inbox.put(lambda: self._submit(job))
+        if error := await job.submitted:
+            raise error
+
+    def metrics(self) -> Metrics:
+        """The engine's, with the requests that came during its step as waiting. Any thread may call it."""
+        now = self.engine.metrics()
+        arriving = sum(len(job.submissions) - len(job.results) for job in self._arriving.copy())
+        return structs.replace(now, waiting=now.waiting + arriving)
 
     def abort(self, job: Job, choice: int | None = None) -> None:
         """Frees one completion, or all. With all, also an export whose ticket was never sent."""
         self._inbox.put(lambda: self._abort(job, choice))
 
-    def end_all(self, error: ApiError) -> None:
-        self._inbox.put(lambda: self._end_all(error))
-
     def decline(self, ticket: Ticket) -> None:
-        self._inbox.put(lambda: self.engine.decline(ticket))
+        self._inbox.put(lambda: self._decline(ticket))
 
     def close(self) -> None:
         """Gives decoders a moment to fetch the last exports, then stops the thread."""
@@ -104,6 +124,7 @@ class Worker:
             torch.cuda.set_device(self.engine.cache.device)
         while not self._stopping:
             self._turn()
+        self._turn()  # For the last aborts and declines.
         end = time.monotonic() + _LEASE_GRACE_SECONDS
         while not self.failure and time.monotonic() < end and self.engine.status().exports.pending:
             self._turn()
@@ -121,7 +142,7 @@ class Worker:
             _log.exception("A step failed")
             message = f"the engine failed: {first_line(error)}"
             # After any other error, the GPU's state is unknown.
-            if self.engine.cache.failure or not isinstance(error, HisparseError | torch.OutOfMemoryError):
+            if self.engine.failure or not isinstance(error, HisparseError | torch.OutOfMemoryError):
                 self.failure = message
                 self._on_failure()
             self._end_all(ApiError(500, message))
@@ -131,29 +152,47 @@ class Worker:
         self._deliver([(job, error) for job in {job for job, _ in self._owners.values()}])
 
     def _submit(self, job: Job) -> None:
-        if self.failure:
-            raise ApiError(503, self.failure)
+        refusal = None
         try:
+            if self.failure:
+                raise ApiError(503, self.failure)
             for choice, (prompt, sampling, priority, export, ticket) in enumerate(job.submissions):
-                job.results.append(
-                    self.engine.submit(prompt, sampling, priority, export=export, ticket=ticket)
+                result = self.engine.submit(
+                    prompt, sampling, priority, export=export, ticket=ticket, arrived=job.arrived
                 )
-                self._owners[job.results[-1].id] = (job, choice)
-        except Exception:
+                job.results.append(result)
+                self._owners[result.id] = (job, choice)
+        except Exception as error:
+            refusal = error
+        self._arriving.discard(job)
+        with suppress(RuntimeError):  # The loop has closed.
+            job.loop.call_soon_threadsafe(job.answer, refusal)
+        if refusal:
             self._abort(job, None)
-            raise
 
     def _abort(self, job: Job, choice: int | None) -> None:
         for result in job.results if choice is None else [job.results[choice]]:
-            if self._owners.pop(result.id, None) and not self.failure:
-                self.engine.abort(result.id)
+            if owner := self._owners.pop(result.id, None):
+                if not self.failure:
+                    self.engine.abort(result.id)
+                elif (ticket := job.submissions[owner[1]].ticket) and not result.token_ids:
+                    self._decline(ticket)
             if choice is None and result.ticket and not job.ticket_sent:
                 self.engine.revoke(result.ticket)
 
+    def _decline(self, ticket: Ticket) -> None:
+        try:
+            self.engine.decline(ticket)
+        except HisparseError as error:  # It must not end other requests.
+            _log.warning("A ticket could not be declined, so its lease will run out: %s", error)
+
     def _update(self, result: Completion) -> tuple[Job, Update]:
         job, choice = self._owners.pop(result.id) if result.finish_reason else self._owners[result.id]
-        new, job.sent[choice] = result.token_ids[job.sent[choice] :], len(result.token_ids)
-        return job, Update(choice, new, result.finish_reason, result, result.fetched_rows)
+        new, job.sent[choice] = slice(job.sent[choice], None), len(result.token_ids)
+        logprobs = (result.logprobs or [])[new]
+        return job, Update(
+            choice, result.token_ids[new], result.finish_reason, result, result.fetched_rows, logprobs
+        )
 
     def _deliver(self, updates: list[tuple[Job, Any]]) -> None:
         """With one wake-up of the event loop for the whole step."""

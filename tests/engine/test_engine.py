@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from hisparse import CapacityError, Engine, EngineSettings, RequestError, Sampling
 from hisparse.engine.sampling import sample
+from hisparse.engine.sequence import Pick
 from tests import oracle
 from tests.engines import LAYOUT, assert_nothing_leaked, every_mode, finish, tokens
 from tests.support import TINY_MODEL, random_tokens, write_model
@@ -222,3 +224,41 @@ def test_draws_follow_the_tempered_nucleus(device, temperature, top_p, weights):
     assert [counts[token] / len(logits) for token in range(5)] == pytest.approx(
         [w / sum(weights) for w in weights], abs=0.012
     )
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(5, 1.0, 0), (0, 1.0, 0.2), (6, 0.7, 0), (12, 0.9, 0.3), (1000, 1.0, 1)]
+)
+def test_filters_combine_as_in_transformers(device, top_k, top_p, min_p):
+    logits = scores = torch.randn(1, 30)
+    warpers = [transformers.TemperatureLogitsWarper(1.5), transformers.TopKLogitsWarper(top_k or 30)]
+    for warper in (*warpers, transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)):
+        scores = warper(None, scores)
+    sampling = Sampling(temperature=1.5, top_k=top_k, top_p=top_p, min_p=min_p)
+    evenly = [SimpleNamespace(sampling=sampling, draw=n / 2000, adjusts_logits=False) for n in range(2000)]
+    counts = Counter(pick.token for pick in sample(logits.to(device).expand(2000, -1), evenly))
+    assert [counts[token] / 2000 for token in range(30)] == pytest.approx(
+        scores.softmax(1)[0].tolist(), abs=0.001
+    )
+
+
+def test_options_stay_with_their_own_request_in_a_batch(make_engine):
+    engine, prompt = make_engine(), random_tokens(10)
+    options = [{"logit_bias": {5: 9}, "frequency_penalty": 2}, {}, {"repetition_penalty": 0.2, "logprobs": 1}]
+    options += [{"temperature": 1, "seed": 1, "top_k": 4, "logprobs": 3, "bad_words": ["a", [5, 6]]}]
+    together = [engine.submit(prompt, tokens(5, **each)) for each in options]
+    finish(engine)
+    for each, result in zip(options, together, strict=True):
+        (alone,) = engine.generate([prompt], tokens(5, **each))
+        assert result.token_ids == alone.token_ids
+        assert result.logprobs == (
+            alone.logprobs and [pytest.approx(row, abs=1e-3) for row in alone.logprobs]
+        )
+
+
+def test_a_peers_note_must_be_a_pick_for_the_request():
+    pick, asked = Pick(7, {3: -0.5, 7: -2.0}), Sampling(logprobs=1)
+    assert Pick.from_bytes(pick.to_bytes(), asked, 8) == pick and Pick(7).to_bytes() == b"\x07\0\0\0"
+    for wrong in (Pick(7), Pick(7, {3: 0}), Pick(7, {8: 0, 7: 0}), Pick(7, {7: 0}, 6)):
+        assert Pick.from_bytes(wrong.to_bytes(), asked, 8) is None
+    assert Pick.from_bytes(pick.to_bytes(), Sampling(), 8) is Pick.from_bytes(b"", Sampling(), 8) is None

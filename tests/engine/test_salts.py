@@ -50,12 +50,11 @@ def test_the_label_covers_what_decides_the_first_token_and_nothing_else():
         return request_label([1, 2], Sampling(temperature=1, **options))
 
     deciding = [{}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"top_k": 2}, {"min_p": 0.1}, {"logprobs": 0}]
-    deciding += [{"repetition_penalty": 2}, {"logit_bias": {1: 1.0}}, {"bad_words": [[3]]}, {"min_tokens": 1}]
-    deciding += [{"min_tokens": 1, "stop_token_ids": [4]}]
+    deciding += [{"repetition_penalty": 2}, {"logit_bias": {1: 1.0}}, {"bad_words": [[3]]}]
+    deciding += [{"stop_token_ids": [4]}]
     assert len({label(**options) for options in deciding}) == len(deciding)
-    later = {"max_tokens": 9, "presence_penalty": 1, "frequency_penalty": 1, "stop_token_ids": [4]}
+    later = {"max_tokens": 9, "min_tokens": 9, "presence_penalty": 1, "frequency_penalty": 1}
     assert label(**later, skip_special_tokens=False, ignore_eos=True) == label()
-    assert label(min_tokens=9) == label(min_tokens=1)
 
 
 @pytest.mark.parametrize("salt", ["", 5, "x" * 1025], ids=["empty", "number", "long"])

@@ -13,9 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.routing import Route
 
-from hisparse.server import completions
+from hisparse.server import intake
 from hisparse.server.app import guarded_app
+from hisparse.server.completions import Completions
 from hisparse.server.settings import ServerSettings
+from hisparse.server.styles import CompletionStyle
 from hisparse.units import MIB
 from tests.hostile.capped import cap_memory
 from tests.hostile.fuzzing import changed_bytes, changed_values, examples
@@ -26,7 +28,11 @@ HEAD = f"POST {PATH} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n".enc
 # It names no peer, so no change to it can make the server contact one.
 VALID = {"prompt": [[5, 6], "é"], "model": "toy", "max_tokens": 2, "temperature": 1, "top_p": 0.5, "seed": 1}
 VALID |= {"n": 1, "stop": ["x"], "echo": True, "stream": False, "stream_options": {"include_usage": True}}
-VALID |= {"priority": 0, "ignore_eos": True, "logit_bias": {}, "top_k": 0, "user": "a"}
+VALID |= {"priority": 0, "ignore_eos": True, "logit_bias": {"5": 1}, "top_k": 3, "user": "a"}
+VALID |= {"min_p": 0.1, "min_tokens": 1, "bad_words": ["b"], "stop_token_ids": [9], "cache_salt": "s"}
+VALID |= {"repetition_penalty": 1.5, "frequency_penalty": 1, "stream_interval": 2, "request_id": "r"}
+CHAT = {"max_tokens": 2, "logprobs": True, "top_logprobs": 2, "chat_template_kwargs": {"thinking": False}}
+CHAT |= {"messages": [{"role": "user", "content": [{"type": "text", "text": "é"}], "name": "a"}]}
 VALID |= {"kv_transfer_params": {"do_remote_prefill": False, "remote_block_ids": [1], "hisparse_version": 1}}
 
 
@@ -54,6 +60,13 @@ def test_a_damaged_body_is_answered_or_refused(server, body):
     status, reply = server.request(PATH, body)
     assert status in (200, 400, 404), reply
     assert status == 200 or 0 < len(reply["error"]["message"]) < 4100
+
+
+@examples(30)
+@given(body=changed_values(CHAT, kept=["max_tokens"]))
+def test_a_damaged_chat_is_answered_or_refused(server, body):
+    status, reply = server.request("/v1/chat/completions", json.dumps(body).encode())
+    assert status in (200, 400), reply
 
 
 @examples(80)
@@ -111,7 +124,8 @@ def post_slowly(clients, limit):
         await asyncio.Event().wait()
 
     async def post():
-        endpoint = completions.Completions(None, ServerSettings(model_names=("toy",), max_body_bytes=limit))
+        settings = ServerSettings(model_names=("toy",), max_body_bytes=limit)
+        endpoint = Completions(None, settings, intake.Intake(settings), CompletionStyle)
         app = guarded_app([Route(PATH, endpoint, methods=["POST"])], None)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as client:
             replies = await asyncio.gather(*(client.post(PATH, content=body()) for _ in range(clients)))
@@ -121,6 +135,6 @@ def post_slowly(clients, limit):
 
 
 def test_bodies_that_stall_share_a_budget_until_they_time_out(monkeypatch):
-    monkeypatch.setattr(completions, "BODY_SECONDS", 0.2)
+    monkeypatch.setattr(intake, "BODY_SECONDS", 0.2)
     *stalled, later = post_slowly(70, 100)
     assert sorted(stalled) == [408] * 64 + [429] * 6 and later == 400

@@ -123,6 +123,39 @@ def test_two_prefill_and_two_decode_workers_give_a_single_servers_tokens(cluster
     assert workers[1].status()["nixl_spill_bytes"] and "GB/s staged and" in workers[3].log.read_text()
 
 
+def test_a_chat_with_its_options_crosses_the_router_whole_and_streamed(cluster):
+    prefill, decode = cluster.revive()[1::2]
+    before = decode.status()
+    options = {
+        "model": "model",
+        "messages": [{"role": "user", "content": "Grüße"}],
+        "temperature": 1,
+        "seed": 4,
+    }
+    options |= {"max_completion_tokens": 4, "logprobs": True, "top_logprobs": 2, "logit_bias": {"1": 30}}
+    options["extra_body"] = {
+        "min_tokens": 4,
+        "ignore_eos": True,
+        "top_k": 40,
+        "cache_salt": "a",
+        "bad_words": ["x"],
+    }
+    (expected,) = cluster.single.client().chat.completions.create(**options).choices
+    with router([prefill], [decode], cluster.folder) as front:
+        create = front.ready().client().chat.completions.create
+        (whole,), chunks = (
+            create(**options).choices,
+            [c.choices[0] for c in create(**options, stream=True) if c.choices],
+        )
+    assert whole.message == expected.message
+    assert "".join(chunk.delta.content for chunk in chunks) == expected.message.content
+    for entries in (whole.logprobs.content, [entry for chunk in chunks for entry in chunk.logprobs.content]):
+        assert [(e.token, pytest.approx(e.logprob, abs=1e-3)) for e in entries] == [
+            (e.token, e.logprob) for e in expected.logprobs.content
+        ]
+    assert decode.status()["computed_tokens"] - before["computed_tokens"] == 2 * 3  # No prompt token.
+
+
 def test_a_corrupted_chunk_ends_in_a_recompute(cluster, pair):
     (prefill, decode), prompt = pair, cluster.new_prompt()
     prefill.fail_in_next_transfer("corrupt")

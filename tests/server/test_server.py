@@ -3,18 +3,21 @@
 import asyncio
 import http.client
 import json
+import shutil
 import socket
-from contextlib import closing
+import subprocess
+import sys
+import tomllib
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
 
 from hisparse import Engine, EngineSettings, Sampling
-from hisparse.server.choice import Choice
 from hisparse.server.protocol import ApiError
-from hisparse.server.worker import Job, Submission, Update, Worker
-from tests.servers import KEY, Server, cached_tokens, token_ids
-from tests.support import TINY_MODEL, assert_one_line, random_tokens, wait_until, write_model
+from hisparse.server.worker import Job, Submission, Worker
+from tests.servers import KEY, Process, Server, cached_tokens, free_port, token_ids
+from tests.support import ROOT, TINY_MODEL, assert_one_line, random_tokens, wait_until, write_model
 
 # The openai client marks the completions API so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -120,14 +123,6 @@ def test_a_stop_string_ends_the_reply_and_frees_it(server):
     assert server.status()["computed_tokens"] - before < 2000
 
 
-def test_text_that_may_begin_a_stop_string_is_held_back():
-    choice, streamed = Choice(0, chr, ["abc"], "", False), []
-    for letter in "xaabxabcd":
-        choice.extend(Update(0, [ord(letter)], None, None))
-        streamed.append(choice.take()["text"])
-    assert streamed == ["x", "", "a", "", "abx", "", "", "", ""] and len(choice.token_ids) == 8
-
-
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
@@ -146,8 +141,8 @@ def test_text_that_may_begin_a_stop_string_is_held_back():
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "temperature": "hot"}, 400, "temperature"),
         ({"prompt": "a", "priority": 1 << 63 | 1}, 400, "$.priority"),
-        ({"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
-        ({"prompt": "a", "frequency_penalty": 0.5}, 400, "frequency_penalty is not supported"),
+        ({"prompt": "a", "logprobs": 0, "echo": True}, 400, "logprobs is not supported with echo"),
+        ({"prompt": "a", "frequency_penalty": 2.5}, 400, "frequency_penalty must be a number from -2 to 2"),
         ({"prompt": ["a"] * 65, "n": 2}, 400, "130 choices"),
         ({"prompt": "a", "n": 5}, 400, "at most 4 completions"),
         ({"prompt": "a", "model": "other"}, 404, "'other' is not served"),
@@ -194,7 +189,7 @@ def test_the_key_guards_all_but_health(server):
         for path, body in (("/v1/models", None), ("/status", None), ("/v1/completions", {"prompt": "a"})):
             status, reply = server.request(path, body, key)
             assert (status, reply["error"]["code"]) == (401, "invalid_api_key")
-    assert [server.request(path)[0] for path in ("/v1/chat/completions", "/v1/completions")] == [404, 405]
+    assert [server.request(path)[0] for path in ("/v1/embeddings", "/v1/completions")] == [404, 405]
 
 
 def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server):
@@ -268,3 +263,65 @@ def test_bad_flags_are_refused_before_the_model_is_read(run):
             assert_one_line(run("serve", "missing", *flags, taken.getsockname()[1]), "Address already in use")
     assert_one_line(run("serve", "missing", "--api-key", ""), "API key")
     assert_one_line(run("serve", "missing", "--side-channel-host", "192.0.2.1"), "shared secret")
+
+
+def test_settings_that_cannot_work_are_refused_before_the_weights_are_read(run, folder, monkeypatch):
+    monkeypatch.setattr("hisparse.engine.source.ModelSource.load", None)
+    monkeypatch.setattr("hisparse.memory.device.available_host_bytes", lambda: 8 << 30)
+    serve = ("serve", folder, "--port", 0, "--device", "cpu")
+    assert_one_line(
+        run(*serve, "--max-tokens", 65, "--max-context", 64), "--max-tokens 65", "--max-context 64"
+    )
+    assert_one_line(run(*serve, "--max-tokens", "64K"), "--max-context 65,536")
+    for role in ("both", "prefill", "decode"):
+        outcome = run(*serve, "--role", role, "--staging-slots", 12, "--chunk-mib", 1024)
+        assert_one_line(outcome, "the staging ring needs 12", "available")
+
+
+def test_the_version_is_the_projects(run):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert run("--version") == (0, f"hisparse {project['version']}\n", "")
+
+
+def test_the_log_gives_the_dashboards_address(server):
+    assert f"The dashboard is at {server.url}/dashboard\n" in server.log.read_text()
+
+
+@pytest.mark.long
+def test_more_idle_connections_than_the_process_has_files(folder, tmp_path):
+    port = free_port()
+    command = [
+        "prlimit",
+        "--nofile=1024:1024",
+        sys.executable,
+        "-m",
+        "hisparse",
+        "serve",
+        folder,
+        "--port",
+        port,
+    ]
+    with (
+        Process([*command, "--device", "cpu", "--max-context", 64], port, tmp_path / "log") as server,
+        ExitStack() as stack,
+    ):
+        server.ready()
+        for _ in range(1100):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert len(token_ids(server.complete("a"))) == 8
+    assert len(server.log.read_text()) < 2000
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("guidellm"), reason="needs guidellm on the PATH")
+def test_guidellm_works_with_its_defaults(folder, tmp_path):
+    port = free_port()
+    command = [sys.executable, "-m", "hisparse", "serve", folder, "--port", port, "--device", "cpu"]
+    with Process([*command, "--max-context", "1K"], port, tmp_path / "log") as server:
+        flags = ["--backend", f"kind=openai_http,target={server.ready().url}"]
+        flags += ["--data", "kind=synthetic_text,prompt_tokens=32,output_tokens=8"]
+        flags += ["--constraint", "kind=max_requests,count=4", "--profile", "kind=sweep,sweep_size=3"]
+        subprocess.run(["guidellm", "run", *flags], cwd=tmp_path, check=True, timeout=600)
+    for benchmark in json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]:
+        requests = benchmark["requests"]
+        assert not requests["errored"] and {r["output_tokens"] for r in requests["successful"]} == {8}

@@ -15,8 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hisparse.checkpoint.chat import TEMPLATE
 from hisparse.checkpoint.shards import INDEX
-from hisparse.checkpoint.tokenizer import TOKENIZER, byte_tokenizer
+from hisparse.checkpoint.tokenizer import BYTE_CHAT_TEMPLATE, TOKENIZER, byte_tokenizer
 from hisparse.errors import CheckpointError
 from hisparse.kernels.body.matrices import MXFP4_BLOCK
 from hisparse.layout.config import ModelConfig
@@ -77,8 +78,9 @@ class Written(Struct, frozen=True):
 def write_random_checkpoint(
     folder: Path, config: ModelConfig, quantised: bool = False, seed: int = 0, track: Track = silent
 ) -> Written:
-    """Writes one shard for each layer and one for the rest, a config and, if it fits, a byte tokenizer.
+    """Writes one shard for each layer and one for the rest, and a config.
 
+    A byte tokenizer and its chat template are added if they fit.
     `folder` must be new or empty, and stays so if writing fails.
     """
     body, shards = BodyConfig.of(config), _by_shard(manifest(config))
@@ -118,6 +120,7 @@ def write_random_checkpoint(
             )
             if (tokenizer := byte_tokenizer()).get_vocab_size() <= body.vocab_size:
                 (work / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
+                (work / TEMPLATE).write_text(BYTE_CHAT_TEMPLATE, encoding="utf-8")
             for path in list(work.iterdir()):
                 os.rename(path, folder / path.name)
     except (OSError, SafetensorError) as error:
