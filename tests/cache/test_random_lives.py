@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import closing
 
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
@@ -42,6 +43,12 @@ def explore(story, layout, offload, transport):
     return seen
 
 
-def test_every_row_is_right_every_page_is_owned_and_nothing_leaks():
+@pytest.mark.parametrize("story", [1, 2], ids=["v4", "glm by nixl"])
+def test_every_row_is_right_every_page_is_owned_and_nothing_leaks(story):
+    assert {"misses", "spills", "rollbacks"} <= set(explore(story, *MODES[story]))
+
+
+@pytest.mark.long
+def test_the_same_holds_in_every_mode_and_through_every_event():
     seen = sum((explore(story, *mode) for story, mode in enumerate(MODES)), Counter())
     assert set(seen) == EVENTS, "the run was too short to prove much"

@@ -33,10 +33,11 @@ def spill_restore_and_bring_back(cache):
         cache.begin_step({}, pad_to=1)
 
 
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
 @pytest.mark.parametrize("kind", [torch.OutOfMemoryError, KeyboardInterrupt])
-def test_after_an_error_anywhere_every_row_is_right_or_the_cache_refuses(device, monkeypatch, kind):
+def test_after_an_error_anywhere_every_row_is_right_or_the_cache_refuses(device, monkeypatch, kind, stride):
     refused = []
-    for number in itertools.count(1):
+    for number in itertools.count(1, stride):
         driver = four_resident_requests(device, TOKENS, host_bytes=1 << 22)
         with driver.cache as cache:
             try:
@@ -59,7 +60,7 @@ def test_after_an_error_anywhere_every_row_is_right_or_the_cache_refuses(device,
                 with pytest.raises(RequestError, match=f"unusable, since {kind.__name__}"):
                     call()
     assert cache.stats().spilled_pages and cache.stats().promoted_pages
-    assert not refused[0] and sum(refused) > 10  # A save changes no page.
+    assert not refused[0] and sum(refused) > 10 // stride  # A save changes no page.
 
 
 def test_an_engine_whose_pages_were_left_half_moved_makes_no_further_token(make_engine, monkeypatch):
