@@ -170,6 +170,7 @@ class Importer:
     ) -> tuple[wire.Greeting, wire.Grant]:
         """Sends nothing until the peer has shown itself to be an exporter."""
         greeting = channel.receive(wire.Greeting)
+        self.keeper.greeted(ticket, greeting)
         claim = wire.claim(self.settings, greeting, ticket)
         name, identity = self._agent.name, self._identity
         channel.send(structs.replace(claim, identity=identity, label=label, wanted=wanted, importer=name))

@@ -82,6 +82,11 @@ class Keeper:
             with self._lock:
                 peer.pulls -= 1
 
+    def greeted(self, ticket: wire.Ticket, greeting: wire.Greeting) -> None:
+        """Spares an exporter of version 1 the question, which it would count as a failed export."""
+        with self._attending(ticket) as peer:
+            peer.renews = greeting.version >= wire.Renew.since
+
     def silences(self) -> dict[wire.Address, float]:
         """The peers that seem frozen, and for how many seconds. A slow copy does not make one so."""
         with self._lock:

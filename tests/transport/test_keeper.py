@@ -85,6 +85,15 @@ def test_a_slow_copy_is_no_silence(ends, renewals, monkeypatch):
     pull.wait()
 
 
+def test_a_slow_copy_from_an_older_exporter_counts_no_failure_there(ends, monkeypatch):
+    monkeypatch.setattr(wire, "VERSION", 1)
+    monkeypatch.setattr("hisparse.transport.keeper._ROUND_SECONDS", 0.5)  # Time enough for the greeting.
+    (exporter, importer), read = ends(), Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *arguments: (time.sleep(0.8), read(*arguments)))
+    importer.pull(exporter.offer([Extents.of(noise(1))]), [Extents.of(noise(1))]).wait()
+    assert exporter.stats().failures == {}
+
+
 def test_a_frozen_peer_is_silent_until_it_wakes_and_a_withdrawn_pull_leaves_its_lease(ends, remote):
     (_, importer), peer, target = ends(), remote(Sender), [Extents.of(noise(SIZE))]
     ticket = peer.offer(0)

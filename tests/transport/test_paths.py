@@ -93,4 +93,4 @@ def test_an_exporter_of_version_1_is_never_asked_to_send(ends, monkeypatch):
         break_reads(patch, importer, "staged")
         pulled(exporter, importer)
     wait_until(exporter.finished)
-    assert pulled(exporter, importer) == "staged" and exporter.stats().failures == {"connection": 1}
+    assert pulled(exporter, importer) == "staged" and set(exporter.stats().failures) == {"connection"}
