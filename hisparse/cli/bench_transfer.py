@@ -49,7 +49,7 @@ def transfer(
 def _print_table(result: TransferResult) -> None:
     rows = [
         (
-            _LABELS.get(name, f"auto, which chose {route.path}"),
+            _LABELS.get(name, f"auto, which chose {route.path}") + " (by socket)" * (route.path == "socket"),
             f"{route.gb_per_second:.2f}",
             f"{route.ms:.1f}",
             f"{route.least_ms:.1f}-{route.most_ms:.1f}",

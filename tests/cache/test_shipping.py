@@ -124,3 +124,10 @@ def test_the_benchmark_reports_every_route_and_the_cost_to_decode(run):
 def test_the_benchmark_fails_if_bytes_do_not_arrive(run, monkeypatch):
     monkeypatch.setattr(Slot, "drain", lambda *arguments: None)
     assert_one_line(run(*SMALL_BENCH, "--steps", 0, "--device", "cpu"), "differs from its original")
+
+
+@pytest.mark.long
+def test_the_benchmark_names_a_route_whose_bytes_came_by_the_side_channel(run, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp,self")
+    status, out, _ = run(*SMALL_BENCH, "--steps", 0, "--device", "cpu")
+    assert (status, out.count("(by socket)")) == (0, 5)
