@@ -182,10 +182,18 @@ class Server(Process):
         wait_until(idle)
 
 
-def router(prefills, decodes, folder):
+def router(prefills, decodes, folder, *flags):
     port = free_port()
     command = [TOOLS / "vllm-router", "--vllm-pd-disaggregation", "--policy", "round_robin", "--port", port]
-    command += ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    command += [
+        "--host",
+        "127.0.0.1",
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        free_port(),
+        *flags,
+    ]
     command += [word for worker in prefills for word in ("--prefill", worker.url)]
     command += [word for worker in decodes for word in ("--decode", worker.url)]
     return Process(

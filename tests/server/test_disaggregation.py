@@ -198,6 +198,29 @@ def test_a_killed_and_then_restarted_prefill_worker_ends_in_a_recompute(cluster,
     cluster.assert_works(prefill, decode)
 
 
+@pytest.mark.long
+def test_the_router_sends_requests_to_a_dead_prefill_worker_until_its_health_check_fails(cluster, pair):
+    (prefill, decode), prompt, short = pair, cluster.new_prompt(), {"prompt": [5, 6], "max_tokens": 2}
+    both, often = cluster.workers[:2], ("--health-check-interval-secs", 1)
+    with (
+        router([prefill], [decode], cluster.folder) as alone,
+        router(both, [decode], cluster.folder) as usual,
+        router(both, [decode], cluster.folder, *often) as watchful,
+    ):
+
+        def statuses(front):
+            return sorted(front.request("/v1/completions", short)[0] for _ in range(4))
+
+        assert statuses(usual.ready()) == statuses(watchful.ready()) == [200] * 4
+        prefill.fail_in_next_transfer("SIGKILL")
+        reply = alone.ready().complete(prompt)
+        assert reply["kv_transfer_error"] and token_ids(reply) == token_ids(cluster.single.complete(prompt))
+        assert prefill.process.wait(60) == -signal.SIGKILL
+        assert statuses(usual) == [200, 200, 500, 500]
+        wait_until(lambda: statuses(watchful) == [200] * 4, 30)
+    decode.assert_idle()
+
+
 def test_a_decoder_killed_mid_transfer_leaves_nothing_behind(cluster, pair):
     (prefill, decode), prompt = pair, cluster.new_prompt()
     params, failures = exported(prefill, prompt), prefill.status()["exports"]["failures"]
