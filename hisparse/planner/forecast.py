@@ -179,22 +179,20 @@ class Planner:
         layout, costs = self._layout, self._costs
         fetch = fetch_ms(costs.fetch, layout, offloaded * self._selected_rows, miss_rate) if offloaded else 0
         step = costs.step.milliseconds(layout, self._settings.max_tokens, requests, fetch)
+        appended_bytes = layout.rows_per_page * layout.row_format.row_bytes / layout.page_tokens
         return Load(
             requests=requests,
             step_ms=step,
             tokens_per_second=1000 * requests / step,
             fetch_ms=fetch,
             host_to_device_gb_per_second=offloaded * self._fetched_bytes(miss_rate) / step / 1e6,
-            device_to_host_gb_per_second=offloaded * self._row_bytes / layout.ratio / step / 1e6,
+            device_to_host_gb_per_second=offloaded * appended_bytes / step / 1e6,
         )
 
-    @property
-    def _row_bytes(self) -> int:
-        """Over all layers."""
-        return self._layout.offloadable_layers * self._layout.row_format.row_bytes
-
     def _fetched_bytes(self, miss_rate: float) -> float:
-        return miss_rate * self._selected_rows * self._row_bytes
+        return (
+            miss_rate * self._selected_rows * self._layout.selected_layers * self._layout.row_format.row_bytes
+        )
 
     def _sizing(self, hot_rows: int) -> Sizing:
         settings = structs.replace(self._settings, offload="auto", hot_rows=hot_rows, max_requests=1)

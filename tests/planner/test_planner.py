@@ -205,6 +205,13 @@ def test_another_model_fetches_by_its_own_groups_and_is_told_whose_steps_are_ass
     assert "another model" in " ".join(forecast["assumed"])
 
 
+def test_v41_fetches_for_each_of_its_selections_and_writes_its_shared_rows_once(plan):
+    best = forecast_of(plan(*BUDGET, "--json", model="deepseek-v4.1-flash"))["best"]
+    load = best["load"]
+    assert best["fetched_bytes_per_token"] == 8 * 64 * 584
+    assert load["device_to_host_gb_per_second"] == pytest.approx(load["tokens_per_second"] * 2.5 * 584 / 1e9)
+
+
 def test_another_models_step_times_give_no_verdict(plan):
     out = plan(*BUDGET, model="glm-5.2")[1]
     assert "No verdict: the step times are another model's" in out
@@ -241,7 +248,7 @@ def test_advised_hot_buffers_have_room_for_drafts(plan):
     assert_one_line(plan(*BUDGET, "--speculative-tokens", 3, "--hot-rows", 1024), "can select 2,048")
 
 
-@pytest.mark.parametrize("model", [FLASH, pytest.param("glm-5.2", marks=pytest.mark.long)])
+@pytest.mark.parametrize("model", [FLASH, pytest.param("deepseek-v4.1-flash", marks=pytest.mark.long)])
 def test_the_contexts_from_which_offload_saves_and_pays_are_the_first_that_do(plan, model):
     def at(tokens):
         return json.loads(plan("--context", tokens, *STEP_COSTS, "--json", model=model)[1])

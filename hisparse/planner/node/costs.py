@@ -36,7 +36,7 @@ class Work(NamedTuple):
         """A request's drafts share its scan. Each is made by a pass through one layer and the head."""
         tokens, passes = batch * (1 + drafts), 1 + drafts / weights.layers
         read = passes * weights.layer_reads_bytes(tokens * ranks) + (1 + drafts) * weights.vocabulary_bytes
-        rows = tokens * layout.offloadable_layers * min(layout.top_k, pages * PAGE_ROWS)
+        rows = tokens * layout.selected_layers * min(layout.top_k, pages * PAGE_ROWS)
         return cls(
             weights.layers + drafts,
             (read + batch * pages * history_bytes(layout)) / GIB,
