@@ -4,8 +4,10 @@ import bisect
 
 from msgspec import Struct
 
-# In seconds, from 1 ms to 750 s. A bucket holds the durations up to its bound, and one more holds the rest.
-BOUNDS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5))
+# None is more than a sixth above the last, so neither is a percentile further off.
+_STEPS = (1, 1.15, 1.3, 1.5, 1.75, 2, 2.3, 2.6, 3, 3.5, 4, 4.5, 5, 5.75, 6.5, 7.5, 8.75)
+# In seconds, from 1 ms to 875 s. A bucket holds the durations up to its bound, and one more holds the rest.
+BOUNDS = tuple(float(f"{step}e{power}") for power in range(-3, 3) for step in _STEPS)
 
 
 class Histogram(Struct):

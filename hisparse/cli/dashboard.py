@@ -24,9 +24,7 @@ def dashboard(
     port: Annotated[int, typer.Option(help="0 is any free port.")] = DEFAULT_PORT,
     api_key: Annotated[
         str | None,
-        typer.Option(
-            help="Sent to the workers. Beyond loopback, the page asks for it too.", envvar="HISPARSE_API_KEY"
-        ),
+        typer.Option(help="Sent to the workers. The page asks for it too.", envvar="HISPARSE_API_KEY"),
     ] = None,
 ) -> None:
     """Show live metrics of several workers on one page, until interrupted."""
@@ -44,6 +42,6 @@ def dashboard(
         start_logging()
         if not api_key and not is_loopback(host):
             _log.warning("There is no API key, so anyone who can reach %s may see these metrics", host)
-        with serving(watches, listener, None if is_loopback(host) else api_key) as stopped:
+        with serving(watches, listener, api_key) as stopped:
             while not stopped.wait(1):
                 pass

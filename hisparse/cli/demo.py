@@ -37,7 +37,8 @@ def demo(
     device: options.Device = None,
     json: options.Json = False,
     dashboard: Annotated[
-        bool, typer.Option("--dashboard", help="Instead, load two small engines and serve their dashboard.")
+        bool,
+        typer.Option("--dashboard", help="Instead, watch a small resident and an offloaded engine live."),
     ] = False,
     port: Annotated[int, typer.Option(min=0, max=65535, help="Of the dashboard; 0 is any.")] = DEFAULT_PORT,
 ) -> None:
@@ -73,8 +74,9 @@ def _show_live(settings: DemoSettings, steps: int | None, port: int) -> None:
     from hisparse.server.dashboard import serving
 
     with listen("127.0.0.1", port, "the dashboard") as listener, LiveLoad(settings, track) as load:
-        engines = {"demo-decode": load.decode, "demo-prefill": load.prefill}
-        watches = [Watch(name, EngineCollector(engine.metrics).collect) for name, engine in engines.items()]
+        watches = [
+            Watch(name, EngineCollector(engine.metrics).collect) for name, engine in load.engines.items()
+        ]
         start_logging()
         with serving(watches, listener) as stopped:
             for _ in range(steps) if steps else itertools.count():

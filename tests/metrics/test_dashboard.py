@@ -1,5 +1,7 @@
 """The dashboard over workers whose /metrics the tests write."""
 
+import itertools
+import re
 import socket
 import sys
 import threading
@@ -7,9 +9,11 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from hisparse.histogram import BOUNDS, Histogram
 from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
 from tests.programs import browse, drawn
@@ -38,6 +42,12 @@ DECODING = {
     'time_per_token_seconds_bucket{le="0.1"}': 200,
     'time_per_token_seconds_bucket{le="+Inf"}': 200,
 }
+DECODE, PREFILL = (f'step_seconds_total{{kind="{kind}"}}' for kind in ("decode", "prefill"))
+SLOTS = {
+    'admission_blocked{pool="requests"}': 1,
+    "requests_waiting": 1,
+    'pool_capacity_bytes{pool="gpu"}': 100,
+}
 
 
 def exposition(series, seconds):
@@ -47,14 +57,19 @@ def exposition(series, seconds):
     )
 
 
-def watched(*texts):
-    """A watch that has read these replies, two seconds apart."""
+def watched(*texts, period=2):
+    """The cards of a watch that has read these replies."""
     replies, clock = iter(texts), [0]
     watch = Watch("w", lambda: text_string_to_metric_families(next(replies)), lambda: clock[0])
     for _ in texts:
-        clock[0] += 2
+        clock[0] += period
         watch.poll()
-    return watch
+    return watch.cards()
+
+
+def summary_of(watch):
+    (card,) = watch.cards()
+    return card.summary
 
 
 @contextmanager
@@ -82,7 +97,7 @@ def worker(reply):
 
 
 def test_rates_shares_and_percentiles():
-    (_, point) = watched(exposition(DECODING, 100), exposition(DECODING, 102)).history()
+    (_, point) = watched(exposition(DECODING, 100), exposition(DECODING, 102))[0].history
     expected = {
         "generated_tokens": 200,
         "running": 4,
@@ -104,36 +119,39 @@ def test_rates_shares_and_percentiles():
 @pytest.mark.parametrize(
     ("changes", "state", "words"),
     [
-        ({}, "ok", "Compute is the limit: waiting for rows takes 5%"),
-        ({"wrong_rows_total": 1}, "failing", "self-check finds wrong rows"),
+        ({}, "busy", "Compute is the limit: waiting for rows takes 5%"),
+        ({"wrong_rows_total": 1}, "failing", "self-check found wrong rows"),
         ({"fetch_wait_seconds_total": 0.4}, "limited", "40% of the step time, with 20.0% of rows missing"),
         ({'step_seconds_total{kind="prefill"}': 3}, "limited", "Prefill is the limit: it takes 75%"),
         ({'admission_blocked{pool="gpu"}': 1, "requests_waiting": 3}, "limited", "GPU pool is full, with 3"),
         ({'admission_blocked{pool="requests"}': 1, "requests_waiting": 1}, "limited", "request slots"),
         ({'pool_reclaimable_bytes{pool="host"}': 0, "requests_waiting": 1}, "limited", "host pool is full"),
-        ({'step_seconds_total{kind="decode"}': 0.1}, "ok", "Demand is the limit: steps take only 10%"),
+        ({DECODE: 0.1, "requests_running": 0}, "ok", "Demand is the limit: steps take only 10%"),
+        ({DECODE: 0.4}, "busy", "Compute is the limit"),
+        (SLOTS | {'pool_used_bytes{pool="gpu"}': 70}, "limited", "request slots"),
+        (SLOTS | {'pool_used_bytes{pool="gpu"}': 85}, "limited", "GPU pool is full"),
         (
             {'step_seconds_total{kind="decode"}': 0, 'step_seconds_total{kind="prefill"}': 1},
-            "ok",
+            "busy",
             "all steps",
         ),
         ({"requests_importing": 9}, "limited", "9 requests still arriving"),
         ({'transfer_failures_total{fault="timeout"}': 1}, "failing", "(timeout)"),
-        ({'transfer_failures_total{fault="cancelled"}': 1}, "ok", "Compute"),
-        ({"generated_tokens_total": 0}, "limited", "No token in 2 s"),
+        ({'transfer_failures_total{fault="cancelled"}': 1}, "busy", "Compute"),
+        ({"generated_tokens_total": 0, DECODE: 0}, "busy", "a step has been running for 2 s"),
         ({"generated_tokens_total": 0, "requests_running": 0}, "idle", "no requests"),
-        ({"requests_waiting": float("nan"), "requests_importing": float("inf")}, "ok", "Compute"),
+        ({"requests_waiting": float("nan"), "requests_importing": float("inf")}, "busy", "Compute"),
     ],
 )
 def test_the_sentence_names_the_limit(changes, state, words):
-    summary = watched(*(exposition(DECODING | changes, seconds) for seconds in (10, 12))).summary()
+    summary = watched(*(exposition(DECODING | changes, seconds) for seconds in (10, 12)))[0].summary
     assert summary.state == state and words in summary.sentence
 
 
 def test_two_scrapes_of_a_real_vllm_with_the_connector():
     """Between them it prefilled 250 tokens and generated 10. Other metrics are cut from the files."""
     scrapes = (ROOT / "tests/vllm_metrics" / name for name in ("earlier.txt", "later.txt"))
-    summary = watched(*(path.read_text() for path in scrapes)).summary()
+    summary = watched(*(path.read_text() for path in scrapes))[0].summary
     expected = {
         "generated_tokens": 10 / 2,
         "prefill_tokens": 250 / 2,
@@ -144,21 +162,92 @@ def test_two_scrapes_of_a_real_vllm_with_the_connector():
         "fetch_share": None,
     }
     assert {name: summary.values[name] for name in expected} == pytest.approx(expected)
-    assert (summary.about, summary.state) == ("vLLM · v4", "ok")
+    assert (summary.about, summary.offload, summary.state) == ("vLLM · v4", "on", "ok")
+
+
+def test_each_rank_of_a_vllm_has_a_card_which_outlasts_a_gap():
+    def scrape(seconds, ranks=("10", "2")):
+        return "".join(
+            f'vllm:generation_tokens_total{{engine="{rank}"}} {int(rank) * seconds}\n'
+            f'vllm:num_requests_running{{engine="{rank}"}} 20\n'
+            f'vllm:num_requests_waiting{{engine="{rank}"}} {int(rank == "2")}\n'
+            f'vllm:kv_cache_usage_perc{{engine="{rank}"}} {0.95 if rank == "2" else 0.1}\n'
+            for rank in ranks
+        )
+
+    full, easy = (card.summary for card in watched("", scrape(0), scrape(2)))
+    assert (full.name, full.offload, full.values["generated_tokens"]) == ("w rank 2", "off", 2)
+    assert "GPU pool is full" in full.sentence and (easy.state, easy.values["generated_tokens"]) == ("ok", 10)
+    for last, states in (("", ["unreachable"] * 2), (scrape(2, ["2"]), ["limited", "unreachable"])):
+        assert [card.summary.state for card in watched(scrape(0), last)] == states
+    assert "more than 256 ranks" in watched(scrape(0, range(257)))[0].summary.sentence
+
+
+def stepping(seconds, step_seconds, start=0):
+    """A reply for each second of a worker whose every step decodes 48 tokens."""
+    per_step = DECODING | {"generated_tokens_total": 48, DECODE: step_seconds}
+    return [exposition(per_step, second // step_seconds) for second in range(start, seconds)]
+
+
+@pytest.mark.parametrize("start", [0, 11])
+def test_the_work_of_long_steps_is_drawn_when_it_happened(start):
+    (card,) = watched(*stepping(52, 16, start), period=1)
+    rates = [point.values.get("generated_tokens") for point in card.history]
+    assert rates == [None, *[pytest.approx(3)] * (48 - start), None, None, None]
+    assert card.history[-1].values["running"] == 4 and card.summary.values["generated_tokens"] == 3
+
+
+def test_long_steps_are_busy_all_along_and_only_an_endless_one_is_stuck():
+    replies = stepping(40, 16)
+    for end in range(2, 40, 3):
+        summary = watched(*replies[:end], period=1)[0].summary
+        assert summary.state == "busy" and "Compute is the limit" in summary.sentence
+    (card,) = watched(*stepping(400, 1000), period=1)
+    assert "No step has ended in 399 s" in card.summary.sentence and len(card.history) == 300
+
+
+def test_a_long_prefill_takes_the_time_and_not_the_decode_steps_after_it():
+    def reply(prefilled, decoded):
+        counts = {PREFILL: 10 * prefilled, "prefill_tokens_total": 5000 * prefilled, DECODE: decoded / 100}
+        return exposition(counts | {"requests_running": 1, "generated_tokens_total": decoded}, 1)
+
+    (card,) = watched(*[reply(0, 0)] * 10, reply(1, 10), period=1)
+    assert [point.values["prefill_tokens"] for point in card.history[1:]] == [pytest.approx(500)] * 10
+    assert [point.values["generated_tokens"] for point in card.history[1:]] == [0] * 9 + [2]
+
+
+def test_an_alarm_outlasts_quiet_a_gap_and_a_restart_and_counts_each_fault_once():
+    def reply(wrong, steps):
+        return exposition({"wrong_rows_total": wrong, "steps_total": steps}, 1)
+
+    replies = [reply(2, 5), *[reply(3, 9)] * 7, "", reply(3, 9), reply(1, 1), *[reply(1, 2)] * 7]
+    summary = watched(*replies)[0].summary
+    assert summary.state == "idle" and [alarm.count for alarm in summary.alarms] == [4]
+
+
+def test_a_99th_percentile_is_within_a_sixth_of_the_true_one():
+    def reply(histogram):
+        below = zip(BOUNDS, itertools.accumulate(histogram.counts.get(le, 0) for le in BOUNDS), strict=True)
+        return exposition({f'time_per_token_seconds_bucket{{le="{le}"}}': n for le, n in below}, 1)
+
+    for seconds in np.geomspace(0.002, 600, 60):
+        (histogram := Histogram()).add(seconds, 100)
+        found = watched(reply(Histogram()), reply(histogram))[0].summary.values["time_per_token_p99"]
+        assert found == pytest.approx(seconds, rel=1 / 6)
 
 
 def test_a_restart_gives_no_negative_rate_and_history_is_bounded():
-    watch = watched(*(exposition(DECODING, seconds) for seconds in (*range(100, 720, 2), 2, 4)))
-    rates = [point.values.get("generated_tokens") for point in watch.history()]
+    (card,) = watched(*(exposition(DECODING, seconds) for seconds in (*range(100, 720, 2), 2, 4)))
+    rates = [point.values.get("generated_tokens") for point in card.history]
     assert rates == [200] * 298 + [None, 200]
 
 
 def test_a_worker_that_keeps_a_reading_open_is_unreachable():
     clock = [0]
     watch = Watch("w", list, lambda: clock[0])
-    assert watch.summary().state == "starting"
+    assert summary_of(watch).state == "starting"
     clock[0] = 11
-    assert watch.summary().state == "unreachable"
+    assert summary_of(watch).state == "unreachable"
 
 
 @pytest.mark.parametrize(
@@ -178,9 +267,9 @@ def test_a_bad_reply_is_named_and_the_worker_can_come_back(status, body, words):
     with worker(lambda headers: next(replies)) as url:
         watch = Watch("w", Remote(url))
         watch.poll()
-        assert watch.summary().state == "unreachable" and words in watch.summary().sentence
+        assert summary_of(watch).state == "unreachable" and words in summary_of(watch).sentence
         watch.poll(), watch.poll()
-        assert watch.summary().state == "ok"
+        assert summary_of(watch).state == "busy"
 
 
 @pytest.mark.parametrize("address", ["h:1", "http://h:1/", "http://h:1/metrics", "http://h:1/v1"])
@@ -202,6 +291,16 @@ def test_bad_arguments(run):
             assert_one_line(run(*command, "--port", taken.getsockname()[1]), "cannot listen")
 
 
+def read_by_keyboard(page):
+    chart = page.get_by_role("slider", name="Host link")
+    page.get_by_role("slider", name="Miss rate by layer").press("Tab")
+    page.keyboard.press("Home")
+    assert chart.get_attribute("aria-valuetext").endswith("to the GPU \N{EN DASH}, to the host \N{EN DASH}")
+    page.keyboard.press("ArrowRight")
+    assert chart.get_attribute("aria-valuenow") == "2"
+    assert re.search(r"to the GPU [\d.]+ GiB/s", page.locator(".readout:visible").inner_text())
+
+
 def test_the_page_shows_several_workers_and_their_labels_as_text(tmp_path):
     def good(headers):
         known = headers["Authorization"] == f"Bearer {KEY}"
@@ -209,7 +308,7 @@ def test_the_page_shows_several_workers_and_their_labels_as_text(tmp_path):
 
     def hostile(headers):
         series = {
-            f'worker_info{{role="{HOSTILE}",device="</span>"}}': 1,
+            f'worker_info{{role="{HOSTILE}",device="</span>",offload="auto"}}': 1,
             f'cache_misses_total{{layer="{HOSTILE}"}}': 5,
             f'transfer_failures_total{{fault="{HOSTILE}"}}': 1,
         }
@@ -222,21 +321,34 @@ def test_the_page_shows_several_workers_and_their_labels_as_text(tmp_path):
         command = [sys.executable, "-m", "hisparse", "dashboard", *urls, "--port", port, "--api-key", KEY]
         with Process(command, port, tmp_path / "log") as dashboard:
             wait_until(lambda: "/dashboard" in dashboard.log.read_text(), 300)
+            assert dashboard.request("/dashboard/data", key=None)[0] == 401
             with browse(dashboard.url) as (page, problems):
+                page.get_by_label("API key").fill(KEY)
+                page.get_by_role("button", name="Show").click()
                 cards = page.locator(".worker")
                 wait_until(
-                    lambda: cards.locator(".state").all_inner_texts() == ["ok", "failing", "unreachable"]
+                    lambda: cards.locator(".state").all_inner_texts() == ["busy", "alarm", "unreachable"]
                 )
                 assert "20%" in cards.nth(0).inner_text() and "refused" in cards.nth(2).inner_text()
                 assert cards.nth(1).inner_text().count(HOSTILE) == 2
                 assert drawn(page)["Miss rate"]["miss_rate"][-1][1] == pytest.approx(0.2)
+                assert HOSTILE in page.locator(".alarm").inner_text()
+                assert "offload auto" in cards.nth(1).inner_text()
+                read_by_keyboard(page)
 
                 cards.nth(1).click()
                 wait_until(lambda: "Host link" not in drawn(page))
-                heat_map = page.get_by_role("img", name="Miss rate by layer")
+                heat_map = page.get_by_role("slider", name="Miss rate by layer")
                 heat_map.hover(position={"x": heat_map.bounding_box()["width"] - 20, "y": 100})
                 wait_until(lambda: f"Layer {HOSTILE} at" in heat_map.inner_text())
                 assert page.locator("img").count() == 0
+
+                page.get_by_role("button", name="transfers", exact=True).click()
+                page.reload()
+                wait_until(lambda: page.locator("#chosen").inner_text() == second.removeprefix("http://"))
+                assert page.locator("h3:visible").all_inner_texts() == ["Transfers", "Time per transfer"]
+                page.go_back()
+                wait_until(lambda: page.locator("h3:visible").count() == 12)
 
                 cards.nth(2).click()
                 wait_until(lambda: drawn(page) == {})

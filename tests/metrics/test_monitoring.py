@@ -134,23 +134,33 @@ def test_a_servers_page_asks_for_the_key_and_draws_every_chart(servers):
         charts = drawn(page)
         assert {layer for _, layer, _ in charts["Miss rate by layer"]["layers"]} == {0, 1}
         assert max(rate or 0 for _, rate in charts["Transfers"]["received_bytes"]) > 0
-        page.locator('.worker[data-state="idle"]').wait_for()
+        page.get_by_text("there are no requests").wait_for()
         page.set_viewport_size({"width": 360, "height": 700})
         wait_until(lambda: page.evaluate("document.querySelector('canvas').clientWidth") < 330)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        for scheme, is_dark in (("dark", True), ("light", False)):
+            page.emulate_media(color_scheme=scheme)
+            colours = page.evaluate("(s => [s.backgroundColor, s.color])(getComputedStyle(document.body))")
+            assert [int(re.search(r"\d+", colour)[0]) < 128 for colour in colours] == [is_dark, not is_dark]
         assert problems == []
 
 
-def test_the_demo_shows_a_live_load_and_ends_on_sigterm(tmp_path):
+def test_the_demo_runs_more_of_one_load_offloaded_than_resident_and_ends_on_sigterm(tmp_path):
     port = free_port()
     command = [sys.executable, "-m", "hisparse", "demo", "--dashboard", "--port", port, "--device", "cpu"]
-    with Process([*command, "--layers", 3, "--context", 400], port, tmp_path / "demo.log") as demo:
+    with Process([*command, "--layers", 3, "--context", 1000], port, tmp_path / "demo.log") as demo:
 
         def busy():
             assert demo.process.poll() is None, demo.log.read_text()
             with suppress(OSError):
-                values = demo.request("/dashboard/data")[1]["workers"][0]["values"]
-                return all(values.get(name) for name in ("generated_tokens", "miss_rate", "received_bytes"))
+                resident, offloaded = demo.request("/dashboard/data")[1]["workers"]
+                return (
+                    (resident["offload"], offloaded["offload"]) == ("never", "always")
+                    and "The GPU pool is full" in resident["sentence"]
+                    and resident["values"]["generated_tokens"]
+                    and offloaded["values"].get("miss_rate")
+                    and offloaded["values"]["running"] == 8 > resident["values"]["running"]
+                )
 
         wait_until(busy, 300)
         demo.process.terminate()

@@ -32,6 +32,8 @@ class Point(Struct, frozen=True):
             )
             values[f"{pool}_used"] = _share(used, capacity)
             values[f"{pool}_held"] = _share(max(used - spare, 0), capacity)
+        if values["gpu_held"] is None:  # vLLM without the connector.
+            values["gpu_used"] = values["gpu_held"] = rates.total("kv_cache_share")
         by_layer = {layer: _share(misses[layer], selected[layer]) for layer in misses}
         return cls(time, values | _step_shares(rates), by_layer)
 

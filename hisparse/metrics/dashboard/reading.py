@@ -12,12 +12,15 @@ from hisparse.errors import HisparseError
 
 MAX_LABEL_CHARACTERS = 80
 MAX_LABEL_VALUES = 256  # Of one metric.
+MAX_RANKS = 256
 _LARGEST = 1e30
+_COUNTERS = ("_total", "_bucket")
 _PREFIX = "hisparse_"
 # What vLLM counts itself. Our connector adds its own metrics under our names.
 _FROM_VLLM = {
     "vllm:num_requests_running": "requests_running",
     "vllm:num_requests_waiting": "requests_waiting",
+    "vllm:kv_cache_usage_perc": "kv_cache_share",
     "vllm:num_preemptions_total": "preemptions_total",
     "vllm:generation_tokens_total": "generated_tokens_total",
     "vllm:prompt_tokens_by_source_total": "prefill_tokens_total",
@@ -25,7 +28,7 @@ _FROM_VLLM = {
     "vllm:inter_token_latency_seconds_bucket": "time_per_token_seconds_bucket",
 }
 _COMPUTED = "local_compute"  # Of the sources of vLLM's prompt tokens, the one that is prefill.
-# A metric is kept by the first of these labels that it has, and summed over all others, such as `engine`.
+# A metric is kept by the first of these labels that it has, and summed over all others.
 _KEYS = ("le", "layer", "pool", "kind", "fault", "path", "direction")
 
 
@@ -39,15 +42,29 @@ class Reading(NamedTuple):
     clock: float
     about: str
     values: dict[str, dict[str, float]]
+    offload: str = ""  # The mode, or "on" if the worker does not say which.
+
+    @classmethod
+    def by_rank(cls, families: Iterable[Metric], clock: float) -> dict[str, "Reading"]:
+        """vLLM labels each data-parallel rank as an `engine`. Our own worker is one rank, named ""."""
+        ranks: dict[str, Metric] = defaultdict(lambda: Metric("rank", "", "untyped"))
+        for sample in (sample for family in families for sample in family.samples):
+            if sample.name.startswith(_PREFIX) or sample.name in _FROM_VLLM:
+                ranks[_short(sample.labels.get("engine", ""))].samples.append(sample)
+        if not ranks:
+            raise Unreadable("it has no metrics of hisparse or vLLM")
+        return {rank: cls.of([family], clock) for rank, family in ranks.items()}
 
     @classmethod
     def of(cls, families: Iterable[Metric], clock: float) -> "Reading":
         values: dict[str, dict[str, float]] = defaultdict(dict)
-        about = ""
+        about, mode, ours = "", "", False
         for sample in (sample for family in families for sample in family.samples):
             name, labels = sample.name, sample.labels
+            ours |= name.startswith(_PREFIX)
             if name == "hisparse_worker_info":
-                about = " · ".join(_short(labels.get(key, "?")) for key in ("role", "device"))
+                about = about or " · ".join(_short(labels.get(key, "?")) for key in ("role", "device"))
+                mode = _short(labels.get("offload", ""))
             elif name in _FROM_VLLM:
                 about = f"vLLM · {_short(labels.get('model_name', '?'))}"
                 if labels.get("source", _COMPUTED) != _COMPUTED:
@@ -58,9 +75,7 @@ class Reading(NamedTuple):
                 own[key] = own.get(key, 0) + sample.value
                 if len(own) > MAX_LABEL_VALUES:
                     raise Unreadable(f"{_short(name)} has more than {MAX_LABEL_VALUES} label values")
-        if not values:
-            raise Unreadable("it has no metrics of hisparse or vLLM")
-        return cls(clock, about, dict(values))
+        return cls(clock, about, dict(values), mode or ("on" if ours else "off"))
 
     def by_label(self, name: str) -> dict[str, float]:
         return self.values.get(name, {})
@@ -73,7 +88,7 @@ class Reading(NamedTuple):
         return all(
             self.by_label(name).get(key, 0) >= value
             for name, own in earlier.values.items()
-            if name.endswith(("_total", "_bucket"))
+            if name.endswith(_COUNTERS)
             for key, value in own.items()
         )
 
@@ -81,10 +96,15 @@ class Reading(NamedTuple):
         """Each counter's increase per second, and each gauge as it is now."""
         seconds, values = self.clock - earlier.clock, dict(self.values)
         for name, own in self.values.items():
-            if name.endswith(("_total", "_bucket")):
+            if name.endswith(_COUNTERS):
                 before = earlier.by_label(name)
                 values[name] = {key: (value - before.get(key, 0)) / seconds for key, value in own.items()}
-        return Reading(seconds, self.about, values)
+        return self._replace(clock=seconds, values=values)
+
+    def gauges(self) -> "Reading":
+        return self._replace(
+            values={name: own for name, own in self.values.items() if not name.endswith(_COUNTERS)}
+        )
 
     def quantile(self, name: str, share: float) -> float | None:
         """Interpolated within a bucket, as Prometheus does. None if the histogram is empty."""

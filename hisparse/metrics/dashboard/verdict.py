@@ -2,15 +2,17 @@
 
 from typing import Literal, NamedTuple
 
+from hisparse.metrics.dashboard.alarms import faults
 from hisparse.metrics.dashboard.point import Point
 from hisparse.metrics.dashboard.reading import Reading
 from hisparse.units import format_bytes
 
-State = Literal["starting", "idle", "ok", "limited", "failing", "unreachable"]
+State = Literal["starting", "idle", "ok", "busy", "limited", "failing", "unreachable"]
 BUSY_SHARE = 0.5  # Of all time.
 PREFILL_SHARE = 0.5  # Of the time in steps, from which it is the limit.
 FETCH_SHARE = 0.2
-FULL = 0.9  # For a worker that does not say which pool holds up admission.
+STUCK_SECONDS = 120
+FULL = 0.9  # Of a pool.
 _POOLS = {
     "gpu": "The GPU pool is full",
     "host": "The host pool is full",
@@ -23,31 +25,44 @@ class Verdict(NamedTuple):
     sentence: str
 
 
-def judge(rates: Reading, point: Point) -> Verdict:
+STARTING = Verdict("starting", "Taking the first readings.")
+
+
+class Pace(NamedTuple):
+    step_seconds: float  # For which the step under way has run, or 0.
+    usual_seconds: float  # Between the last two readings at which a step had ended.
+    rested: bool  # Whether a reading in the window found no request running.
+
+    @property
+    def unusual(self) -> bool:
+        return self.step_seconds > 2.5 * self.usual_seconds
+
+    @property
+    def stuck(self) -> bool:
+        return self.unusual and self.step_seconds > STUCK_SECONDS
+
+
+def judge(rates: Reading, point: Point, pace: Pace) -> Verdict:
     now = {name: value or 0 for name, value in point.values.items()}
-    if rates.total("wrong_rows_total"):
-        return Verdict("failing", "The self-check finds wrong rows, and fails their requests.")
-    failures = rates.by_label("transfer_failures_total")
-    if faults := [fault for fault, rate in failures.items() if rate and fault != "cancelled"]:
-        cause = max(faults, key=failures.__getitem__)
-        return Verdict("failing", f"Transfers are failing ({cause}), so their prefill is wasted.")
-    if now["running"] and not (now["generated_tokens"] or now["prefill_tokens"]):
-        return Verdict(
-            "limited",
-            f"No token in {rates.clock:.0f} s: a long prefill is under way, or the engine is stuck.",
-        )
-    if pool := _blocking_pool(rates, now):
-        return Verdict(
-            "limited", f"{_POOLS[pool]}, with {_requests(now['waiting'] or now['importing'])} waiting."
-        )
+    if fault := next((sentence for sentence, rate in faults(rates).items() if rate), None):
+        return Verdict("failing", fault)
+    if pace.stuck:
+        return Verdict("failing", f"No step has ended in {pace.step_seconds:.0f} s: the engine may be stuck.")
+    if full := _what_is_full(rates, now):
+        return Verdict("limited", f"{full}, with {_requests(now['waiting'] or now['importing'])} waiting.")
     if now["importing"] > now["running"]:
         return Verdict("limited", f"Transfers are the limit: {_requests(now['importing'])} still arriving.")
     if not any(now[name] for name in ("running", "waiting", "generated_tokens", "prefill_tokens")):
         return Verdict("idle", "Nothing limits it: there are no requests.")
-    if (busy := rates.total("step_seconds_total")) is not None and busy < BUSY_SHARE:
+    if pace.step_seconds and not (now["generated_tokens"] or now["prefill_tokens"]):
+        return Verdict(
+            "busy", f"Compute is the limit: a step has been running for {pace.step_seconds:.0f} s."
+        )
+    busy = rates.total("step_seconds_total")
+    if busy is not None and busy < BUSY_SHARE and pace.rested and not (pace.step_seconds or now["waiting"]):
         return Verdict("ok", f"Demand is the limit: steps take only {busy:.0%} of the time.")
     if now["prefill_share"] and not now["decode_share"]:
-        return Verdict("ok", "Compute is the limit: all steps are prefill.")
+        return Verdict("busy", "Compute is the limit: all steps are prefill.")
     if now["prefill_share"] >= PREFILL_SHARE:
         return Verdict(
             "limited", f"Prefill is the limit: it takes {now['prefill_share']:.0%} of the step time."
@@ -60,7 +75,7 @@ def judge(rates: Reading, point: Point) -> Verdict:
         )
     if point.values["fetch_share"] is not None:
         return Verdict(
-            "ok", f"Compute is the limit: waiting for rows takes {now['fetch_share']:.0%} of the step time."
+            "busy", f"Compute is the limit: waiting for rows takes {now['fetch_share']:.0%} of the step time."
         )
     if now["waiting"]:
         return Verdict(
@@ -70,11 +85,16 @@ def judge(rates: Reading, point: Point) -> Verdict:
     return Verdict("ok", "No request waits, so the speed of a step is the limit.")
 
 
-def _blocking_pool(rates: Reading, now: dict[str, float]) -> str | None:
-    if blocked := rates.by_label("admission_blocked"):
-        return next((pool for pool in _POOLS if blocked.get(pool)), None)
+def _what_is_full(rates: Reading, now: dict[str, float]) -> str | None:
+    """A small budget also makes few slots, and then more slots would not help."""
     fullest = max(("gpu", "host"), key=lambda pool: now[f"{pool}_held"])
-    return fullest if now["waiting"] and now[f"{fullest}_held"] >= FULL else None
+    held = now[f"{fullest}_held"]
+    short = held >= FULL or (now["running"] and held + held / now["running"] > 1)  # For one more like them.
+    if blocked := rates.by_label("admission_blocked"):
+        pool = next((pool for pool in _POOLS if blocked.get(pool)), None)
+        both = pool == "requests" and short
+        return f"{_POOLS[fullest]} and its slots are taken" if both else pool and _POOLS[pool]
+    return _POOLS[fullest] if now["waiting"] and short else None
 
 
 def _requests(count: float) -> str:

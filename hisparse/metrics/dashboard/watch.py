@@ -1,34 +1,29 @@
-"""Reads each worker once a second, in a thread of its own, and keeps its recent history."""
+"""Reads each worker once a second, in a thread of its own, and keeps a timeline of each of its ranks."""
 
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from msgspec import Struct
 from prometheus_client.core import Metric
 
 from hisparse.errors import first_line
 from hisparse.metrics.dashboard.point import Point
-from hisparse.metrics.dashboard.reading import Reading, Unreadable
-from hisparse.metrics.dashboard.verdict import State, Verdict, judge
+from hisparse.metrics.dashboard.reading import MAX_RANKS, Reading, Unreadable
+from hisparse.metrics.dashboard.timeline import Summary, Timeline
+from hisparse.metrics.dashboard.verdict import Verdict
 
 Source = Callable[[], Iterable[Metric]]
 PERIOD_SECONDS = 1
-WINDOW_PERIODS = 5  # Rates and quantiles are taken over so many.
-HISTORY_POINTS = 300
 _SILENT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
-class Summary(Struct, frozen=True):
-    name: str
-    about: str
-    state: State
-    sentence: str
-    values: dict[str, float | None]
+class Card(NamedTuple):
+    summary: Summary
+    history: list[Point]
 
 
 class Watch:
@@ -36,43 +31,45 @@ class Watch:
 
     def __init__(self, name: str, source: Source, clock: Callable[[], float] = time.monotonic) -> None:
         self._name, self._source, self._clock = name, source, clock
-        self._about = ""
-        self._window: deque[Reading] = deque(maxlen=WINDOW_PERIODS + 1)
-        self._history: deque[Point] = deque(maxlen=HISTORY_POINTS)
-        self._latest = (clock(), Verdict("starting", "Taking the first readings."), Point(0))
+        self._ranks = {"": Timeline()}  # Replaced and never changed.
+        self._polled = clock()
 
     def poll(self) -> None:
         try:
-            verdict, point = self._read()
+            self._read()
         except Exception as error:  # Whatever one worker sends, the page goes on.
             if not isinstance(error, Unreadable):
                 _log.debug("Reading %s failed", self._name, exc_info=True)
-            self._window.clear()
-            verdict, point = _unreachable(first_line(error)), Point(time.time())
-        self._history.append(point)
-        self._latest = (self._clock(), verdict, point)
+            for timeline in self._ranks.values():
+                timeline.add_gap(_unreachable(first_line(error)), time.time())
+        self._polled = self._clock()
 
-    def summary(self) -> Summary:
-        polled, verdict, point = self._latest
-        if (silence := self._clock() - polled) > _SILENT_SECONDS:
-            verdict, point = _unreachable(f"no whole reply for {silence:.0f} s"), Point(0)
-        return Summary(self._name, self._about, *verdict, point.values)
+    def cards(self) -> list[Card]:
+        """One, or one for each data-parallel rank of a vLLM."""
+        ranks, silence = self._ranks, self._clock() - self._polled
+        instead = _unreachable(f"no whole reply for {silence:.0f} s") if silence > _SILENT_SECONDS else None
+        return [
+            Card(
+                own.summary(f"{self._name} rank {rank}" if len(ranks) > 1 else self._name, instead),
+                own.history,
+            )
+            for rank, own in ranks.items()
+        ]
 
-    def history(self) -> list[Point]:
-        return list(self._history)
-
-    def _read(self) -> tuple[Verdict, Point]:
+    def _read(self) -> None:
         families = list(self._source())
-        reading, window = Reading.of(families, self._clock()), self._window
-        if window and not reading.follows(window[-1]):
-            window.clear()
-        window.append(reading)
-        self._about = reading.about
-        if len(window) == 1:
-            return Verdict("starting", "Taking the first readings."), Point(time.time())
-        rates = reading.since(window[0])
-        point = Point.of(rates, time.time())
-        return judge(rates, point), point
+        readings = Reading.by_rank(families, self._clock())
+        # A rank that has gone keeps its card and its alarms. An empty card makes way.
+        kept = {rank: own for rank, own in self._ranks.items() if rank or rank in readings}
+        ranks = kept | {rank: Timeline() for rank in readings if rank not in kept}
+        if len(ranks) > MAX_RANKS:
+            raise Unreadable(f"it has had more than {MAX_RANKS} ranks")
+        for rank, timeline in ranks.items():
+            if rank in readings:
+                timeline.add(readings[rank], time.time())
+            else:
+                timeline.add_gap(_unreachable("its server no longer reports this rank"), time.time())
+        self._ranks = dict(sorted(ranks.items(), key=lambda item: (len(item[0]), item[0])))
 
 
 @contextmanager

@@ -1,24 +1,25 @@
-// The charts: each turns a worker's history into an ECharts option, or null if there is nothing to draw.
+// The charts: each turns a worker's history into an ECharts option, or null if there is nothing to draw,
+// and one point of it into words.
 
 const LEAST_SPAN_SECONDS = 30;
 const COLOURS = ["#3b82f6", "#f59e0b", "#10b981", "#a855f7"];
 
 const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 const unit = (format) => (value) => (typeof value === "number" ? format(value) : "–");
-const scaled = (value, names) => {
-  const power = Math.min(Math.max(Math.floor(Math.log10(value) / 3), 0), names.length - 1);
-  return number(value / 1000 ** power) + names[power];
+const scaled = (value, base, names) => {
+  const power = Math.max(names.findLastIndex((_, place) => value >= base ** place), 0);
+  return number(value / base ** power) + names[power];
 };
 
 export const UNITS = {
-  count: unit((value) => scaled(value, ["", "k", "M"])),
+  count: unit((value) => scaled(value, 1000, ["", "k", "M"])),
   share: unit((value) => `${number(100 * value)}%`),
   seconds: unit((value) => (value < 1 ? `${number(1000 * value)} ms` : `${number(value)} s`)),
-  rate: unit((value) => scaled(value, [" B/s", " kB/s", " MB/s", " GB/s"])),
+  rate: unit((value) => scaled(value, 1024, [" B/s", " KiB/s", " MiB/s", " GiB/s"])),
 };
 
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
-const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString("en-GB");
+export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString("en-GB");
 const text = () => ({ color: themed("faint"), fontSize: 11 });
 const axis = (label) => ({
   axisLabel: { ...text(), hideOverlap: true, ...label },
@@ -27,7 +28,7 @@ const axis = (label) => ({
 });
 const frame = (tooltip) => ({
   animation: false,
-  grid: { left: 62, right: 14, top: 32, bottom: 24 },
+  grid: { left: 68, right: 14, top: 32, bottom: 24 },
   tooltip: {
     confine: true,
     backgroundColor: themed("card"),
@@ -55,6 +56,9 @@ function lines(title, format, labels, { stacked, whole } = {}) {
     if (!series.length) return null;
     // A share is drawn up to 100%, unless it stays far below.
     const full = format === UNITS.share && series.some(({ data }) => data.some(([, value]) => value > 0.4));
+    const most = Math.max(...series.flatMap(({ data }) => data.map(([, value]) => value)), 4);
+    // Bytes get ticks at powers of two, which are round in their units.
+    const interval = full ? 0.25 : format === UNITS.rate ? 2 ** Math.ceil(Math.log2(most / 4)) : null;
     return {
       ...frame({ trigger: "axis", valueFormatter: format }),
       legend: { top: 4, left: 0, padding: 2, icon: "roundRect", itemWidth: 8, itemHeight: 4, itemGap: 6, textStyle: text() },
@@ -67,8 +71,8 @@ function lines(title, format, labels, { stacked, whole } = {}) {
       },
       yAxis: {
         min: 0,
-        max: full ? 1 : null,
-        interval: full ? 0.25 : null,
+        max: interval && 4 * interval,
+        interval,
         minInterval: whole ? 1 : 0,
         splitNumber: 4,
         splitLine: { lineStyle: { color: themed("line") } },
@@ -77,7 +81,8 @@ function lines(title, format, labels, { stacked, whole } = {}) {
       series,
     };
   };
-  return { title, option };
+  const words = (point) => Object.entries(labels).map(([name, label]) => `${label} ${format(point.values[name])}`);
+  return { title, option, words };
 }
 
 function heatMap(history) {
@@ -114,9 +119,12 @@ function heatMap(history) {
   };
 }
 
+const layerWords = (point) =>
+  Object.entries(point.miss_rate_by_layer).map(([layer, rate]) => `layer ${layer} ${UNITS.share(rate)}`);
+
 const percentiles = (name) => ({ [`${name}_p50`]: "median", [`${name}_p99`]: "99th percentile" });
 
-export const CHARTS = [
+const SPEED = [
   lines("Tokens per second", UNITS.count, { generated_tokens: "generated", prefill_tokens: "prefilled" }),
   lines("Time per token", UNITS.seconds, percentiles("time_per_token")),
   lines("Time to first token", UNITS.seconds, percentiles("time_to_first_token")),
@@ -127,16 +135,17 @@ export const CHARTS = [
     { stacked: true },
   ),
   lines("Requests", UNITS.count, { running: "running", waiting: "waiting", importing: "importing" }, { whole: true }),
+];
+
+const MEMORY = [
   lines(
     "Pool occupancy",
     UNITS.share,
     { gpu_used: "GPU used", gpu_held: "GPU held", host_used: "host used", host_held: "host held" },
   ),
   lines("Miss rate", UNITS.share, { miss_rate: "of selected rows" }),
-  { title: "Miss rate by layer", option: heatMap },
+  { title: "Miss rate by layer", option: heatMap, words: layerWords },
   lines("Host link", UNITS.rate, { host_to_device_bytes: "to the GPU", device_to_host_bytes: "to the host" }),
-  lines("Transfers", UNITS.rate, { received_bytes: "received", sent_bytes: "sent", spilled_bytes: "spilled" }),
-  lines("Time per transfer", UNITS.seconds, percentiles("transfer")),
   lines("Events per second", UNITS.count, {
     spilled_pages: "spills",
     promoted_pages: "promotions",
@@ -144,3 +153,10 @@ export const CHARTS = [
     transfer_failures: "failures",
   }),
 ];
+
+const TRANSFERS = [
+  lines("Transfers", UNITS.rate, { received_bytes: "received", sent_bytes: "sent", spilled_bytes: "spilled" }),
+  lines("Time per transfer", UNITS.seconds, percentiles("transfer")),
+];
+
+export const VIEWS = { all: [...SPEED, ...MEMORY, ...TRANSFERS], speed: SPEED, memory: MEMORY, transfers: TRANSFERS };
