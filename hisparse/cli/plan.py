@@ -76,7 +76,10 @@ def plan(
     warmup: options.Warmup = None,
     plot: PlotFile = None,
     speculative_tokens: Annotated[
-        int, typer.Option(min=0, max=MAX_QUERIES - 1, help="Drafts for each step; with --gpu, by MTP.")
+        int,
+        typer.Option(
+            min=0, max=MAX_QUERIES - 1, help="Drafts for each step; with --gpu, by MTP in stock vLLM."
+        ),
     ] = 0,
     gpu: Annotated[
         Gpu | None, _of_node(f"{', '.join(GPUS)}, or a size in GiB.", parser=_parse_gpu, metavar="GPU")

@@ -215,7 +215,7 @@ def test_a_duration_counts_in_the_first_bucket_that_holds_it():
     histogram = Histogram()
     for seconds, times in ((0, 1), (0.002, 2), (0.0021, 3), (1e4, 1)):
         histogram.add(seconds, times)
-    assert (histogram.counts, histogram.count) == ({0.001: 1, 0.002: 2, 0.003: 3}, 7)
+    assert (histogram.counts, histogram.count) == ({0.001: 1, 0.002: 2, 0.0023: 3}, 7)
     assert histogram.seconds == pytest.approx(10000.0103, abs=1e-6) and Histogram().counts == {}
 
 

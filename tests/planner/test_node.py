@@ -141,15 +141,25 @@ def test_it_says_do_not_offload_and_leaves_the_connector_out(plan, flags, words)
     assert "vllm serve deepseek-ai/DeepSeek-V4-Flash" in out and "--kv-transfer-config" not in out
 
 
-def test_drafts_get_their_hot_rows_their_weights_and_their_tokens(planned):
-    plain, never, always = (
-        planned(*NODE, "--context", "512K", *flags)
-        for flags in ([], *(["--speculative-tokens", 3, "--acceptance", chance] for chance in (0, 1)))
+def test_stock_drafts_where_that_pays_with_their_weights_and_their_tokens(planned):
+    light = (*NODE, "--context", "128K", "--max-requests", 32)
+    plain, never, half, always = (
+        planned(*light, *flags)
+        for flags in ([], *(["--speculative-tokens", 3, "--acceptance", chance] for chance in (0, 0.5, 1)))
     )
+    assert (never["arguments"], never["stock"], never["pays"]) == (plain["arguments"], plain["stock"], False)
     assert json.loads(flag(always, "--speculative-config")) == {"method": "mtp", "num_speculative_tokens": 3}
-    assert always["hot_rows"] >= 5 * 512 and always["weights_bytes"] > plain["weights_bytes"]
-    rates = [result["stock"]["tokens_per_second"] for result in (never, plain, always)]
-    assert rates == sorted(rates) and rates[2] == pytest.approx(4 * rates[0])
+    assert always["weights_bytes"] > plain["weights_bytes"] and not always["pays"]
+    ratio = always["stock"]["tokens_per_second"] / half["stock"]["tokens_per_second"]
+    assert ratio == pytest.approx(4 / (1 + 1 / 2 + 1 / 4 + 1 / 8))
+
+
+def test_mtp_is_never_put_beside_the_connector_and_the_plan_says_why(plan, planned):
+    flags, drafts = (*NODE, "--context", "512K"), ("--speculative-tokens", 1)
+    plain, result = planned(*flags), planned(*flags, *drafts)
+    assert result["pays"] and 1 < result["speedup"] < plain["speedup"]
+    assert (result["offloaded"], result["arguments"]) == (plain["offloaded"], plain["arguments"])
+    assert "The connector refuses speculation by MTP" in plan(*flags, *drafts)[1]
 
 
 @pytest.mark.parametrize(
@@ -199,7 +209,7 @@ def test_a_shell_reads_the_printed_command_as_its_arguments(plan, planned, rank)
         ("--gpu b300 --context 1K --tensor-parallel-size 3", "must divide"),
         ("--gpu b300 --context 1K --acceptance 0.5", "needs --speculative-tokens"),
         ("--gpu b300 --context 1K --speculative-tokens 8", "--speculative-tokens"),
-        ("--gpu b300 --context 1K --speculative-tokens 2 --hot-rows 1024", "can select 1,536"),
+        ("--gpu b300 --context 1K --hot-rows 100", "can select"),
         ("--gpu b300 --context 1K --host-gib 1 --host-memory-gib 2", "not both"),
         ("--gpu b300 --context 1K --step-ms 3", "do not go with --gpu"),
         ("--context 1K --data-parallel-size 2", "need --gpu"),

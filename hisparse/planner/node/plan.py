@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from hisparse.errors import CapacityError, ConfigError, TraceError
 from hisparse.layout.builder import build_layout
@@ -27,6 +27,8 @@ from hisparse.units import GIB, format_bytes, format_tokens
 LEAST_NODE_GAIN = 1.1  # A smaller one is within the error of the costs.
 _AS_GOOD = 0.97  # Of the best throughput. The smallest such hot buffer wins, the connector's default.
 _MOST_POOL_GIB = 1 << 14  # That the connector takes.
+_SELECTIONS = (2, 4, 8)  # That a hot buffer may hold. The first is the connector's default.
+_NO_MTP = "The connector refuses speculation by MTP, so offload is planned without drafts."
 
 
 class NodePlan(Struct, frozen=True, kw_only=True):
@@ -35,7 +37,7 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     node: Node
     service: Service
     context: int  # The longest request.
-    weights_bytes: int  # This and the next are of each GPU.
+    weights_bytes: int  # This and the next are of each GPU, under `arguments`.
     cache_bytes: int
     stock: Side
     offloaded: Side
@@ -45,6 +47,7 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     pays: bool
     speedup: float | None  # None if stock vLLM can run nothing.
     arguments: list[str]  # Of `vllm serve`: with the connector if it pays, or else without.
+    refused: list[str]  # A sentence for each thing asked for that the connector cannot do.
     fitted: str
     extrapolated: list[str]  # A sentence for each way in which this differs from what was measured.
     assumed: list[str]
@@ -61,20 +64,11 @@ class NodePlanner:
         if not self.layout.groups:
             raise config.error("it has no layer that selects rows, so nothing to offload")
         if service.speculative_tokens and any(key.startswith("dspark_") for key in config.values):
-            raise config.error("it drafts with DSpark, and --speculative-tokens plans only for MTP")
-        self._weights_bytes = self._weights.held_bytes(drafting=service.speculative_tokens > 0)
-        left = node.gpu.memory_bytes - self._weights_bytes
-        self._cache_bytes = node.cache_bytes or left - int(self._costs.reserve_gib * GIB)
-        if not 0 < self._cache_bytes <= left:
-            other = "--gpu-gib asks for" if node.cache_bytes else "vLLM needs about"
-            raise CapacityError(
-                f"the weights take {format_bytes(self._weights_bytes)} of each GPU's "
-                f"{format_bytes(node.gpu.memory_bytes)}, and {other} "
-                f"{format_bytes(node.cache_bytes or left - self._cache_bytes)} more: "
-                "raise --data-parallel-size or --tensor-parallel-size",
-                "gpu",
-                permanent=True,
+            raise config.error(
+                "it drafts with DSpark, which is not planned and which the connector refuses: "
+                "leave out --speculative-tokens"
             )
+        self._cache_bytes(service.speculative_tokens)
 
     def plans(
         self,
@@ -85,10 +79,10 @@ class NodePlanner:
         track: Track = silent,
     ) -> list[NodePlan]:
         """One for each traffic. Without `traces`, rows miss as they do in the built-in ones."""
-        drafts, k = self._service.speculative_tokens, self.layout.top_k
+        k = self.layout.top_k
         # Only the operator's own traces can justify more than the connector's default.
-        spares = (2, 4, 8) if traces else (2,)
-        wanted = [hot_rows] if hot_rows else [min((drafts + more) * k, MAX_HOT_ROWS) for more in spares]
+        selections = _SELECTIONS if traces else _SELECTIONS[:1]
+        wanted = [hot_rows] if hot_rows else [min(count * k, MAX_HOT_ROWS) for count in selections]
         longest = max(traffic.longest_tokens for traffic in traffics)
         sizes = sorted({self._geometry(longest, rows).hot_rows for rows in wanted})
         if traces and max(len(trace.rows) for trace in traces) < LEAST_STEPS:
@@ -98,18 +92,20 @@ class NodePlanner:
 
     def _plan(self, traffic: Traffic, miss_rates: Mapping[int, float], traces: Sequence[Trace]) -> NodePlan:
         node, service, layout, longest = self._node, self._service, self.layout, traffic.longest_tokens
-        pool = Pool.stock(layout, self._cache_bytes, 1 + service.speculative_tokens)
-        plain = Ranks(layout, self._weights, self._costs, node, service, traffic, pool)
+        plain = self._stock(traffic, 0)
         host_bytes = min(node.host_bytes or math.inf, _MOST_POOL_GIB * GIB) * 100 // GIB / 100 * GIB
         ways = {
             rows: plain._replace(
-                pool=Pool.offloaded(self._geometry(longest, rows), self._cache_bytes),
+                pool=Pool.offloaded(self._geometry(longest, rows), self._cache_bytes(0)),
                 miss_rate=rate,
                 host_pages=host_bytes // node.data_parallel_size // layout.host_page_bytes,
             )
             for rows, rate in miss_rates.items()
         }
-        stock, sides = plain.best(), {rows: way.best() for rows, way in ways.items()}
+        # Where drafts cost more than they gain, dropping them must not count as a gain of offload.
+        stocks = (self._stock(traffic, drafts).best() for drafts in sorted({0, service.speculative_tokens}))
+        stock = max(stocks, key=lambda side: side.tokens_per_second)
+        sides = {rows: way.best() for rows, way in ways.items()}
         most = max(side.tokens_per_second for side in sides.values())
         rows = min(rows for rows, side in sides.items() if side.tokens_per_second >= _AS_GOOD * most)
         offloaded = sides[rows]
@@ -119,13 +115,18 @@ class NodePlanner:
         wanted_gib = math.ceil(pages * layout.host_page_bytes * node.data_parallel_size / GIB)
         pool_gib = min(wanted_gib, round(host_bytes / GIB, 2))
         pays = offloaded.tokens_per_second >= LEAST_NODE_GAIN * stock.tokens_per_second
+        chosen = offloaded if pays else stock
+        # Left out, the hot buffer grows with any n-gram drafts that are added to the command.
+        settings = {"host_pool_gib": pool_gib} | (
+            {} if rows == _SELECTIONS[0] * layout.top_k else {"hot_rows": rows}
+        )
         return NodePlan(
             model=layout.name,
             node=node,
             service=service,
             context=longest,
-            weights_bytes=self._weights_bytes,
-            cache_bytes=self._cache_bytes,
+            weights_bytes=self._weights.held_bytes(drafting=chosen.speculative_tokens > 0),
+            cache_bytes=self._cache_bytes(chosen.speculative_tokens),
             stock=stock,
             offloaded=offloaded,
             hot_rows=rows,
@@ -137,23 +138,41 @@ class NodePlanner:
                 served_model(self._config.name),
                 node,
                 longest,
-                (offloaded if pays else stock).max_num_seqs,
-                service.speculative_tokens,
-                {"host_pool_gib": pool_gib, "hot_rows": rows} if pays else None,
+                chosen.max_num_seqs,
+                chosen.speculative_tokens,
+                settings if pays else None,
             ),
+            refused=[_NO_MTP] if service.speculative_tokens else [],
             fitted=f"Times and vLLM's own memory come from one run of one rank of {defaults.MODEL} "
             f"on an {self._costs.gpu}, with random weights.",
             extrapolated=list(self._extrapolations(traffic, max(stock.requests, offloaded.requests))),
             assumed=list(self._assumptions(traffic, traces)),
         )
 
+    def _stock(self, traffic: Traffic, drafts: int) -> Ranks:
+        pool = Pool.stock(self.layout, self._cache_bytes(drafts), 1 + drafts)
+        service = structs.replace(self._service, speculative_tokens=drafts)
+        return Ranks(self.layout, self._weights, self._costs, self._node, service, traffic, pool)
+
+    def _cache_bytes(self, drafts: int) -> int:
+        node, weights = self._node, self._weights.held_bytes(drafting=drafts > 0)
+        left = node.gpu.memory_bytes - weights
+        size = node.cache_bytes or left - int(self._costs.reserve_gib * GIB)
+        if not 0 < size <= left:
+            other = "--gpu-gib asks for" if node.cache_bytes else "vLLM needs about"
+            raise CapacityError(
+                f"the weights take {format_bytes(weights)} of each GPU's "
+                f"{format_bytes(node.gpu.memory_bytes)}, and {other} "
+                f"{format_bytes(node.cache_bytes or left - size)} more: "
+                "raise --data-parallel-size or --tensor-parallel-size",
+                "gpu",
+                permanent=True,
+            )
+        return size
+
     def _geometry(self, tokens: int, hot_rows: int) -> Geometry:
         settings = CacheSettings(
-            max_requests=MOST_SEQUENCES,
-            max_tokens=tokens,
-            offload="always",
-            hot_rows=hot_rows,
-            max_queries=1 + self._service.speculative_tokens,
+            max_requests=MOST_SEQUENCES, max_tokens=tokens, offload="always", hot_rows=hot_rows
         )
         return Geometry.of(self.layout, settings)
 
@@ -161,7 +180,7 @@ class NodePlanner:
         if side.limited_by == "latency":
             return ConfigError("even one request on each rank is slower than --max-ms-per-token allows")
         return CapacityError(
-            f"no request fits: {format_bytes(self._cache_bytes)} of cache on each GPU cannot prefill "
+            f"no request fits: {format_bytes(self._cache_bytes(0))} of cache on each GPU cannot prefill "
             f"{tokens:,} tokens{', and the host pool cannot hold them' * (side.limited_by == 'host')}",
             side.limited_by,
             permanent=True,
@@ -183,7 +202,7 @@ class NodePlanner:
             least, most = map(format_tokens, (costs.least_tokens, costs.most_tokens))
             yield f"Requests of {least} to {most} tokens were timed, and these have {traffic.tokens:,.0f}."
         if self._service.speculative_tokens:
-            yield "Speculation was not timed. A draft is taken to cost and to miss as much as any token."
+            yield "Speculation was not timed. A draft is taken to cost as much as any token."
         if traffic.prompts:
             yield "Prefill was timed for one prompt alone, and prefix reuse and mixed steps not at all."
 

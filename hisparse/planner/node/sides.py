@@ -37,6 +37,7 @@ class Side(Struct, frozen=True, kw_only=True):
     requests: int = 0
     limited_by: Limit
     max_num_seqs: int = 0
+    speculative_tokens: int = 0
     ms_per_token: float = 0
     tokens_per_second: float = 0
     requests_per_second: float | None = None
@@ -112,6 +113,7 @@ class Ranks(NamedTuple):
         return Side(
             requests=requests,
             limited_by="requests",
+            speculative_tokens=drafts,
             ms_per_token=ms,
             tokens_per_second=rate,
             requests_per_second=rate / prompts.reply_tokens if prompts else None,
