@@ -74,6 +74,8 @@ class Recorder:
         write_back, gpu = self._cache.write_back, stats.pools["gpu"]
         first, later = self._first_tokens.copy(), self._later_tokens.copy()
         blocked_by = scheduler.blocked_by if scheduler.waiting else None
+        if blocked_by == "requests" and stats.pools["requests"].capacity < self._settings.max_requests:
+            blocked_by = "gpu"  # Its budget is what made the slots so few.
         return Metrics(
             role=self._settings.role,
             device=self._device,

@@ -211,6 +211,16 @@ def test_counts_reach_the_host_whatever_torchs_default_device():
     assert cache.stats().total_reads.selected == 2 * TOP_K
 
 
+def test_slots_that_a_small_budget_made_few_are_blamed_on_the_gpu_pool(make_engine):
+    with make_engine(gpu_bytes=1 << 20, max_requests=64) as engine:
+        slots = engine.metrics().pools["requests"].capacity
+        for seed in range(slots + 1):
+            engine.submit(random_tokens(2, seed), tokens(4))
+        engine.step()
+        now = engine.metrics()
+        assert (now.running, now.waiting, now.blocked_by) == (slots, 1, "gpu") and slots < 64
+
+
 def test_a_duration_counts_in_the_first_bucket_that_holds_it():
     histogram = Histogram()
     for seconds, times in ((0, 1), (0.002, 2), (0.0021, 3), (1e4, 1)):
