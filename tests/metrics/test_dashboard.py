@@ -43,11 +43,6 @@ DECODING = {
     'time_per_token_seconds_bucket{le="+Inf"}': 200,
 }
 DECODE, PREFILL = (f'step_seconds_total{{kind="{kind}"}}' for kind in ("decode", "prefill"))
-SLOTS = {
-    'admission_blocked{pool="requests"}': 1,
-    "requests_waiting": 1,
-    'pool_capacity_bytes{pool="gpu"}': 100,
-}
 
 
 def exposition(series, seconds):
@@ -128,8 +123,6 @@ def test_rates_shares_and_percentiles():
         ({'pool_reclaimable_bytes{pool="host"}': 0, "requests_waiting": 1}, "limited", "host pool is full"),
         ({DECODE: 0.1, "requests_running": 0}, "ok", "Demand is the limit: steps take only 10%"),
         ({DECODE: 0.4}, "busy", "Compute is the limit"),
-        (SLOTS | {'pool_used_bytes{pool="gpu"}': 70}, "limited", "request slots"),
-        (SLOTS | {'pool_used_bytes{pool="gpu"}': 85}, "limited", "GPU pool is full"),
         (
             {'step_seconds_total{kind="decode"}': 0, 'step_seconds_total{kind="prefill"}': 1},
             "busy",

@@ -86,14 +86,12 @@ def judge(rates: Reading, point: Point, pace: Pace) -> Verdict:
 
 
 def _what_is_full(rates: Reading, now: dict[str, float]) -> str | None:
-    """A small budget also makes few slots, and then more slots would not help."""
+    if blocked := rates.by_label("admission_blocked"):
+        return next((words for pool, words in _POOLS.items() if blocked.get(pool)), None)
+    # vLLM does not say. A pool is short if it has no room for one more request like those that run.
     fullest = max(("gpu", "host"), key=lambda pool: now[f"{pool}_held"])
     held = now[f"{fullest}_held"]
-    short = held >= FULL or (now["running"] and held + held / now["running"] > 1)  # For one more like them.
-    if blocked := rates.by_label("admission_blocked"):
-        pool = next((pool for pool in _POOLS if blocked.get(pool)), None)
-        both = pool == "requests" and short
-        return f"{_POOLS[fullest]} and its slots are taken" if both else pool and _POOLS[pool]
+    short = held >= FULL or (now["running"] and held + held / now["running"] > 1)
     return _POOLS[fullest] if now["waiting"] and short else None
 
 
