@@ -25,7 +25,7 @@ def print_node(plan: NodePlan) -> None:
         rows.append(("Drafts per step", *drafts))
     notes = [
         f"Each GPU holds {format_bytes(plan.weights_bytes)} of weights and {format_bytes(plan.cache_bytes)} "
-        f"of cache. Offload takes {format_bytes(plan.host_pool_bytes)} of host memory, "
+        f"of cache. Offload needs {format_bytes(plan.host_pool_bytes)} of host memory, "
         f"and its {plan.hot_rows:,} hot rows miss {plan.miss_rate:.1%}.",
         *plan.refused,
         _verdict(plan),
