@@ -17,6 +17,7 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
   echo "$dependencies" >"$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
   env/bin/python -c 'import sys, hisparse; assert hisparse.__file__.startswith(sys.prefix), hisparse.__file__'
   env/bin/python -c 'import hisparse_transformers, hisparse_vllm.settings as own, hisparse_vllm_bench, sys; assert own.__file__.startswith(sys.prefix)'
+  test -s env/lib/*/site-packages/hisparse_vllm/seams.json
   grep -q 'hisparse_vllm:register' env/lib/*/site-packages/hisparse-*.dist-info/entry_points.txt
   env/bin/hisparse plan deepseek-v4-flash --context 128K --trace sample
   env/bin/python -c 'from hisparse.traces.trace import SHIPPED, load_trace; [load_trace(name) for name in SHIPPED]'

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Tests the vLLM connector in the real engine. Arguments go to pytest.
 # With a GPU it uses the CUDA vLLM of PYTHON. Without, it builds .venv-vllm first, unless it is there.
+# HISPARSE_VLLM=0.36.0 builds and tests that release instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE  # A dozen processes import vLLM.
@@ -16,7 +17,8 @@ if ! grep -qw avx2 /proc/cpuinfo || ! grep -qw fma /proc/cpuinfo; then
   echo "Skipping the vLLM tests: vLLM's CPU kernels need an x86-64 CPU with AVX2 and FMA."
   exit
 fi
-scripts/vllm-cpu/install.sh .venv-vllm
+venv=.venv-vllm${HISPARSE_VLLM:+-$HISPARSE_VLLM}
+scripts/vllm-cpu/install.sh "$venv" "${HISPARSE_VLLM-}"
 # The same arithmetic on every CPU.
 export CUDA_VISIBLE_DEVICES= ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
-exec .venv-vllm/bin/python "${tests[@]}" --numprocesses 2 "$@"
+exec "$venv/bin/python" "${tests[@]}" --numprocesses 2 "$@"

@@ -15,6 +15,7 @@ from hisparse.errors import ConfigError
 from hisparse.kernels.rows.store import RowStore
 from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.guest.transfers import Transfers
+from hisparse.traces.guest import GuestRecorder
 from hisparse_vllm.groups import whole_blocks
 from hisparse_vllm.selector import Selector
 
@@ -22,8 +23,8 @@ from hisparse_vllm.selector import Selector
 class Shared:
     """What the offloaded layers of a rank have in common."""
 
-    def __init__(self, rows: GuestRows, transfers: Transfers | None) -> None:
-        self.rows, self.transfers, self.selector = rows, transfers, Selector(rows)
+    def __init__(self, rows: GuestRows, transfers: Transfers, recorder: GuestRecorder | None) -> None:
+        self.rows, self.transfers, self.recorder, self.selector = rows, transfers, recorder, Selector(rows)
         self.outbox_slots = torch.arange(rows.outbox.rows, device=rows.device)
         self.identity = torch.empty(0)  # A block table under which a slot is its own address.
 

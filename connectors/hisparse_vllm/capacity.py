@@ -19,7 +19,7 @@ def capacity(config: VllmConfig, cache: Any) -> Capacity:
     params, pages = history.manager_config.params, history.max_num_blocks_per_req(config)
     in_flight = config.max_concurrent_batches * (1 + config.num_speculative_tokens)
     window_blocks = sum(ceil_div(g.sliding_window_reach + in_flight, g.block_size) + 1 for g in windows)
-    stock_block_bytes = max(history.page_size_bytes + params.plan.geometry.page_bytes, params.block_bytes)
+    stock_block_bytes = max(params.history_bytes + params.plan.geometry.page_bytes, params.block_bytes)
     return Capacity(
         stock=blocks * params.block_bytes // stock_block_bytes // (pages + window_blocks),
         by_gpu=blocks // (history.max_allocated_blocks_per_request(config) + window_blocks),

@@ -1,102 +1,117 @@
-"""Turns vLLM's config into a plan, and refuses what is not known to be right."""
+"""What is refused at the start, because it is not known to be right. Each refusal says what to change."""
 
+import os
+from collections.abc import Callable
+
+import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 
-from hisparse.errors import ConfigError
-from hisparse.layout.builder import build_layout
-from hisparse.layout.config import normalise
-from hisparse.offload.guest.plan import Plan
+from hisparse.errors import HisparseError
+from hisparse.memory.device import require_memory
 from hisparse.offload.settings import MAX_QUERIES
-from hisparse_vllm.names import CONNECTOR
-from hisparse_vllm.settings import Settings
+from hisparse.units import GIB
+from hisparse_vllm.names import ARCHITECTURE, CONNECTOR
+from hisparse_vllm.plan import layout_of, plan_of, settings_of, stages_of
 
-_MOST_IMPORTS = 64  # That can be under way beside a full batch.
-
-
-def settings_of(config: VllmConfig) -> Settings:
-    return Settings.parse(config.kv_transfer_config.kv_connector_extra_config)
+_UNTESTED = "is untested with offload"
+_VISION = "DeepseekV4ForConditionalGeneration"
 
 
-def plan_of(config: VllmConfig) -> Plan:
-    model, scheduler = config.model_config, config.scheduler_config
-    # vLLM has checked the length itself, and lets a user exceed the model's positions.
-    values = model.hf_config.to_dict() | {"max_position_embeddings": model.max_model_len}
-    imports = config.kv_transfer_config.kv_role == "kv_consumer"
-    return Plan.of(
-        build_layout(normalise(model.model, values)),
-        settings_of(config),
-        requests=scheduler.max_num_seqs + min(scheduler.max_num_seqs, _MOST_IMPORTS) * imports,
-        tokens=model.max_model_len,
-        queries=1 + config.num_speculative_tokens,
-    )
+def command_refusals(config: VllmConfig) -> list[str]:
+    """Those that hold on any machine."""
+    found, architecture = [*_modes(config), *graph_refusals(config)], config.model_config.architecture
+    if config.kv_transfer_config.kv_connector != CONNECTOR:
+        return ["a second KV connector would not move the rows in host memory: name only ours", *found]
+    if architecture != ARCHITECTURE:
+        what = "DeepSeek-V4-Vision" if architecture == _VISION else architecture
+        found.insert(
+            0, f"this model is {what}, and only {ARCHITECTURE} is offloaded: leave the connector out"
+        )
+        return found + _errors(lambda: settings_of(config))
+    return found + (_errors(lambda: plan_of(config)) or _stages(config))
 
 
-def check(config: VllmConfig) -> None:
+def machine_refusals(config: VllmConfig) -> list[str]:
+    found, parallel = [], config.parallel_config
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        found.append(f"{current_platform.device_name} {_UNTESTED}: use an NVIDIA GPU")
+    if current_platform.is_cuda() and (gpu := current_platform.get_device_capability()).major not in (9, 10):
+        found.append(
+            f"vLLM has no FlashMLA for GPUs of compute capability {gpu.as_version_str()}: "
+            "use one of 9.x or 10.x, such as the H100, H200 or B200"
+        )
+    has_ranks = parallel.data_parallel_size_local > 0 and parallel.distributed_executor_backend != "ray"
+    if has_ranks and not _errors(lambda: settings_of(config)):
+        size, record = int(settings_of(config).host_pool_gib * GIB), settings_of(config).record
+        lacking = _errors(lambda: require_memory(size, torch.device("cpu"), "the host pool", "host"))
+        found += [f"{cause}: lower host_pool_gib" for cause in lacking]
+        found += _errors(record.check_folder) if record else []
+    return found
+
+
+def graph_refusals(config: VllmConfig) -> list[str]:
+    full = config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+    return ["cudagraph_mode FULL would capture prefills: use FULL_AND_PIECEWISE"] * full
+
+
+def _modes(config: VllmConfig) -> list[str]:
     parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
-    backend = config.attention_config.backend
-    gpu = current_platform.get_device_capability() if current_platform.is_cuda() else None
-    untested = "it has not been tested with offload"
-    for refused, what, why in (
-        (
-            config.kv_transfer_config.kv_connector != CONNECTOR or cache.kv_offloading_size is not None,
-            "a second KV connector or --kv-offloading-size",
-            "it would not move the rows in host memory, so output would be wrong",
+    attention, allocator = config.attention_config, os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    backend, ranks, on_node = attention.backend, parallel.tensor_parallel_size, parallel.local_world_size
+    refused = {
+        "--kv-offloading-size would not move the rows in host memory: drop it, and size host_pool_gib": (
+            cache.kv_offloading_size is not None
         ),
-        (
-            config.attention_config.hisparse_config is not None,
-            "vLLM's own HiSparse",
-            "both would own the rows",
+        "vLLM's own HiSparse would own the same rows: drop hisparse_config": attention.hisparse_config,
+        f"the attention back end {backend and backend.name} has other rows and calls: use FlashMLA": (
+            backend is not None and backend.name not in ("FLASHMLA_SPARSE", "FLASHMLA_SPARSE_DSV4")
         ),
-        (
-            not (current_platform.is_cuda() or current_platform.is_cpu()),
-            current_platform.device_name,
-            untested,
+        "context parallelism splits a request's rows between ranks: use tensor or data parallelism": (
+            parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
         ),
-        (
-            gpu is not None and gpu.major not in (9, 10),
-            f"GPUs of compute capability {gpu and gpu.as_version_str()}",
-            "it needs FlashMLA, which vLLM has only for 9.x and 10.x, such as the H100, H200 and B200",
+        f"stages of {ranks} ranks lie unevenly on nodes of {on_node}: make one a multiple of the other": (
+            max(ranks, on_node) % max(min(ranks, on_node), 1)
         ),
-        (
-            backend is not None and backend.name not in ("FLASHMLA_SPARSE", "FLASHMLA_SPARSE_DSV4"),
-            f"the attention back end {backend and backend.name}",
-            "only FlashMLA's row format and calls are handled",
+        f"data parallelism under Ray {_UNTESTED}: start each node with --data-parallel-size-local": (
+            parallel.data_parallel_backend == "ray"
         ),
-        (parallel.pipeline_parallel_size > 1, "pipeline parallelism", untested),
-        (parallel.data_parallel_size > 1, "data parallelism", untested),
-        (
-            parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1,
-            "context parallelism",
-            "it splits a request's rows between ranks",
+        "the ranks that divide a node's pool cannot change: drop --enable-elastic-ep": (
+            parallel.enable_elastic_ep
         ),
-        (parallel.nnodes > 1, "more than one node", "the ranks share one host pool"),
-        (parallel.use_ubatching, "micro-batching", "two batches would share one step's buffers"),
-        (
-            speculation is not None and speculation.method not in ("ngram", "ngram_gpu"),
-            f"speculation by {speculation and speculation.method}",
-            "only n-gram speculation has been tested with offload",
+        "micro-batches would share one step's buffers: drop --enable-dbo and --ubatch-size": (
+            parallel.use_ubatching
         ),
-        (
-            config.num_speculative_tokens >= MAX_QUERIES,
-            f"more than {MAX_QUERIES - 1} speculative tokens",
-            "a hot buffer serves no more queries at once",
+        f"speculation by {speculation and speculation.method} {_UNTESTED}: use ngram, or none": (
+            speculation is not None and speculation.method not in ("ngram", "ngram_gpu")
         ),
-        (
-            config.scheduler_config.disable_hybrid_kv_cache_manager,
-            "--disable-hybrid-kv-cache-manager",
-            untested,
+        f"a hot buffer serves no more than {MAX_QUERIES - 1} speculative tokens: lower their number": (
+            config.num_speculative_tokens >= MAX_QUERIES
         ),
-        (cache.kv_sharing_fast_prefill, "--kv-sharing-fast-prefill", "it would skip the offloaded layers"),
-        (config.model_config.enable_sleep_mode, "sleep mode", untested),
-    ):
-        if refused:
-            raise ConfigError(f"hisparse does not support {what}: {why}")
-    check_graph_mode(config)
-    plan_of(config)
+        f"--disable-hybrid-kv-cache-manager {_UNTESTED}: drop it": (
+            config.scheduler_config.disable_hybrid_kv_cache_manager
+        ),
+        "--kv-sharing-fast-prefill would skip the offloaded layers: drop it": cache.kv_sharing_fast_prefill,
+        f"sleep mode {_UNTESTED}: drop --enable-sleep-mode": config.model_config.enable_sleep_mode,
+        "vLLM allows no connector under expandable_segments: take that out of PYTORCH_CUDA_ALLOC_CONF": (
+            "expandable_segments:True" in allocator and not config.model_config.enable_cumem_allocator
+        ),
+    }
+    return [text for text, applies in refused.items() if applies]
 
 
-def check_graph_mode(config: VllmConfig) -> None:
-    if config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL:
-        why = "a prefill cannot be captured; use FULL_AND_PIECEWISE"
-        raise ConfigError(f"hisparse does not support cudagraph_mode FULL: {why}")
+def _stages(config: VllmConfig) -> list[str]:
+    groups = layout_of(config).groups
+    return [
+        f"pipeline stage {number} has no ratio-4 layer: use fewer stages"
+        for number, stage in enumerate(stages_of(config))
+        if not any(layer in groups for layer in stage)
+    ]
+
+
+def _errors(attempt: Callable[[], object]) -> list[str]:
+    try:
+        attempt()
+    except HisparseError as error:
+        return [str(error)]
+    return []

@@ -9,7 +9,6 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from hisparse.errors import ConfigError
 from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.metrics import Exposition, Stats
-from hisparse_vllm.names import ARCHITECTURE
 from hisparse_vllm.scheduler import SchedulerSide
 from hisparse_vllm.worker import WorkerSide
 
@@ -20,10 +19,7 @@ class HisparseOffloadConnector(SchedulerSide, WorkerSide, KVConnectorBase_V1, Su
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         if not any(group.manager_cls is HistoryManager for group in kv_cache_config.kv_cache_groups):
-            raise ConfigError(
-                f"hisparse offloads only {ARCHITECTURE}, and needs its plugin: this model is "
-                f"{vllm_config.model_config.architecture}, and VLLM_PLUGINS, if set, must list hisparse"
-            )
+            raise ConfigError("hisparse needs its plugin: VLLM_PLUGINS, if set, must list hisparse")
 
     @property
     def requires_kv_delivery(self) -> bool:

@@ -4,6 +4,7 @@ A block of the pool is as wide as the widest group. Without its ratio-4 rows the
 that, so it gets *parts* of blocks. The other groups, their tables and their cost in a step stay as they are.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
@@ -18,11 +20,14 @@ from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 from hisparse.errors import LayoutError
 from hisparse.layout.formats import FLASHMLA_ALIGNMENT
 from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.offload.guest.blocks import TABLE_BYTES
 from hisparse.offload.guest.plan import Plan
 from hisparse.units import ceil_div, round_up
 from hisparse_vllm.manager import HistoryManager
+from hisparse_vllm.plan import stages_of
 
 Layers = dict[str, KVCacheLayerConfig]
+_PIPELINE_PARTS = 4  # A stage cannot tell them from its own layers.
 
 
 def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup]:
@@ -34,18 +39,45 @@ def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup
     )
     if history.block_size != layout.page_tokens:
         raise LayoutError(f"hisparse needs blocks of {layout.page_tokens} tokens, not {history.block_size}")
-    widest = max(layout.page_bytes, *(group.page_size_bytes for group in others))
-    parts = max(round(widest / history.page_size_bytes), 1)
-    block_bytes = parts * round_up(max(history.page_size_bytes, ceil_div(widest, parts)), FLASHMLA_ALIGNMENT)
-    history.kv_cache_specs = {
-        name: replace(spec, block_stride_alignment=block_bytes)
-        for name, spec in history.kv_cache_specs.items()
-    }
-    windows = sum(group.max_allocated_blocks_per_request(config) for group in others)
+    if len(stages := stages_of(config)) > 1:
+        parts, widths = _PIPELINE_PARTS, _stage_widths(layout, stages, history, others)
+    else:
+        widest = max(layout.page_bytes, *(group.page_size_bytes for group in others))
+        parts = max(round(widest / history.page_size_bytes), 1)
+        widths = [parts * round_up(max(history.page_size_bytes, ceil_div(widest, parts)), FLASHMLA_ALIGNMENT)]
     history.manager_config = HistoryManager.config(
-        plan=plan, block_bytes=block_bytes, parts=parts, window_blocks=windows
+        plan=plan,
+        block_bytes=sum(widths),
+        parts=parts,
+        history_bytes=history.page_size_bytes,
+        window_blocks=sum(group.max_allocated_blocks_per_request(config) for group in others),
     )
+    for stage, width in zip(stages, widths, strict=True):
+        for name, spec in _specs_in(history, stage).items():
+            history.kv_cache_specs[name] = replace(spec, block_stride_alignment=width)
     return [history, *others]
+
+
+def _stage_widths(
+    layout: Layout, stages: list[range], history: KVCacheGroup, others: list[KVCacheGroup]
+) -> list[int]:
+    """Every stage's block has the same bytes for each ratio-4 layer, and so holds as many slot tables."""
+
+    def least(stage: range) -> int:
+        own, *windows = (
+            sum(spec.page_size_bytes for spec in _specs_in(group, stage).values())
+            for group in (history, *others)
+        )
+        return max(layout.only(stage).page_bytes, _PIPELINE_PARTS * own, *windows)
+
+    layers = [len(layout.only(stage).groups) for stage in stages]
+    unit = max(ceil_div(least(stage), count) for stage, count in zip(stages, layers, strict=True))
+    unit = round_up(unit, math.lcm(_PIPELINE_PARTS * FLASHMLA_ALIGNMENT, TABLE_BYTES))
+    return [unit * count for count in layers]
+
+
+def _specs_in(group: KVCacheGroup, stage: range) -> dict[str, Any]:
+    return {name: spec for name, spec in group.kv_cache_specs.items() if extract_layer_index(name) in stage}
 
 
 def whole_blocks(cache: Tensor) -> Tensor:
@@ -54,8 +86,8 @@ def whole_blocks(cache: Tensor) -> Tensor:
     return cache.as_strided((len(cache), stride), (stride, 1), cache.storage_offset() // stride * stride)
 
 
-def bind_in_parts(model_layers: Mapping[int, Any], layout: Layout) -> None:
-    """Has the history's caches view the pool part by part. It takes the attention layers by index."""
+def bind_in_parts(model_layers: Mapping[int, Any], layout: Layout, stages: int) -> None:
+    """Has the history's caches view the pool part by part. It takes a stage's attention layers by index."""
     caches, history_bytes = [], 0
     for layer in layout.layers:
         if layer.selects:
@@ -66,7 +98,7 @@ def bind_in_parts(model_layers: Mapping[int, Any], layout: Layout) -> None:
             history_bytes += layout.row_format.page_bytes(layout.page_tokens // layer.ratio)
 
     def bind(stock: Callable[[Tensor], None], cache: Tensor) -> None:
-        parts = cache.stride(0) // history_bytes
+        parts = _PIPELINE_PARTS if stages > 1 else cache.stride(0) // history_bytes
         stock(
             cache.as_strided(
                 (len(cache) * parts, *cache.shape[1:]), (cache.stride(0) // parts, *cache.stride()[1:])

@@ -16,6 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from hisparse.offload.guest.handoff import Offers, Tickets
 from hisparse.offload.guest.orders import Cargo, Orders
+from hisparse.offload.guest.ranks import Ranks
 from hisparse.transport.settings import TransferSettings
 from hisparse.units import ceil_div
 
@@ -25,8 +26,8 @@ _log = logging.getLogger("vllm.hisparse")
 class Sender(Offers):
     """An offer pins its blocks itself: vLLM frees a request's oldest window block before it finishes."""
 
-    def __init__(self, cache: KVCacheManager, ranks: int) -> None:
-        super().__init__(ranks)
+    def __init__(self, cache: KVCacheManager, readers: Ranks) -> None:
+        super().__init__(readers)
         self._cache = cache
         self._waiting: dict[str, Request] = {}
 
@@ -53,7 +54,7 @@ class Sender(Offers):
 
 
 class Receiver(Tickets):
-    def __init__(self, cache: KVCacheManager, ranks: int, settings: TransferSettings) -> None:
+    def __init__(self, cache: KVCacheManager, ranks: Ranks, settings: TransferSettings) -> None:
         super().__init__(ranks, settings)
         self._cache = cache
 
@@ -70,6 +71,11 @@ class Receiver(Tickets):
     def admitted(self, request: Request, imported_tokens: int) -> None:
         held = request.num_prompt_tokens - 1 - imported_tokens
         self.use(request.request_id, _cargo(self._cache, request, held)[1] if imported_tokens else None)
+
+
+def warn_of_wrong_role(request: Request, flag: str, role: str) -> None:
+    if _asks(request, flag):
+        _log.warning("Request %r asks for %s, which a %s does not serve", request.request_id, flag, role)
 
 
 def _asks(request: Request, flag: str) -> bool:

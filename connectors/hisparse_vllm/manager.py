@@ -54,7 +54,8 @@ class HistoryManager(FullAttentionManager):
     @dataclass(frozen=True, slots=True)
     class Params(FullAttentionManager.Params):
         plan: Plan
-        block_bytes: int
+        block_bytes: int  # Of all pipeline stages together, as are the next.
+        history_bytes: int
         parts: int
         window_blocks: int  # The most that the other groups take for a request.
 
@@ -73,6 +74,8 @@ class HistoryManager(FullAttentionManager):
         parts.host = self.ledger.host
         super().__init__(group, block_pool=parts, **named)
         lender.spill_on_demand(self.ledger, self.block_bytes)
+        gpu_usage = block_pool.get_usage  # Routers balance by it, so it becomes that of the fuller pool.
+        block_pool.get_usage = lambda: max(gpu_usage(), 1 - parts.available_host_pages / self.plan.host_pages)
         self._being_written: set[int] = set()  # Parts that are cached already, but that this step fills.
 
     def get_num_blocks_to_allocate(
@@ -142,6 +145,7 @@ class HistoryManager(FullAttentionManager):
             self._being_written.update(part.block_id for part in self.req_to_blocks[name][before:after])
 
     def new_step_starts(self) -> None:
+        super().new_step_starts()
         self._being_written.clear()
 
     def prefix_is_being_written(self, request: Request, tokens: int) -> bool:

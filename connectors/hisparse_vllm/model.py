@@ -1,28 +1,30 @@
 """The platform's DeepSeek-V4, with its ratio-4 layers offloaded."""
 
 import logging
-import os
 
-import torch
+from msgspec import structs
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
-from vllm.distributed.parallel_state import in_the_same_node_as
 from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from hisparse.errors import CapacityError, ConfigError
-from hisparse.memory.device import choose_device, require_memory
-from hisparse.offload.guest.plan import Plan
+from hisparse.errors import CapacityError
+from hisparse.memory.device import choose_device
+from hisparse.offload.guest.ranks import Rank
 from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.guest.transfers import Transfers
-from hisparse.offload.host_rows import HostRows
-from hisparse.units import format_bytes
+from hisparse.traces.guest import GuestRecorder
+from hisparse.units import MIB, format_bytes
 from hisparse_vllm.attention import Shared, attach, mixin_for
-from hisparse_vllm.checks import check_graph_mode, plan_of, settings_of
+from hisparse_vllm.checks import graph_refusals
 from hisparse_vllm.groups import Layers, bind_in_parts, regroup
-from hisparse_vllm.names import TESTED_VERSION
-from hisparse_vllm.startup import is_asked_for
+from hisparse_vllm.node import host_rows, port_offset, rank_of
+from hisparse_vllm.plan import expects_transfers, plan_of, readers_of, settings_of, stages_of
+from hisparse_vllm.startup import is_asked_for, refuse
+from hisparse_vllm.versions import release
+
+_UNPLANNED_RING = {"slots": 2, "chunk_bytes": 8 * MIB}  # It must fit into what vLLM has left of the GPU.
+_log = logging.getLogger("vllm.hisparse")
 
 
 class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
@@ -32,21 +34,20 @@ class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         if not is_asked_for(vllm_config):
             return
-        check_graph_mode(vllm_config)  # Again, since vLLM may change the mode after our first check.
-        plan, device = plan_of(vllm_config), choose_device(vllm_config.device_config.device_type)
-        layout, ranks = plan.geometry.layout, get_tp_group()
-        layers = {layer.index: self.model.layers[layer.index].attn for layer in layout.layers}
+        refuse(graph_refusals(vllm_config))  # Again, since vLLM may change the mode after our first check.
+        rank, device = rank_of(vllm_config), choose_device(vllm_config.device_config.device_type)
+        layers = {index: self.model.layers[index].attn for index in stages_of(vllm_config)[rank.stage]}
+        plan = plan_of(vllm_config).only(layers)
         mixin_for(next(iter(layers.values())))
         # Allocated with the weights, so that vLLM's memory profile sees it.
-        host = _host_rows(plan, device)
         step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
-        rows = GuestRows(plan.geometry, host, step_tokens, device, writes_host=ranks.rank_in_group == 0)
-        shared = Shared(rows, _transfers(vllm_config, rows))
-        for index in layout.groups:
+        rows = GuestRows(plan.geometry, host_rows(plan, rank, device), step_tokens, device, rank.share == 0)
+        shared = Shared(rows, _transfers(vllm_config, rows, rank), _recorder(vllm_config, rows, rank))
+        for index in plan.geometry.layout.groups:
             attach(layers[index], index, shared)
-        bind_in_parts(layers, layout)
+        bind_in_parts(layers, plan.geometry.layout, rank.of.stages)
         if vllm_config.cache_config.kv_cache_memory_bytes:
-            _charge(vllm_config, rows.fixed_bytes + (shared.transfers.ring_bytes if shared.transfers else 0))
+            _charge(vllm_config, rows.fixed_bytes + shared.transfers.ring_bytes)
 
     @classmethod
     def get_kv_cache_groups(cls, vllm_config: VllmConfig, layer_configs: Layers) -> list[KVCacheGroup]:
@@ -63,36 +64,33 @@ def _charge(config: VllmConfig, ours: int) -> None:
     config.cache_config.kv_cache_memory_bytes -= ours
 
 
-def _host_rows(plan: Plan, device: torch.device) -> HostRows:
-    """One pool for all ranks. It has no name in any folder, so it ends with the last of them."""
-    ranks = get_tp_group()
-    if ranks.world_size == 1:
-        return plan.host_rows(device)
-    if not all(in_the_same_node_as(ranks.cpu_group)):
-        raise ConfigError("hisparse does not support more than one node: the ranks share one host pool")
-    require_memory(plan.host_bytes, torch.device("cpu"), "the host pool", "host")
-    with os.fdopen(os.memfd_create("hisparse-host-pool"), "wb") as own:
-        own.truncate(plan.host_bytes)
-        with open(ranks.broadcast_object(f"/proc/{os.getpid()}/fd/{own.fileno()}"), "r+b") as first:
-            ranks.barrier()
-            return plan.host_rows(device, first.fileno())
-
-
-def _transfers(config: VllmConfig, rows: GuestRows) -> Transfers | None:
-    role, settings, ranks = config.kv_transfer_config.kv_role, settings_of(config).transfer, get_tp_group()
-    if role == "kv_both":
-        return None
+def _transfers(config: VllmConfig, rows: GuestRows, rank: Rank) -> Transfers:
+    connector, settings, expected = (
+        config.kv_transfer_config,
+        settings_of(config).transfer,
+        expects_transfers(config),
+    )
+    changes = (
+        {"port": settings.port and settings.port + port_offset(config, rank)} if expected else _UNPLANNED_RING
+    )
     identity = {
-        "engine": f"vLLM {TESTED_VERSION} on {rows.device.type}, blocks of version 2",
+        "engine": f"vLLM {release()} on {rows.device.type}, blocks of version 2",
         "model": config.model_config.served_model_name,
         "indexer keys": str(config.attention_config.indexer_kv_dtype),
     }
-    return Transfers(
-        rows,
-        settings,
-        identity,
-        role == "kv_producer",
-        ranks.rank_in_group,
-        ranks.world_size,
-        logging.getLogger("vllm.hisparse"),
+    readers = readers_of(config).per_stage
+    transfers = Transfers(rows, structs.replace(settings, **changes), identity, rank, readers, _log)
+    if expected and connector.is_kv_producer:
+        transfers.exporter()
+    if expected and connector.is_kv_consumer:
+        transfers.importer()
+    return transfers
+
+
+def _recorder(config: VllmConfig, rows: GuestRows, rank: Rank) -> GuestRecorder | None:
+    if rank.index or not (recording := settings_of(config).record):
+        return None
+    name = f"engine{config.parallel_config.data_parallel_index}" + f"-stage{rank.stage}" * (
+        rank.of.stages > 1
     )
+    return GuestRecorder(rows, recording, name, _log)

@@ -12,10 +12,10 @@ from vllm.v1.request import Request
 from hisparse.metrics.tally import PoolTally, Values
 from hisparse.units import format_bytes
 from hisparse_vllm.capacity import capacity
-from hisparse_vllm.checks import settings_of
-from hisparse_vllm.handoff import Receiver, Sender
+from hisparse_vllm.handoff import Receiver, Sender, warn_of_wrong_role
 from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.messages import Orders
+from hisparse_vllm.plan import ranks_of, readers_of, settings_of
 
 _log = logging.getLogger("vllm.hisparse")
 
@@ -25,12 +25,10 @@ class SchedulerSide:
 
     def bind_kv_cache_manager(self, cache: KVCacheManager) -> None:
         config = self._vllm_config
-        role, ranks = config.kv_transfer_config.kv_role, config.parallel_config.tensor_parallel_size
+        role, transfer = config.kv_transfer_config, settings_of(config).transfer
         self._history: HistoryManager = cache.coordinator.single_type_managers[0]
-        self._sender = Sender(cache, ranks) if role == "kv_producer" else None
-        self._receiver = (
-            Receiver(cache, ranks, settings_of(config).transfer) if role == "kv_consumer" else None
-        )
+        self._sender = Sender(cache, readers_of(config)) if role.is_kv_producer else None
+        self._receiver = Receiver(cache, ranks_of(config), transfer) if role.is_kv_consumer else None
         self._pool, self._pool_tally = cache.block_pool, PoolTally(self._history.ledger)
         fit = capacity(config, cache.kv_cache_config)
         _log.log(
@@ -48,6 +46,10 @@ class SchedulerSide:
     def on_new_request(self, request: Request) -> None:
         if self._receiver:
             self._receiver.arrived(request)
+        else:
+            warn_of_wrong_role(request, "do_remote_prefill", "kv_producer")
+        if not self._sender:
+            warn_of_wrong_role(request, "do_remote_decode", "kv_consumer")
 
     def may_load_async(self, request: Request) -> bool:
         return self.get_num_new_matched_tokens(request, 0)[1]

@@ -1,44 +1,60 @@
-"""Puts our model class in place when a config asks for the connector."""
+"""Checks a config that asks for the connector, and puts our model class in place.
 
+Every vLLM process of any version loads this module, so it imports the rest only when it is asked for.
+"""
+
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
-
-from vllm.config import VllmConfig
-from vllm.model_executor.models.config import DeepseekV4ForCausalLMConfig
+from typing import Any
 
 from hisparse_vllm.names import ARCHITECTURE, CONNECTOR
 
 _MODEL_CLASS = "hisparse_vllm.model:OffloadedDeepseekV4"
 
 
-class OffloadConfig(DeepseekV4ForCausalLMConfig):
-    @classmethod
-    def verify_and_update_config(cls, config: VllmConfig) -> None:
-        super().verify_and_update_config(config)
-        if is_asked_for(config):
-            # Imported here, so that a vLLM that does not ask loads nothing of hisparse.
-            from vllm.model_executor.model_loader.utils import _MODEL_ARCH_BY_HASH
+def hook(config_class: Any) -> None:
+    """vLLM calls this method for any model before it starts a worker, and marks the config as done."""
+    if not (stock := getattr(config_class, "try_verify_and_update_config", None)):
+        return  # Such a vLLM must still run without us. The connector refuses to start in it.
 
-            from hisparse_vllm.checks import check
+    @functools.wraps(stock)
+    def try_verify_and_update_config(config: Any) -> None:
+        is_new = config.model_config is not None and not getattr(config.model_config, "config_updated", False)
+        stock(config)
+        if is_new and is_asked_for(config):
+            refuse([text for some in refusals(config) for text in some])
+            _use_our_model(config.model_config)
 
-            check(config)
-            model = config.model_config
-            model.model_class_overrides = model.model_class_overrides | {ARCHITECTURE: _MODEL_CLASS}
-            model._model_info = replace(model._model_info, supports_kv_cache_grouping=True)
-            _MODEL_ARCH_BY_HASH.clear()  # An earlier engine of this process has left the stock class there.
-
-
-class VisionConfig(DeepseekV4ForCausalLMConfig):
-    @classmethod
-    def verify_and_update_config(cls, config: VllmConfig) -> None:
-        super().verify_and_update_config(config)
-        if is_asked_for(config):
-            from hisparse.errors import ConfigError
-
-            raise ConfigError(
-                "hisparse does not support DeepSeek-V4-Vision, which this model is: it offloads only "
-                f"the text model, {ARCHITECTURE}"
-            )
+    config_class.try_verify_and_update_config = try_verify_and_update_config
 
 
-def is_asked_for(config: VllmConfig) -> bool:
+def is_asked_for(config: Any) -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.has_connector(CONNECTOR)
+
+
+def refusals(config: Any) -> tuple[list[str], list[str]]:
+    """Of the command, and of this machine. Under an unknown vLLM the checks themselves might not run."""
+    from hisparse_vllm.versions import version_refusals
+
+    if unknown := version_refusals(config.kv_transfer_config.kv_connector_extra_config):
+        return unknown, []
+    from hisparse_vllm.checks import command_refusals, machine_refusals
+
+    return command_refusals(config), machine_refusals(config)
+
+
+def refuse(causes: Sequence[str]) -> None:
+    if causes:
+        from hisparse.errors import ConfigError
+
+        listed = [f"({number}) {text}" for number, text in enumerate(causes, 1)] if causes[1:] else causes
+        raise ConfigError(f"hisparse cannot start: {'; '.join(listed)}")
+
+
+def _use_our_model(model: Any) -> None:
+    from vllm.model_executor.model_loader.utils import _MODEL_ARCH_BY_HASH
+
+    model.model_class_overrides = model.model_class_overrides | {ARCHITECTURE: _MODEL_CLASS}
+    model._model_info = replace(model._model_info, supports_kv_cache_grouping=True)
+    _MODEL_ARCH_BY_HASH.clear()  # An earlier engine of this process has left the stock class there.

@@ -10,35 +10,48 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 from hisparse.errors import LayoutError
 from hisparse.metrics.tally import Tally, Values
+from hisparse.offload.guest.blocks import tables_per_block
 from hisparse.offload.guest.rows import Lengths
 from hisparse.offload.guest.transfers import Transfers
+from hisparse.traces.guest import GuestRecorder
 from hisparse_vllm.attention import Offloaded
 from hisparse_vllm.messages import Orders, Report
+from hisparse_vllm.startup import refuse
 
 
 class WorkerSide:
     _vllm_config: VllmConfig
     _kv_cache_config: Any
     _connector_metadata: Orders
-    _transfers: Transfers | None = None
+    _transfers: Transfers
+    _recorder: GuestRecorder | None = None
 
     def register_kv_caches(self, kv_caches: object) -> None:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
         self._layer: Any = next(layer for layer in layers if isinstance(layer, Offloaded))
         self._rows, self._transfers = self._layer.shared.rows, self._layer.shared.transfers
+        self._recorder = self._layer.shared.recorder
         self._tally = Tally(
             self._rows.meter,
             self._transfers,
             get_tp_group().rank_in_group,
             logging.getLogger("vllm.hisparse"),
         )
-        parts = self._kv_cache_config.kv_cache_groups[0].manager_config.params.parts
-        if len(self._layer.indexer.k_cache.kv_cache) != parts * len(self._rows.pool):
-            raise LayoutError("vLLM's caches do not have the sizes that hisparse expects of V4's")
-        if self._transfers:
-            self._transfers.parts = parts
+        params = self._kv_cache_config.kv_cache_groups[0].manager_config.params
+        self._check_against_scheduler(params)
+        self._transfers.parts = params.parts
         self._rows.warm()
         self._idle = True
+
+    def _check_against_scheduler(self, params: Any) -> None:
+        """Each node of a server has a command line of its own."""
+        rows, geometry = self._rows, params.plan.geometry
+        if (rows.host.pages, rows.geometry.settings) != (params.plan.host_pages, geometry.settings):
+            refuse(["this node's sizes differ from the first's: give each the same flags and connector keys"])
+        tables = tables_per_block(rows.geometry.layout, rows.pool.shape[1])
+        blocks = len(self._layer.indexer.k_cache.kv_cache) / params.parts
+        if (tables, blocks) != (tables_per_block(geometry.layout, params.block_bytes), len(rows.pool)):
+            raise LayoutError("vLLM's caches do not have the sizes that hisparse expects of V4's")
 
     def start_load_kv(
         self,
@@ -49,33 +62,41 @@ class WorkerSide:
     ) -> None:
         orders, self._idle = self._connector_metadata, not request_ids
         self._rows.apply(orders.placement)
+        self._decodes: Sequence[str] = ()
         if request_ids:
             batch = attn_metadata[self._layer.swa_cache_layer.prefix]
             lengths = Lengths(batch.query_start_loc, batch.seq_lens, batch.token_to_req_indices)
             self._rows.begin([orders.members[name] for name in request_ids], batch.num_decodes, lengths)
-        if self._transfers:
-            self._transfers.start(orders)
+            self._decodes = request_ids[: batch.num_decodes]
+        self._transfers.start(orders)
 
     def finish_forward(self) -> None:
+        if self._recorder:
+            self._recorder.collect({name: self._connector_metadata.members[name] for name in self._decodes})
         self._rows.end()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        ended = self._transfers.ended_pulls(finished_req_ids) if self._transfers else {}
+        if self._recorder:
+            self._recorder.finished(finished_req_ids)
+        ended = self._transfers.ended_pulls(finished_req_ids)
         failed = {request for request, succeeded in ended.items() if not succeeded}
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Report | None:
         """It follows the forward pass, so this step's offers are made here."""
-        if not (transfers := self._transfers):
-            return None
-        tickets, ended = transfers.offer(self._connector_metadata.offers), transfers.ended_offers()
+        tickets, ended = (
+            self._transfers.offer(self._connector_metadata.offers),
+            self._transfers.ended_offers(),
+        )
         return Report(tickets, ended) if tickets or ended else None
 
     def increases(self) -> Values:
         return self._tally.increases(wait=self._idle)
 
     def shutdown(self) -> None:
-        if self._transfers:
+        if self._recorder:
+            self._recorder.save()
+        if hasattr(self, "_transfers"):  # The scheduler's connector has none.
             self._transfers.close()
 
     def wait_for_layer_load(self, layer_name: str) -> None:

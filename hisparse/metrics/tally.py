@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hisparse.offload.guest.transfers import Transfers
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.meter import Meter
+from hisparse.transport.stats import FAILURES
 
 Values = dict[str, dict[str, int]]
 _READ_SECONDS = 0.25  # Between readings of the device's counters while steps run.
@@ -70,7 +71,7 @@ class PoolTally:
 
 
 class Tally:
-    """A rank's figures. Every rank reads the same rows, so only the first reports reads."""
+    """A rank's figures. Every rank of a stage reads the same rows, so only the first reports reads."""
 
     def __init__(
         self, meter: Meter, transfers: Transfers | None, rank: int, log: logging.Logger = _log
@@ -83,10 +84,11 @@ class Tally:
     def increases(self, wait: bool) -> Values:
         """Unless told to wait, as when the engine is idle, it reports the counts that have arrived."""
         totals = self._row_totals(wait) if wait or time.monotonic() >= self._next_read else {}
-        if self._transfers:
-            direction, stats = self._transfers.stats()
-            totals["hisparse_transfer_bytes_total"] = {direction: stats.bytes}
-            totals["hisparse_transfer_failures_total"] = stats.failures
+        if ends := self._transfers and self._transfers.stats():
+            totals["hisparse_transfer_bytes_total"] = {way: stats.bytes for way, stats in ends.items()}
+            totals["hisparse_transfer_failures_total"] = {
+                fault: sum(stats.failures.get(fault, 0) for stats in ends.values()) for fault in FAILURES
+            }
         found: Values = {}
         for name, values in totals.items():
             if values != (before := self._reported.get(name, {})):

@@ -69,16 +69,14 @@ def load_trace(name: str | os.PathLike[str]) -> Trace:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("a trace must be a file, not a directory, a pipe or a device")
         with _Archive(path) as file, zipfile.ZipFile(file) as archive:
-            if "version.npy" in archive.namelist():
-                _checked_shape(archive, "version", ())
-                version = _read_array(archive, "version").item()
-                if version != TRACE_VERSION:
-                    raise ValueError(
-                        f"trace version {version} is not supported; this release reads {TRACE_VERSION}"
-                    )
+            if (version := _read_scalar(archive, "version", TRACE_VERSION)) != TRACE_VERSION:
+                raise ValueError(
+                    f"trace version {version} is not supported; this release reads {TRACE_VERSION}"
+                )
             shape = _checked_shape(archive, "topk", ("steps", "layers", "k"))
             _check_shapes(shape, *_checked_shape(archive, "rows", ("steps",)))
-            return checked_trace(_read_array(archive, "topk"), _read_array(archive, "rows"))
+            trace = checked_trace(_read_array(archive, "topk"), _read_array(archive, "rows"))
+            return trace._replace(ranked=bool(_read_scalar(archive, "ranked", 1)))
     except OSError as error:
         raise TraceError(f"{name}: {error.strerror or error}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
@@ -100,7 +98,9 @@ def save_trace(trace: Trace, path: Path) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             whole = Path(folder, "trace.npz")
-            np.savez_compressed(whole, version=TRACE_VERSION, topk=trace.topk, rows=trace.rows)
+            np.savez_compressed(
+                whole, version=TRACE_VERSION, topk=trace.topk, rows=trace.rows, ranked=int(trace.ranked)
+            )
             whole.replace(path)
     except OSError as error:
         raise TraceError(f"{path}: {error.strerror or error}") from error
@@ -134,6 +134,13 @@ def _checked_shape(archive: zipfile.ZipFile, key: str, axes: tuple[str, ...]) ->
     if size > (available := available_host_bytes()):
         raise ValueError(f"{key} takes {format_bytes(size)}, but {format_bytes(available)} is available")
     return shape
+
+
+def _read_scalar(archive: zipfile.ZipFile, key: str, default: int) -> int:
+    if f"{key}.npy" not in archive.namelist():
+        return default
+    _checked_shape(archive, key, ())
+    return _read_array(archive, key).item()
 
 
 def _read_array(archive: zipfile.ZipFile, key: str) -> np.ndarray:

@@ -16,8 +16,10 @@ from tests.in_vllm.engines import (
     CROWD,
     FAR,
     HOST_PAGE_GIB,
+    HOST_PAGES,
     ON_GPU,
     PROMPTS,
+    cpu_only,
     offload,
     running,
 )
@@ -152,6 +154,27 @@ class TestResidency(OneEngine):
         )
         assert run.rows.meter.checks().checked > 1000 and run.rows.meter.checks().wrong == 0
 
+    @cpu_only
+    def test_no_row_from_before_a_reset_of_the_prefix_cache_is_read_again(self, run):
+        run.add("other")
+        run.until_decoding("other")
+        while not run.llm.reset_prefix_cache(reset_running_requests=True):
+            run.step()
+        assert run.history.ledger.host.free_pages == run.history.plan.host_pages
+        with torch.inference_mode():  # As the rows of earlier weights would be wrong.
+            run.rows.host.memory.tensor.zero_(), run.rows.pool.zero_()
+        run.assert_stock("other")
+
+    def test_the_usage_that_routers_read_is_that_of_the_fuller_pool(self, run):
+        run.add("short")
+        run.until_decoding("short")
+        assert run.scheduler.kv_cache_manager.usage >= 1 / HOST_PAGES
+        taken = run.history.ledger.host.allocate(HOST_PAGES // 2 - 1)
+        assert run.scheduler.kv_cache_manager.usage == 0.5
+        with run.crowded():
+            assert run.scheduler.kv_cache_manager.usage == 1
+        run.history.ledger.host.free(taken)
+
     def test_the_self_check_finds_a_damaged_page(self, run):
         run.add("short")
         run.until_decoding("short")
@@ -175,7 +198,7 @@ class TestControls:
 
     def check_that_an_engine_that_does_not_ask_is_stock(self, llm):
         assert "Offloaded" not in llm.apply_model(lambda model: type(model.model.layers[1].attn).__name__)[0]
-        # So it is when the model is another, or VLLM_PLUGINS leaves ours out. The connector must not go on.
+        # So it is when VLLM_PLUGINS leaves ours out. The connector must not go on.
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         scheduler.vllm_config.kv_transfer_config = KVTransferConfig(**offload())
         with pytest.raises(ConfigError, match="needs its plugin"):

@@ -4,19 +4,14 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from prometheus_client.parser import text_string_to_metric_families
 
+from hisparse.traces.trace import load_trace
 from tests.in_vllm.engines import (
-    ASYNC,
-    ENGINE,
-    FAR,
     HOST_PAGES,
     NEW_TOKENS,
     ON_GPU,
@@ -24,69 +19,8 @@ from tests.in_vllm.engines import (
     cpu_only,
     offload,
 )
+from tests.in_vllm.servers import VLLM, Server
 from tests.support import wait_until
-
-VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-
-
-class Server:
-    def __init__(self, model, log, connector, **options):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.url, self.log = f"http://127.0.0.1:{port}", log
-        command = [*VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}"]
-        options |= (
-            ASYNC
-            | FAR
-            | {"kv_transfer_config": connector, "served_model_name": "v4", "skip_tokenizer_init": False}
-        )
-        for name, value in (ENGINE | options).items():
-            flag = f"--{name.replace('_', '-')}"
-            if value is not False:
-                text = value if isinstance(value, str) else json.dumps(value)
-                command += [flag] if value is True else [flag, text]
-        with log.open("w") as file:
-            environment = os.environ | {"UCX_NET_DEVICES": "lo"}
-            self.process = subprocess.Popen(
-                command, stdout=file, stderr=file, env=environment, process_group=0
-            )
-
-    def is_up(self):
-        assert self.process.poll() is None, self.log.read_text()[-5000:]
-        with contextlib.suppress(requests.ConnectionError):
-            return requests.get(f"{self.url}/health", timeout=60).ok
-
-    def complete(self, prompt, params=None, timeout=300, **options):
-        body = {"model": "v4", "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0}
-        body |= {
-            "ignore_eos": True,
-            "return_tokens_as_token_ids": True,
-            "kv_transfer_params": params,
-        } | options
-        response = requests.post(f"{self.url}/v1/completions", json=body, timeout=timeout)
-        assert response.ok, response.text
-        return response.json()
-
-    def prefill(self, prompt):
-        return self.complete(prompt, {"do_remote_decode": True}, max_tokens=1)["kv_transfer_params"]
-
-    def reply(self, name, params=None):
-        found = self.complete(PROMPTS[name], params)["choices"][0]["logprobs"]
-        tokens = [int(token.removeprefix("token_id:")) for token in found["tokens"]]
-        return [list(pair) for pair in zip(tokens, found["token_logprobs"], strict=True)]
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(requests.get(f"{self.url}/metrics", timeout=60).text)
-        samples = (sample for family in families for sample in family.samples if sample.name == name)
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
-
-    def is_empty(self):
-        return self.metric("hisparse_pool_used_bytes") == 0 < self.metric("hisparse_pool_capacity_bytes")
-
-    def close(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +29,10 @@ def servers(model, tmp_path_factory):
         tmp_path_factory.mktemp("servers"),
         {"chunk_bytes": 1 << 18, "allowed_peers": ["127.0.0.1"]},
     )
-    decoder = offload("kv_consumer", transfer=transfer) | {"kv_load_failure_policy": "recompute"}
+    record = {"folder": str(logs), "requests": 1, "steps": 6}
+    decoder = offload("kv_consumer", transfer=transfer, record=record) | {
+        "kv_load_failure_policy": "recompute"
+    }
     with (
         contextlib.closing(
             Server(model, logs / "prefill", offload("kv_producer", transfer=transfer, verify_rows=0.1))
@@ -134,6 +71,16 @@ def test_the_decoder_imports_a_prompt_and_gives_the_stock_reply(servers, stock):
     wait_until(lambda: prefill.is_empty() and decode.is_empty())
 
 
+def test_a_server_records_the_selections_of_a_request(servers):
+    decode = servers[1]
+    decode.complete(PROMPTS["whole"], servers[0].prefill(PROMPTS["whole"]))
+    (path,) = decode.log.parent.glob("*.npz")
+    trace = load_trace(path)  # Which refuses a row that is repeated, or does not exist yet.
+    assert trace.topk.shape == (6, 2, 512) and trace.topk.min() >= 0 and not trace.ranked
+    assert trace.rows.tolist() == [(len(PROMPTS["whole"]) + step) // 4 for step in range(6)]
+    assert len({frozenset(rows) for step in trace.topk.tolist() for rows in step}) == 12
+
+
 @cpu_only
 def test_the_decoder_imports_only_what_it_lacks(servers, stock):
     prefill, decode = servers
@@ -170,7 +117,7 @@ def test_a_bad_ticket_ends_in_a_local_prefill(servers, stock):
         (for_another, "lease"),
         (for_another | {"hisparse_tickets": [by_name]}, "not among the allowed peers"),
         (for_another | {"hisparse_version": 2}, "hisparse_version"),
-        (for_another | {"hisparse_tickets": for_another["hisparse_tickets"] * 2}, "has 2 ranks"),
+        (for_another | {"hisparse_tickets": []}, "0 tickets do not serve"),
     ):
         logged = len(decode.log.read_text())
         found = decode.complete(PROMPTS["tiny"], params, max_tokens=1)["choices"][0]["logprobs"]

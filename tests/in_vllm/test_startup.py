@@ -1,34 +1,22 @@
-"""What vLLM reports and refuses as it starts."""
+"""What vLLM reports as it starts."""
 
-import contextlib
 import itertools
 import json
 import logging
 import re
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm import EngineArgs, SamplingParams
-from vllm.config import KVTransferConfig
-from vllm.model_executor.models.config import MODELS_CONFIG_MAP
-from vllm.platforms.interface import DeviceCapability
+from vllm import SamplingParams
 from vllm.v1.request import Request
 from vllm.v1.worker import utils
 
-from hisparse import ConfigError, load_layout
+from hisparse import load_layout
 from hisparse.memory import pinned
 from hisparse_vllm import checks
 from hisparse_vllm import scheduler as scheduler_side
-from tests.in_vllm.engines import ENGINE, ON_GPU, cpu_only, offload, running
+from tests.in_vllm.engines import cpu_only, offload, running
 from tests.oracle import read_config
-
-NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
-BOTH = {"kv_connector": "MultiConnector", "kv_role": "kv_both"} | {
-    "kv_connector_extra_config": {"connectors": [offload(), NIXL]}
-}
 
 
 def admit_until_full(scheduler, tokens):
@@ -66,7 +54,8 @@ def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(
 
     found = []
     # Only a pool's numbers are needed, so the host pool maps no memory.
-    monkeypatch.setattr(pinned, "require_memory", lambda *arguments: None)
+    for module in (pinned, checks):
+        monkeypatch.setattr(module, "require_memory", lambda *arguments: None)
     for connector in (None, offload(host_pool_gib=17, hot_rows=None, offload="auto")):
         with running(str(tmp_path), kv_transfer_config=connector, **options) as llm:
             scheduler = llm.llm_engine.engine_core.engine_core.scheduler
@@ -88,77 +77,3 @@ def caplog_vllm(caplog, monkeypatch):
     monkeypatch.setattr(scheduler_side, "_log", logging.getLogger("captured"))
     caplog.set_level(logging.INFO, "captured")
     return caplog
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"kv_transfer_config": offload(hot_row=1024)}, "unknown field `hot_row`"),
-        ({"kv_transfer_config": offload(host_pool_gib=0.0001)}, "one request of 3,584 tokens needs"),
-        ({"kv_transfer_config": offload(offload="never")}, "Invalid enum value 'never' - at `offload`"),
-        ({"kv_transfer_config": offload(verify_rows=2)}, "<= 1.0 - at `verify_rows`"),
-        ({"kv_transfer_config": BOTH}, "second KV connector.* would not move the rows"),
-        ({"kv_offloading_size": 1}, "kv-offloading-size.* would not move the rows"),
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ({"data_parallel_size": 2}, "data parallelism"),
-        ({"prefill_context_parallel_size": 2}, "context parallelism"),
-        ({"attention_backend": "FLASHINFER_MLA_SPARSE_DSV4"}, "back end FLASHINFER_MLA_SPARSE_DSV4"),
-        ({"speculative_config": {"method": "draft_model", "num_speculative_tokens": 1}}, "by draft_model"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}}, "more than 7 speculative"),
-        ({"compilation_config": {"cudagraph_mode": "FULL"}}, "cudagraph_mode FULL"),
-        ({"disable_hybrid_kv_cache_manager": True}, "disable-hybrid"),
-    ],
-)
-@cpu_only
-def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause):
-    options = ENGINE | {"kv_transfer_config": offload()} | options
-    if "draft_model" in cause:
-        options["speculative_config"]["model"] = model
-    options["kv_transfer_config"] = KVTransferConfig(**options["kv_transfer_config"])
-    with pytest.raises(Exception, match=cause):
-        EngineArgs(model, **options).create_engine_config()
-
-
-@pytest.mark.parametrize(
-    ("capability", "refused"), [((8, 9), True), ((9, 0), False), ((10, 0), False), ((12, 0), True)]
-)
-def test_a_gpu_without_flashmla_is_refused_with_no_advice_to_choose_it(
-    model, monkeypatch, capability, refused
-):
-    options = ENGINE | {"kv_transfer_config": KVTransferConfig(**offload()), "compilation_config": {}}
-    config = EngineArgs(model, **options).create_engine_config()
-    gpu = SimpleNamespace(
-        is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability), device_name="cuda"
-    )
-    monkeypatch.setattr(checks, "current_platform", gpu)
-    cause = rf"capability {capability[0]}\.{capability[1]}: it needs FlashMLA, which vLLM has only for 9"
-    with pytest.raises(ConfigError, match=cause) if refused else contextlib.nullcontext():
-        checks.check(config)
-
-
-def test_the_vision_model_is_refused_by_name(model):
-    """vLLM itself refuses it on a CPU, so there our check is called directly."""
-    options = ENGINE | {"kv_transfer_config": KVTransferConfig(**offload()), "compilation_config": {}}
-    with pytest.raises(Exception, match="DeepSeek-V4-Vision, which this model is"):
-        if ON_GPU:
-            EngineArgs(model, **options, hf_overrides={"vision_n_layers": 2}).create_engine_config()
-        else:
-            config = EngineArgs(model, **options).create_engine_config()
-            MODELS_CONFIG_MAP["DeepseekV4ForConditionalGeneration"].verify_and_update_config(config)
-
-
-def test_another_vllm_is_left_alone_unless_it_asks():
-    script = """
-import sys, vllm
-vllm.__version__ = "0.36.0"
-from vllm.config import KVTransferConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-import hisparse_vllm
-hisparse_vllm.register()
-print(sorted(name for name in sys.modules if name.startswith("hisparse")))
-config = KVTransferConfig(kv_connector=hisparse_vllm.CONNECTOR, kv_role="kv_both")
-KVConnectorFactory.get_connector_class(config)
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
-    assert "['hisparse_vllm', 'hisparse_vllm.names']" in done.stdout
-    assert "supports vLLM 0.35.0, not 0.36.0" in done.stderr

@@ -1,6 +1,7 @@
 """A guest's metrics, transfers and settings. tests/in_vllm runs them in a real engine."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +9,11 @@ import torch
 from hisparse import CapacityError, ConfigError, load_layout
 from hisparse.kernels.backend import kernels_for
 from hisparse.metrics.tally import Tally
-from hisparse.offload.guest.orders import Cargo
+from hisparse.offload.guest import transfers
+from hisparse.offload.guest.handoff import Offers, Tickets
+from hisparse.offload.guest.orders import Cargo, Member, Orders, Report
 from hisparse.offload.guest.plan import Plan
+from hisparse.offload.guest.ranks import Rank, Ranks
 from hisparse.offload.guest.transfers import Transfers
 from hisparse_vllm.settings import Settings, StagedTransfers
 from tests.offload.host_engine import HostEngine
@@ -37,28 +41,124 @@ def test_the_tally_reports_each_read_once(device):
     assert second_rank.keys() == {"hisparse_verified_rows_total", "hisparse_wrong_rows_total"}
 
 
-def test_two_ranks_carry_their_blocks_and_between_them_every_host_row(device):
-    sender, receiver = (HostEngine(LAYOUT, device, kernels_for(device)).rows for _ in range(2))
-    source, target = (rows.host.memory.tensor.view(2, rows.host.pages, -1) for rows in (sender, receiver))
-    source.random_(256)
-    offered = Cargo(b"prompt", [[5, 9, 2], [7]], [3, 1, 8], [0, 0])
-    wanted = Cargo(b"prompt", [[11, 4], [30]], [0, 6], [1, 0])  # It holds the first page already.
-    pool, host = receiver.pool.clone(), target.clone()
-    pool.view(4 * 64, -1)[[11, 4]] = sender.pool.view(4 * 64, -1)[
-        [9, 2]
-    ]  # The history has quarters of blocks.
-    pool[30], host[:, [0, 6]] = sender.pool[7], source[:, [1, 8]]
-    settings = StagedTransfers(chunk_bytes=1 << 16)
-    for rank in range(2):
-        with (
-            closing(Transfers(sender, settings, {}, True, rank, 2)) as out,
-            closing(Transfers(receiver, settings, {}, False, rank, 2)) as into,
-        ):
-            out.parts = into.parts = 4
-            into.pull("a", [out.offer({7: offered})[0][2]] * 2, wanted)
-            assert wait_until(lambda: into.ended_pulls(set())) == {"a": True}
-            assert wait_until(out.ended_offers) == [7]
-        assert torch.equal(receiver.pool, pool) and torch.equal(target, host) == (rank == 1)
+class Servers:
+    """The ranks of a prefill and a decode server, whose schedulers' orders reach them at once."""
+
+    OFFERED = Cargo(b"prompt", [[5, 9, 2], [7]], [3, 1, 8], [0, 0])
+    WANTED = Cargo(b"prompt", [[11, 4], [30]], [0, 6], [1, 0])  # It holds the first page already.
+
+    def __init__(self, stack, device, senders, readers, receivers, sharers=1, **settings):
+        self.settings = StagedTransfers(chunk_bytes=1 << 16, **settings)
+        self.source, *self.targets = (
+            HostEngine(LAYOUT, device, kernels_for(device)).rows for _ in range(1 + receivers)
+        )
+        host_pages(self.source).random_(256)
+
+        def end(rows, rank):
+            own = stack.enter_context(closing(Transfers(rows, self.settings, {}, rank, readers)))
+            own.parts = 4
+            return own
+
+        self.out = [end(self.source, Rank(Ranks(1, senders), 0, index)) for index in range(senders)]
+        self.into = [
+            end(rows, Rank(Ranks(1, receivers), 0, index, sharers)) for index, rows in enumerate(self.targets)
+        ]
+        self.offers, self.tickets = Offers(Ranks(1, readers)), Tickets(Ranks(1, receivers), self.settings)
+        self.released = []
+
+    def prefill(self):
+        orders = Orders(None, {})
+        self.offers.make("a", self.OFFERED, lambda: self.released.append("a"), orders)
+        for rank in self.out:
+            self.offers.hear(Report(rank.offer(orders.offers), []))
+        return self.offers.finish("a", completed=True)
+
+    def decode_step(self):
+        orders = Orders(None, {"running": Member(0, 1, 1)})
+        self.tickets.add_pulls(orders)
+        for rank in self.into:
+            rank.start(orders)
+
+    def import_prompt(self):
+        self.tickets.use("a", self.WANTED)
+        self.decode_step()
+        return [wait_until(lambda rank=rank: rank.ended_pulls(set()))["a"] for rank in self.into]
+
+    def is_released(self):
+        for rank in self.out:
+            self.offers.hear(Report([], rank.ended_offers()))
+        return self.released == ["a"]
+
+
+def host_pages(rows):
+    return rows.host.memory.tensor.view(2, rows.host.pages, -1)
+
+
+@pytest.fixture
+def servers(device):
+    with ExitStack() as stack:
+        yield partial(Servers, stack, device)
+
+
+@pytest.mark.parametrize(
+    ("senders", "readers", "receivers", "sharers"), [(2, 2, 2, 2), (2, 2, 1, 1), (1, 2, 2, 2), (2, 2, 2, 1)]
+)
+def test_each_rank_gets_the_blocks_and_each_node_every_host_row(
+    servers, senders, readers, receivers, sharers
+):
+    both = servers(senders, readers, receivers, sharers)
+    expected = []
+    for index, rows in enumerate(both.targets):
+        pool, host, layers = (
+            rows.pool.clone(),
+            host_pages(rows).clone(),
+            slice(index % sharers, None, sharers),
+        )
+        pool.view(4 * 64, -1)[[11, 4]] = both.source.pool.view(4 * 64, -1)[[9, 2]]  # Quarters of blocks.
+        pool[30], host[layers, [0, 6]] = both.source.pool[7], host_pages(both.source)[layers, [1, 8]]
+        expected.append((pool, host))
+    both.tickets.accept("a", both.prefill())
+    assert both.import_prompt() == [True] * receivers
+    for rows, (pool, host) in zip(both.targets, expected, strict=True):
+        assert torch.equal(rows.pool, pool) and torch.equal(host_pages(rows), host)
+    wait_until(both.is_released)
+    assert not any(any(rank.stats()["sent"].failures.values()) for rank in both.out)
+
+
+def test_too_few_tickets_name_the_setting(servers):
+    both = servers(1, 1, 2)
+    with pytest.raises(ValueError, match="the prefill server a decode_ranks of 2"):
+        both.tickets.accept("a", both.prefill())
+
+
+def test_a_lease_lasts_while_its_request_waits_in_the_engine(servers):
+    both = servers(1, 1, 1, lease_seconds=1.5)
+    both.into[0].importer()
+    both.tickets.accept("a", both.prefill())
+    both.decode_step()
+    (unclaimed,) = both.out[0].offer({99: both.OFFERED})  # A later lease, which nobody renews.
+    assert wait_until(both.out[0].ended_offers) == [unclaimed[0]]
+    assert both.import_prompt() == [True]
+
+
+def test_an_end_that_cannot_open_at_its_first_use_fails_only_that_transfer(servers, monkeypatch):
+    def no_memory(*arguments):
+        raise CapacityError("no room for the ring", "gpu", permanent=True)
+
+    both = servers(1, 1, 1)
+    assert not both.out[0].stats() and not both.into[0].stats()
+    both.tickets.accept("a", both.prefill())
+    monkeypatch.setattr(transfers, "Importer", no_memory)
+    assert both.import_prompt() == [False]
+    monkeypatch.setattr(transfers, "Exporter", no_memory)
+    assert both.into[0].offer({3: both.OFFERED}) == [] and both.into[0].ended_offers() == [3]
+
+
+def test_a_nodes_budget_is_divided_among_its_pools():
+    layout, settings = load_layout("deepseek-v4-flash"), Settings.parse({"host_pool_gib": 64})
+    assert Plan.of(layout, settings, 8, 262_144, 1, copies=4).host_pages == (16 << 30) // (21 * 64 * 592)
+    with pytest.raises(CapacityError, match=r"needs 97\.2 GiB for the ranks of a node"):
+        Plan.of(layout, settings, 8, 262_144, 1, copies=128)
 
 
 def test_the_secret_can_come_from_the_environment(monkeypatch):
@@ -78,6 +178,9 @@ def test_the_secret_can_come_from_the_environment(monkeypatch):
         ({"host_pool_gib": 8, "hot_rows": 100}, "100 hot rows are too few"),
         ({"host_pool_gib": 8, "transfer": {"prot": 1}}, "unknown field `prot`"),
         ({"host_pool_gib": 8, "transfer": {"host": "192.0.2.1"}}, "shared secret"),
+        ({"host_pool_gib": 8, "transfer": {"decode_ranks": 0}}, "transfer.decode_ranks"),
+        ({"host_pool_gib": 8, "record": {"folder": ".", "steps": 5000}}, "<= 4096 - at `record.steps`"),
+        ({"host_pool_gib": 8, "try_untested_vllm": True, "verify_rows": 0}, "needs the self-check"),
         ({"host_pool_gib": 0.5}, "one request of 262,144 tokens needs 777.8 MiB"),
     ],
 )

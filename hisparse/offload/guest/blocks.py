@@ -11,6 +11,8 @@ from hisparse.offload.source import PageSource
 from hisparse.offload.tables import Tables
 from hisparse.units import ceil_div
 
+TABLE_BYTES = PAGE_ROWS * 4  # Of a page's slot table, for each group.
+
 
 class BlockPool(Protocol):
     def free_blocks(self) -> int:
@@ -22,13 +24,13 @@ class BlockPool(Protocol):
 
 
 def tables_per_block(layout: Layout, block_bytes: int) -> int:
-    """A page's slot table has a word for each row of each group. Tables divide a block evenly."""
+    """Slot tables divide a block evenly."""
     if block_bytes < layout.page_bytes or block_bytes % layout.row_format.page_alignment:
         raise LayoutError(
             f"a block of {block_bytes:,} bytes cannot hold a page: it needs {layout.page_bytes:,} or more, "
             f"in multiples of {layout.row_format.page_alignment}"
         )
-    most = block_bytes // (len(layout.groups) * PAGE_ROWS * 4)
+    most = block_bytes // (len(layout.groups) * TABLE_BYTES)
     return next(count for count in range(most, 0, -1) if block_bytes % (16 * count) == 0)
 
 

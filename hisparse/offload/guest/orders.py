@@ -32,6 +32,7 @@ class Orders:
     members: dict[str, Member]
     offers: dict[int, Cargo] = field(default_factory=dict)  # By a number of the scheduler's.
     revoked: list[int] = field(default_factory=list)
+    waiting: list[list[Ticket]] = field(default_factory=list)  # Of new requests, whose leases must last.
     pulls: list[tuple[str, list[Ticket], Cargo | None]] = field(default_factory=list)
 
     @classmethod
@@ -55,8 +56,8 @@ class Orders:
 
 @dataclass
 class Report:
-    tickets: list[tuple[int, int, Ticket]]  # Offer, rank, ticket.
-    ended: list[int]  # An offer is listed once for each rank.
+    tickets: list[tuple[int, int, Ticket]]  # Offer, reader, ticket.
+    ended: list[int]  # An offer is listed once for each reader.
 
     def aggregate(self, other: Self) -> Self:
         return type(self)(self.tickets + other.tickets, self.ended + other.ended)

@@ -1,5 +1,7 @@
 """The sizes that the scheduler and every rank must agree on."""
 
+import math
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import torch
@@ -34,7 +36,16 @@ class Plan(Struct, frozen=True):
     host_pages: int
 
     @classmethod
-    def of(cls, layout: Layout, settings: GuestSettings, requests: int, tokens: int, queries: int) -> "Plan":
+    def of(
+        cls,
+        layout: Layout,
+        settings: GuestSettings,
+        requests: int,
+        tokens: int,
+        queries: int,
+        copies: float = 1,
+    ) -> "Plan":
+        """`host_pool_gib` pays for `copies` of the pool: several engines, or a fraction of the layers."""
         if not layout.groups:
             raise ConfigError(f"{layout.name} has no layer that selects rows, so nothing to offload")
         cache = CacheSettings(
@@ -47,13 +58,14 @@ class Plan(Struct, frozen=True):
             staging_rows=max(layout.pages(tokens) * PAGE_ROWS, layout.top_k),
             verify_rows=settings.verify_rows,
         )
-        pages = int(settings.host_pool_gib * GIB) // layout.host_page_bytes
+        pages = int(settings.host_pool_gib * GIB / copies) // layout.host_page_bytes
         if pages * PAGE_ROWS >= MAX_SLOTS:
             raise ConfigError("the host pool is too large: int32 slots cannot address its rows")
         if pages < (least := layout.pages(tokens) + 1):
             raise CapacityError(
                 f"host_pool_gib is {settings.host_pool_gib:g}, but one request of {tokens:,} tokens needs "
-                f"{format_bytes(least * layout.host_page_bytes)}: raise it, or lower the longest context",
+                f"{format_bytes(math.ceil(least * layout.host_page_bytes * copies))}"
+                f"{' for the ranks of a node' * (copies > 1)}: raise it, or lower the longest context",
                 "host",
                 permanent=True,
             )
@@ -62,6 +74,12 @@ class Plan(Struct, frozen=True):
         return cls(
             structs.replace(geometry, settings=structs.replace(cache, offload=settings.offload)), pages
         )
+
+    def only(self, layers: Iterable[int]) -> "Plan":
+        """For the ranks of a pipeline stage. The ledger keeps the whole plan."""
+        layout = self.geometry.layout.only(layers)
+        sizes = {"page_bytes": layout.page_bytes, "block_bytes": layout.block_bytes()}
+        return Plan(structs.replace(self.geometry, layout=layout, **sizes), self.host_pages)
 
     @property
     def host_bytes(self) -> int:

@@ -85,6 +85,7 @@ class GuestRows(RowCache):
         self._token_numbers = self._numbers(step_tokens)
         self._step: Batch | None = None
         self._page_table = zeros(0, 0)
+        self._selections: Tensor | None = None
         self._clear()
 
     def bind_pool(self, pool: Tensor) -> None:
@@ -158,6 +159,19 @@ class GuestRows(RowCache):
             elif not chunk.queries:
                 yield chunk.requests, pages, self._page_table
 
+    def keep_selections(self) -> None:
+        """From now on `select` also copies its rows, for `selected`."""
+        layout, tokens = self.geometry.layout, self._by_request.shape[1] * self.geometry.settings.max_queries
+        self._selections = self._by_token.new_zeros((len(layout.groups), tokens, layout.top_k))
+        self.fixed_bytes += self._selections.nbytes
+
+    def selected(self, request: int) -> tuple[int, Tensor]:
+        """The position of a decode's first token in this step, and its rows [groups, k]. It waits."""
+        assert self._step and self._selections is not None
+        token = int(self._step.segments.first_token[request])
+        rows = self._visible(self._step, slice(token, token + 1), self._selections[:, token])
+        return int(self._step.tokens.position[token]), rows.clamp_min_(-1)
+
     def warm(self) -> None:
         """Launches every kernel in every shape, on no row, so that none is compiled while requests wait."""
         layer, settings = next(iter(self.layers)), self.geometry.settings
@@ -172,6 +186,11 @@ class GuestRows(RowCache):
         for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
             self.kernels.copy_rows(store, self.staging, none[0], none[0])
         self.copy_pages(self.host.stores, np.full(1, -1), self.stores, np.full(1, -1))
+
+    def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
+        if self._selections is not None:
+            self._selections[self.layers[group].group, chunk.tokens][: len(rows)] = rows
+        return super()._resolve(batch, chunk, group, rows, in_line)
 
     def _view(self, requests: int, tokens: int) -> Batch:
         """The fixed buffers, as a batch of decodes."""

@@ -1,0 +1,178 @@
+"""`vllm serve` on several CPU ranks. Each split rounds differently, so the oracle is split alike."""
+
+import contextlib
+import copy
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+
+from tests.in_vllm.engines import HOST_PAGES, PROMPTS, cpu_only, offload
+from tests.in_vllm.servers import Server, free_port
+from tests.support import wait_until
+
+pytestmark = [cpu_only, pytest.mark.long]
+POOL_BYTES = HOST_PAGES * 2 * 64 * 592
+EVICTING = 2 * 513 + 2000  # More misses than the hot buffers have slots.
+
+
+@contextlib.contextmanager
+def serving(model, folder, connector, nodes=1, **options):
+    """Each node's server. The first has the API."""
+    if nodes > 1:
+        options |= {"nnodes": nodes, "master_addr": "127.0.0.1", "master_port": free_port()}
+    folder = folder / str(len([*folder.iterdir()]))
+    folder.mkdir()
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for node in range(nodes):
+            own = options | ({"node_rank": node, "headless": True} if node else {})
+            servers.append(
+                stack.enter_context(
+                    contextlib.closing(Server(model, folder / f"{node}.log", connector, **own))
+                )
+            )
+        wait_until(servers[0].is_up, 900)
+        yield servers
+
+
+def pools(server):
+    """The shared host pool of each worker that has one, by process id."""
+    found = {}
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+        if inodes := [line.split()[4] for line in maps if "hisparse-host" in line]:
+            found[process.pid] = inodes[0]
+    return found
+
+
+def assert_ends_cleanly_after(kill, server):
+    workers, shared = psutil.Process(server.process.pid).children(recursive=True), set(os.listdir("/dev/shm"))
+    kill()
+    with contextlib.suppress(AssertionError, requests.RequestException):
+        server.complete(PROMPTS["tiny"])
+    server.process.wait(600)
+    assert not psutil.wait_procs(workers, 120)[1]  # A pool has no name, so it has gone with them.
+    assert set(os.listdir("/dev/shm")) <= shared and not any("hisparse" in name for name in shared)
+    assert "EngineDeadError" in server.log.read_text()
+
+
+def test_data_and_expert_parallel_ranks_have_their_own_pools_and_ports(model, tmp_path):
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}
+
+    def replies(server):
+        alone = server.reply("long", engine=0)  # The other rank runs dummy steps, then joins with its own.
+        with ThreadPoolExecutor() as pool:
+            both = [
+                pool.submit(server.reply, name, engine=rank) for rank, name in enumerate(["edge", "whole"])
+            ]
+            return [alone, *(future.result() for future in both)]
+
+    with serving(model, tmp_path, None, **options) as (server,):
+        stock = replies(server)
+    port = free_port()
+    with serving(model, tmp_path, offload(transfer={"port": port, "chunk_bytes": 1 << 18}), **options) as (
+        server,
+    ):
+        assert replies(server) == stock
+        for engine in "01":
+            assert server.metric("hisparse_pool_capacity_bytes", pool="host", engine=engine) == POOL_BYTES / 2
+            wait_until(lambda own=engine: server.metric("hisparse_cache_misses_total", engine=own) > EVICTING)
+        offers = [server.prefill(PROMPTS["short"], engine=rank) for rank in range(2)]
+        assert [offer["hisparse_tickets"][0]["port"] for offer in offers] == [port, port + 1]
+        workers = [
+            p
+            for p in psutil.Process(server.process.pid).children(True)
+            if "EngineCore" in p.name() + str(p.cmdline())
+        ]
+        assert_ends_cleanly_after(lambda: os.kill(workers[-1].pid, signal.SIGKILL), server)
+
+
+def test_data_parallel_ranks_that_are_each_split_by_tensor(model, tmp_path):
+    options = {
+        "data_parallel_size": 2,
+        "tensor_parallel_size": 2,
+        "enable_expert_parallel": True,
+        "api_server_count": 1,
+    }
+    with serving(model, tmp_path, None, **options) as (server,):
+        stock = server.reply("long", engine=1)
+    with serving(model, tmp_path, offload(), **options) as (server,):
+        assert server.reply("long", engine=1) == stock
+        assert len(pools(server)) == 4 and len(set(pools(server).values())) == 2
+        wait_until(lambda: server.metric("hisparse_cache_misses_total", engine="1") > EVICTING)
+        assert server.metric("hisparse_cache_misses_total", engine="0") == 0
+
+
+def test_two_nodes_have_a_pool_each_and_the_loss_of_one_ends_the_server(model, tmp_path):
+    with serving(model, tmp_path, None, nodes=2, tensor_parallel_size=2) as (server, _):
+        stock = [server.reply(name) for name in ("long", "edge")]
+    with serving(model, tmp_path, offload(), nodes=2, tensor_parallel_size=2) as (server, other):
+        assert [server.reply(name) for name in ("long", "edge")] == stock
+        assert not pools(server) and not pools(other)
+        wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * EVICTING)
+        assert_ends_cleanly_after(other.close, server)
+
+
+def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
+    def replies(server):
+        with ThreadPoolExecutor() as pool:
+            return [server.reply("long"), *pool.map(server.reply, ["edge", "other", "short"])]
+
+    with serving(model, tmp_path, None, pipeline_parallel_size=2) as (server,):
+        stock = replies(server)
+    with serving(model, tmp_path, offload(), pipeline_parallel_size=2) as (server,):
+        assert replies(server) == stock
+        for layer in "13":
+            wait_until(lambda own=layer: server.metric("hisparse_cache_misses_total", layer=own) > EVICTING)
+
+
+def test_two_servers_under_kv_both_behind_a_real_router(model, stock, tmp_path):
+    port = free_port()
+    command = [shutil.which("vllm-router", path=Path(sys.executable).parent), "--vllm-pd-disaggregation"]
+    command += [
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--prometheus-host=127.0.0.1",
+        f"--prometheus-port={free_port()}",
+    ]
+    with (
+        serving(model, tmp_path, offload()) as (prefill,),
+        serving(model, tmp_path, offload()) as (decode,),
+        subprocess.Popen([*command, "--prefill", prefill.url, "--decode", decode.url]) as router,
+    ):
+        front = copy.copy(decode)
+        front.url, front.process = f"http://127.0.0.1:{port}", router
+        try:
+            wait_until(front.is_up, 300)
+            assert front.reply("whole") == stock["whole"]
+        finally:
+            router.kill()
+        wait_until(lambda: decode.metric("hisparse_transfer_bytes_total", direction="received") > 12 * 75_776)
+        assert (
+            prefill.reply("short", decode.prefill(PROMPTS["short"])) == stock["short"]
+        )  # And the other way.
+        wait_until(lambda: prefill.metric("hisparse_transfer_bytes_total", direction="received"))
+        assert not any(server.metric("hisparse_transfer_failures_total") for server in (prefill, decode))
+        wait_until(lambda: prefill.is_empty() and decode.is_empty())
+
+
+def test_a_prefill_server_of_one_rank_feeds_a_decode_server_of_two(model, stock, tmp_path):
+    """No stock engine prefills and decodes with different ranks, so the oracle's rounding differs."""
+    ring = {"chunk_bytes": 1 << 18}
+    with (
+        serving(model, tmp_path, offload("kv_producer", transfer=ring | {"decode_ranks": 2})) as (prefill,),
+        serving(model, tmp_path, offload("kv_consumer", transfer=ring), tensor_parallel_size=2) as (decode,),
+    ):
+        (token, logprob), *_ = decode.reply("whole", prefill.prefill(PROMPTS["whole"]))
+        assert [token, logprob] == [stock["whole"][0][0], pytest.approx(stock["whole"][0][1], abs=0.05)]
+        wait_until(lambda: prefill.is_empty() and decode.is_empty())
+        assert decode.metric("hisparse_transfer_bytes_total") > 12 * (75_776 + 2 * 19_008)
+        assert decode.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0

@@ -1,0 +1,226 @@
+"""What is refused before any weights load, by the start and by the doctor."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import vllm
+from vllm import EngineArgs
+from vllm.config import KVTransferConfig
+from vllm.platforms.interface import DeviceCapability
+
+from hisparse.bench.vllm.model import rank_config
+from hisparse.layout.config import load_config
+from hisparse_vllm import checks, plan, startup, versions
+from hisparse_vllm.verdict import judge
+from tests.in_vllm.engines import ENGINE, HOST_PAGES, cpu_only, offload
+from tests.support import ROOT
+
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
+BOTH = {"kv_connector": "MultiConnector", "kv_role": "kv_both"} | {
+    "kv_connector_extra_config": {"connectors": [offload(), NIXL]}
+}
+
+
+def config_of(model, kv_transfer_config=None, **options):
+    connector = KVTransferConfig(**kv_transfer_config or offload())
+    options = ENGINE | {"compilation_config": {}, "kv_transfer_config": connector} | options
+    return EngineArgs(model, **options).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"kv_transfer_config": offload(hot_row=1024)}, "unknown field `hot_row`"),
+        ({"kv_transfer_config": offload(host_pool_gib=0.0001)}, "one request of 3,584 tokens needs"),
+        (
+            {"kv_transfer_config": offload(host_pool_gib=16000), "data_parallel_size": 8},
+            "needs 16,000.0 GiB, but",
+        ),
+        ({"kv_transfer_config": offload(offload="never")}, "Invalid enum value 'never' - at `offload`"),
+        ({"kv_transfer_config": offload(verify_rows=2)}, "<= 1.0 - at `verify_rows`"),
+        ({"kv_transfer_config": offload(record={"folder": "no such"})}, "a folder that exists"),
+        ({"kv_transfer_config": BOTH}, "second KV connector would not move the rows"),
+        ({"kv_offloading_size": 1}, "kv-offloading-size would not move the rows"),
+        ({"pipeline_parallel_size": 4}, "pipeline stage 0 has no ratio-4 layer"),
+        ({"prefill_context_parallel_size": 2}, "context parallelism"),
+        ({"attention_backend": "FLASHINFER_MLA_SPARSE_DSV4"}, "back end FLASHINFER_MLA_SPARSE_DSV4"),
+        pytest.param(
+            {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 1}},
+            "by draft_model",
+            marks=pytest.mark.long,
+        ),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}}, "more than 7 speculative"),
+        ({"compilation_config": {"cudagraph_mode": "FULL"}}, "cudagraph_mode FULL"),
+        ({"disable_hybrid_kv_cache_manager": True}, "disable-hybrid"),
+    ],
+)
+@cpu_only
+def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause):
+    if "draft_model" in cause:
+        options["speculative_config"]["model"] = model
+    with pytest.raises(Exception, match=cause):
+        config_of(model, **options)
+
+
+def test_one_message_lists_every_refusal(model):
+    with pytest.raises(
+        Exception, match=r"\(1\) --kv-offloading-size.*\(2\) cudagraph_mode.*\(3\).*`hot_row`"
+    ):
+        config_of(
+            model, offload(hot_row=1), kv_offloading_size=1, compilation_config={"cudagraph_mode": "FULL"}
+        )
+
+
+@pytest.mark.parametrize(
+    ("capability", "refused"), [((8, 9), True), ((9, 0), False), ((10, 0), False), ((12, 0), True)]
+)
+def test_a_gpu_without_flashmla_is_refused_with_no_advice_to_choose_it(
+    model, monkeypatch, capability, refused
+):
+    config = config_of(model)
+    gpu = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability))
+    monkeypatch.setattr(checks, "current_platform", gpu)
+    cause = f"no FlashMLA for GPUs of compute capability {capability[0]}.{capability[1]}: use one of 9.x"
+    assert [cause in text for text in checks.machine_refusals(config)] == [True] * refused
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [("DeepseekV4ForConditionalGeneration", "DeepSeek-V4-Vision"), ("LlamaForCausalLM", "LlamaForCausalLM")],
+)
+def test_another_model_is_refused_by_name(model, architecture, name):
+    config = config_of(model)
+    config.model_config._architecture, config.model_config.config_updated = architecture, False
+    with pytest.raises(Exception, match=f"this model is {name}, and only DeepseekV4ForCausalLM"):
+        config.try_verify_and_update_config()
+
+
+def test_keys_that_share_selections_are_ignored_as_vllm_ignores_them(model):
+    source = "".join(
+        path.read_text() for path in Path(vllm.__file__).parent.glob("models/deepseek_v4/**/*.py")
+    )
+    assert "index_topk_freq" not in source
+    assert plan.layout_of(config_of(model, hf_overrides={"index_topk_freq": 4})).groups == {1: (1,), 3: (3,)}
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("options", "pages"),
+    [
+        ({"data_parallel_size": 4}, HOST_PAGES // 4),
+        ({"data_parallel_size": 4, "data_parallel_size_local": 2}, HOST_PAGES // 2),
+        ({"tensor_parallel_size": 2, "nnodes": 2}, HOST_PAGES),
+        ({"pipeline_parallel_size": 2}, HOST_PAGES),
+        ({"pipeline_parallel_size": 2, "nnodes": 2}, 2 * HOST_PAGES),
+    ],
+)
+def test_the_host_pool_is_the_budget_of_a_node(model, options, pages):
+    assert plan.plan_of(config_of(model, **options)).host_pages == pages
+
+
+class TestVersions:
+    @pytest.fixture
+    def pretend(self, monkeypatch):
+        def pretend(version):
+            monkeypatch.setattr(vllm, "__version__", version.format(minor=minor))
+
+        minor = vllm.__version__.rpartition(".")[0]
+        return pretend
+
+    def test_a_patch_release_with_the_same_seams_is_accepted(self, model, pretend):
+        pretend("{minor}.1")
+        assert config_of(model).model_config.model_class_overrides
+
+    def test_one_that_changed_a_seam_is_refused_by_its_name(self, pretend, monkeypatch, tmp_path):
+        for file in versions._SEAMS:
+            (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(Path(vllm.__file__).parent / file, tmp_path / file)
+        monkeypatch.setattr(vllm, "__file__", str(tmp_path / "__init__.py"))
+        pretend("{minor}.2+cu130")
+        pool = tmp_path / "v1/core/block_pool.py"
+        pool.write_text("# A change beside the seam.\n" + pool.read_text())
+        assert not versions.version_refusals({})
+        pool.write_text(pool.read_text().replace("def touch(", "def feel("))
+        (cause,) = versions.version_refusals({})
+        assert "has changed v1/core/block_pool.py:BlockPool, which" in cause
+
+    def test_a_later_one_can_be_tried_with_the_self_check_on(self, model, pretend):
+        pretend("1.2.0")
+        with pytest.raises(Exception, match=r"vLLM 1\.2\.0 is untested.* or set try_untested_vllm"):
+            config_of(model)
+        assert plan.plan_of(config_of(model, offload(try_untested_vllm=True))).geometry.verified_rows > 0
+        pretend("0.34.0")
+        with pytest.raises(Exception, match=r"install vLLM 0\.35\.0 or 0\.36\.0"):
+            config_of(model, offload(try_untested_vllm=True))
+
+    @pytest.mark.long
+    def test_a_vllm_that_does_not_ask_loads_nothing_more(self):
+        script = (
+            "import sys, hisparse_vllm as h; h.register(); print([m for m in sys.modules if m[:3] == 'his'])"
+        )
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+        assert "['hisparse_vllm.names', 'hisparse_vllm', 'hisparse_vllm.startup']" in done.stdout
+        startup.hook(bare := type("ConfigWithoutOurSeam", (), {}))
+        assert not hasattr(bare, "try_verify_and_update_config")
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Folders with only a config of the real dimensions, by the models' names on the hub."""
+    folders = {}
+    for name in ("DeepSeek-V4-Flash", "DeepSeek-V4-Pro"):
+        folder = folders[f"deepseek-ai/{name}"] = tmp_path_factory.mktemp(name)
+        values = rank_config() | load_config(name.lower()).values
+        values.pop("hisparse_preset")
+        (folder / "config.json").write_text(json.dumps(values))
+    return folders
+
+
+def documented_commands():
+    text = "".join((ROOT / page).read_text() for page in ("README.md", "docs/vllm.md"))
+    scripts = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    flag = re.search(r"^OFFLOAD=('.*?')$", scripts, re.DOTALL | re.MULTILINE)[1]
+    commands = re.findall(r"^vllm serve ((?:[^'\n]|'[^']*')*)", scripts, re.MULTILINE)
+    return [shlex.split(command.replace('"$OFFLOAD"', flag), comments=True) for command in commands]
+
+
+@cpu_only
+def test_every_documented_command_passes_the_check_at_the_start(published, monkeypatch):
+    monkeypatch.setenv("HISPARSE_PEER_SECRET", "as the page says")
+    commands = documented_commands()
+    assert len(commands) >= 7
+    for model, *flags in commands:
+        assert judge([str(published[model]), *flags]).command == [], flags
+
+
+@cpu_only
+def test_a_command_without_the_flag_or_with_a_slip_is_told_so(model):
+    missing, other = judge([model, "--kv-sharing-fast-prefill"]).command
+    assert "name HisparseOffloadConnector" in missing and "--kv-sharing-fast-prefill would skip" in other
+    (cause,) = judge([model, "--tensor-paralel-size", "2"]).command
+    assert "unrecognized arguments: --tensor-paralel-size" in cause
+
+
+@pytest.mark.long
+def test_the_doctor_gives_the_verdict_without_weights(published):
+    command = [sys.executable, "-m", "hisparse", "doctor", "--vllm", "--json", "--", "vllm", "serve"]
+    command += [
+        str(published["deepseek-ai/DeepSeek-V4-Flash"]),
+        "--enable-sleep-mode",
+        "--kv-offloading-size=8",
+    ]
+    command += ["--kv-transfer-config", json.dumps(offload(host_pool_gib=16000))]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    found = json.loads(done.stdout)["checks"]
+    assert done.returncode == 1 and "lower host_pool_gib" in found["vllm_machine"]["advice"]
+    assert [line.split()[0] for line in found["vllm_command"]["advice"].splitlines()] == [
+        "--kv-offloading-size",
+        "sleep",
+    ]
