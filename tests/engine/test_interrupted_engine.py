@@ -116,7 +116,7 @@ def outcome(results):
     [
         (busy_life, KeyboardInterrupt, False, 5),
         pytest.param(busy_life, KeyboardInterrupt, False, 1, marks=pytest.mark.long),
-        pytest.param(busy_life, KeyboardInterrupt, True, 1, marks=pytest.mark.long),
+        pytest.param(busy_life, KeyboardInterrupt, True, 7, marks=pytest.mark.long),
         pytest.param(busy_life, torch.OutOfMemoryError, False, 1, marks=pytest.mark.long),
         pytest.param(exporting_life, KeyboardInterrupt, False, 1, marks=pytest.mark.long),
         pytest.param(importing_life, KeyboardInterrupt, False, 1, marks=pytest.mark.long),

@@ -16,8 +16,9 @@ from tests.servers import COMPLETIONS, serving, token_ids
 from tests.support import wait_until
 
 HALF_A_BODY = HEAD + b'Content-Length: 99\r\n\r\n{"prompt"'
-# Each event repeats the id, so that a short stream fills the sockets' buffers.
-FLOOD = {"prompt": [5], "n": 128, "ignore_eos": True, "stream": True, "request_id": "x" * 256}
+FLOOD = {"prompt": [5], "n": 128, "ignore_eos": True, "stream": True}
+# Each event repeats the name, so that a short stream fills the sockets' buffers.
+WORDY = {"max_queue": 128, "model_names": ("x" * 4096,)}
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def engine(folder):
 
 
 def test_a_stream_that_is_not_read_gives_its_places_back_and_is_whole_later(engine):
-    with serving(engine, max_queue=128) as server, post(server, FLOOD | {"max_tokens": 2}) as unread:
+    with serving(engine, **WORDY) as server, post(server, FLOOD | {"max_tokens": 2}) as unread:
         wait_until(lambda: metric(server, "generated_tokens_total") == 256)
         wait_until(
             lambda: server.request(COMPLETIONS, {"prompt": [5], "n": 128, "max_tokens": 1})[0] == 200, 10
@@ -38,7 +39,7 @@ def test_a_stream_that_is_not_read_gives_its_places_back_and_is_whole_later(engi
 
 def test_an_endless_stream_that_is_not_read_is_ended(engine, monkeypatch):
     monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.2)
-    with serving(engine, max_queue=128) as server, post(server, FLOOD | {"max_tokens": 30000}) as unread:
+    with serving(engine, **WORDY) as server, post(server, FLOOD | {"max_tokens": 30000}) as unread:
         wait_until(lambda: metric(server, "generated_tokens_total"))
         wait_until(lambda: server.request(COMPLETIONS, {"prompt": [5], "max_tokens": 1})[0] == 200, 20)
         assert_closed(unread)
