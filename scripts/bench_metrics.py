@@ -70,7 +70,7 @@ class Load:
         output.tolist()
         if self._metered:
             self.recorder.fetched(batch)
-            self.recorder.stepped(began)
+            self.recorder.stepped(batch, began)
             self.recorder.extended(batch)
         if cache.corrupted():
             raise SystemExit("The self-check found a wrong row.")

@@ -42,6 +42,7 @@ def dashboard(
         start_logging()
         if not api_key and not is_loopback(host):
             _log.warning("There is no API key, so anyone who can reach %s may see these metrics", host)
-        with serving(watches, listener, api_key) as stopped:
+        lists = {remote.name: remote.requests for remote in remotes.values()}
+        with serving(watches, listener, api_key, lists) as stopped:
             while not stopped.wait(1):
                 pass

@@ -42,6 +42,7 @@ def serve(
     max_queue: Annotated[int, _http("The most unfinished completions.")] = 1024,
     max_connections: Annotated[int, _http("The most open connections.")] = 4096,
     drain_seconds: Annotated[int, _http("How long requests may go on after SIGTERM.")] = 30,
+    log_requests: Annotated[bool, _http("Log each request's timings when it ends.")] = True,
     role: Annotated[Role, _transfer("Whether it exports prompts, imports them, or either.")] = "both",
     side_channel_host: Annotated[str, _transfer("At which decoders reach this worker.")] = "127.0.0.1",
     side_channel_port: Annotated[int, _transfer("0 is any free port.")] = 0,
@@ -78,6 +79,7 @@ def serve(
         max_queue=max_queue,
         max_connections=max_connections,
         drain_seconds=drain_seconds,
+        log_requests=log_requests,
         sampling=sampling_flags.sampling(),
         chat_tokens=reply_tokens or CHAT_TOKENS,
     )

@@ -30,6 +30,7 @@ from hisparse.engine.vocabulary import Prompt
 from hisparse.errors import ContextError, RequestError, TransferError, check_range
 from hisparse.layout.builder import build_layout
 from hisparse.memory.device import choose_device, upload
+from hisparse.metrics.requests import Timing
 from hisparse.metrics.snapshot import Metrics
 from hisparse.progress import Track, silent
 from hisparse.transport.exporter import Exporter
@@ -116,14 +117,14 @@ class Engine:
         *,
         export: bool = False,
         ticket: Ticket | None = None,
-        arrived: float | None = None,
+        timing: Timing | None = None,
     ) -> Completion:
         """Queues a request, and returns the result that later steps fill in.
 
         A higher `priority` runs first and may preempt. A request that could never fit is refused here.
         With `export` it ends after one token, and its result has a ticket. Another engine that is
         given the same request and that `ticket` takes the cache from this one, and continues.
-        Its first token is timed from `arrived`, a reading of `time.perf_counter`, or else from now.
+        A server gives the `timing` that it began when the request arrived.
         """
         self._check_usable()
         sampling, context = sampling or Sampling(), self.cache.settings.max_tokens
@@ -150,8 +151,8 @@ class Engine:
         )
         if (refusal := self.cache.refusal(sequence.cache_tokens)) and refusal.permanent:
             raise refusal
-        if arrived is not None:
-            sequence.waiting_since = arrived
+        if timing:
+            sequence.timing, sequence.waiting_since = timing, timing.arrived
         if export or ticket:
             (self._exports if export else self._imports).open()
         self._change(lambda: self._add(sequence, ticket))
@@ -201,7 +202,7 @@ class Engine:
                 picks |= dict.fromkeys(self._corrupted(), Pick(NO_TOKEN))
                 for sequence, pick in picks.items():
                     self._extend(sequence, pick)
-                self._recorder.stepped(began)
+                self._recorder.stepped(batch, began)
                 self._recorder.extended(picks)
         except BaseException as error:
             # The model changes only its own requests' rows, and a failed write-back changes nothing.
@@ -264,6 +265,7 @@ class Engine:
 
     def _add(self, sequence: Sequence, ticket: Ticket | None) -> None:
         if ticket:
+            sequence.timing.importing()
             self._imports.add(sequence, ticket)
         else:
             self._scheduler.add(sequence)
@@ -359,6 +361,7 @@ class Engine:
         self._conclude(sequence, reason)
 
     def _conclude(self, sequence: Sequence, reason: FinishReason) -> None:
+        sequence.timing.end()
         sequence.result.finish_reason = reason
         sequence.result.text = self.vocabulary.decode(
             sequence.result.token_ids, sequence.sampling.skip_special_tokens

@@ -42,7 +42,9 @@ class Recorder:
         self._cache.meter.publish()
         self._prefilling = sum(count for sequence, count in batch.items() if not sequence.decodes)
 
-    def stepped(self, began: float) -> None:
+    def stepped(self, batch: Iterable[Sequence], began: float) -> None:
+        for sequence in batch:
+            sequence.timing.stepped(sequence.computed, sequence.decodes)
         kind = "prefill" if self._prefilling else "decode"
         self._prefill_tokens += self._prefilling
         self._steps[kind] += 1

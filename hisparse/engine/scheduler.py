@@ -39,6 +39,7 @@ class Scheduler:
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.timing.waiting(sequence.computed)
         place = place_in(self.waiting, sequence)
         self.waiting.insert(place, sequence)
         self._growths.insert(
@@ -152,6 +153,7 @@ class Scheduler:
         return self.reuse.index.make_room(pages, keep=start)
 
     def _admit(self, sequence: Sequence, start: Snapshot | None) -> None:
+        sequence.timing.admitted(prefilled=bool(sequence.suspended))
         self._cache.admit(sequence.id, sequence.cache_tokens, start)
         first_time, sequence.computed = not sequence.computed, self._cache.length(sequence.id)
         if first_time:

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from hisparse.errors import RequestError, check_range
+from hisparse.metrics.requests import Timing
 from hisparse.offload.request import Snapshot
 from hisparse.offload.settings import MAX_TOKENS
 from hisparse.transport.wire import Ticket
@@ -175,6 +176,7 @@ class Sequence:
     suspended: Snapshot | None = None
     export: bool = False
     waiting_since: float = field(default_factory=time.perf_counter)  # Its submission, then its last token.
+    timing: Timing = field(default_factory=Timing)
     end_ids: frozenset[int] = frozenset()  # The model's end-of-text tokens.
     counts: Counter[int] = field(default_factory=Counter)  # Of the reply's tokens, if it adjusts logits.
     draw: float = field(init=False)  # For its next token, however often a failed step samples that.

@@ -26,6 +26,28 @@ class EngineCollector(Collector):
             yield from part(now)
 
 
+class RouterCollector(Collector):
+    """The gauges by which routers such as llm-d choose a worker, under vLLM's names."""
+
+    def __init__(self, read: Callable[[], Metrics], model: str) -> None:
+        self._read, self._model = read, model
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._read()
+        held = max(
+            (now.pools[name].used - spare) / max(now.pools[name].capacity, 1)
+            for name, spare in now.reclaimable_bytes.items()
+        )
+        for name, text, value in (
+            ("num_requests_running", "Requests that are on the GPU.", now.running),
+            ("num_requests_waiting", "Requests that wait or are importing.", now.waiting + now.importing),
+            ("kv_cache_usage_perc", "The held share of the fuller pool, from 0 to 1.", max(held, 0)),
+        ):
+            family = GaugeMetricFamily(f"vllm:{name}", text, labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family
+
+
 def _requests(now: Metrics) -> Iterator[Metric]:
     yield _family("requests_running", "Requests that are on the GPU.", now.running)
     yield _family("requests_waiting", "Requests that wait for admission.", now.waiting)
@@ -43,7 +65,9 @@ def _tokens(now: Metrics) -> Iterator[Metric]:
     yield _family("prefix_hit_tokens_total", "Prompt tokens that were reused.", now.prefix_hit_tokens)
     yield _family("steps_total", "Forward passes.", now.steps, "kind")
     yield _family("step_seconds_total", "Time in steps, scheduling included.", now.step_seconds, "kind")
-    yield _histogram("time_to_first_token_seconds", "From submission.", {(): now.time_to_first_token})
+    yield _histogram(
+        "time_to_first_token_seconds", "From a request's arrival.", {(): now.time_to_first_token}
+    )
     yield _histogram("time_per_token_seconds", "Between two tokens of a reply.", {(): now.time_per_token})
 
 

@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hisparse.errors import CapacityError, ContextError, HisparseError, RequestError
-from hisparse.metrics.collector import EngineCollector
+from hisparse.metrics.collector import EngineCollector, RouterCollector
 from hisparse.metrics.dashboard.routes import PAGE_PATHS, dashboard_routes
 from hisparse.metrics.dashboard.watch import Watch
 from hisparse.server.completions import Completions
@@ -53,8 +53,12 @@ def make_app(
     async def status(request: Request) -> Response:
         return json_response(await worker.call(worker.engine.status))
 
+    async def requests(request: Request) -> Response:
+        return json_response(intake.journal.listed())
+
     registry = CollectorRegistry()
     registry.register(EngineCollector(lambda: worker.metrics()))
+    registry.register(RouterCollector(lambda: worker.metrics(), settings.model_names[0]))
 
     async def metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
@@ -67,6 +71,7 @@ def make_app(
     routes = [
         Route("/health", health),
         Route("/status", status),
+        Route("/requests", requests),
         Route("/metrics", metrics),
         Route("/v1/models", models),
         generating("/v1/completions", CompletionStyle),

@@ -48,6 +48,11 @@ class Completions:
                     give_back = stack.enter_context(intake.places(asked.choices))
                     prompts, submissions = await run_in_threadpool(self._prepare, asked)
             stack.enter_context(intake.running(job := Job(submissions, arrived)))
+            model = self._settings.model_names[0]
+            reply = Reply(asked, prompts, job, self._style, model, worker.engine.vocabulary)
+            note = stack.enter_context(
+                intake.journal.following(reply.id, job, reply.choices, request.headers)
+            )
             stack.callback(worker.abort, job)
             stack.callback(asyncio.create_task(self._watch(request.receive, job)).cancel)
             await worker.submit(job)
@@ -56,13 +61,11 @@ class Completions:
                 worker.decline(ticket)
             raise
 
-        def finished(choice: int) -> None:
+        def finished(choice: int, ending: str) -> None:
             worker.abort(job, choice)  # The engine knows no stop strings.
             give_back(choice)
+            note(choice, ending)
 
-        reply = Reply(
-            asked, prompts, job, self._style, self._settings.model_names[0], worker.engine.vocabulary
-        )
         stack.callback(asyncio.create_task(reply.follow(finished)).cancel)
         return reply
 

@@ -1,4 +1,4 @@
-"""What all requests to generate share: memory for their bodies, places in the queue, and the shutdown."""
+"""What all requests to generate share: memory for bodies, places in the queue, the journal, the shutdown."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from starlette.requests import Request
 
+from hisparse.server.journal import Journal
 from hisparse.server.protocol import ApiError
 from hisparse.server.settings import ServerSettings
 from hisparse.server.worker import Job
@@ -20,6 +21,7 @@ class Intake:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
+        self.journal = Journal(settings.log_requests)
         self.parsing = asyncio.Semaphore(_PARSED_AT_ONCE)
         self._taken = self._body_bytes = 0
         self._reading: set[asyncio.Timeout] = set()

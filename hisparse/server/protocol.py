@@ -33,6 +33,11 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def ending_by(error: ApiError) -> str:
+    """Of the choices that it cuts short. A client that leaves, or a shutdown, is no fault of theirs."""
+    return "abort" if error.status in (499, 503) else "error"
+
+
 class TransferParams(Struct, frozen=True):
     """`kv_transfer_params`. A router passes it from the prefill worker's reply to the decode worker."""
 

@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from hisparse.engine.vocabulary import Vocabulary
 from hisparse.server.choice import Choice, Piece
-from hisparse.server.protocol import ApiError, GenerationRequest, TransferParams
+from hisparse.server.protocol import ApiError, GenerationRequest, TransferParams, ending_by
 from hisparse.server.responses import json_response
 from hisparse.server.styles import Encoded, Style
 from hisparse.server.worker import Job
@@ -34,34 +34,35 @@ class Reply:
         vocabulary: Vocabulary,
     ) -> None:
         self._request, self._prompts, self._job, self._style = request, prompts, job, style
+        self.id = f"{style.id_prefix}-{request.request_id or uuid.uuid4().hex}"
         self._head = {
-            "id": f"{style.id_prefix}-{request.request_id or uuid.uuid4().hex}",
+            "id": self.id,
             "object": style.chunk_object if request.stream else style.whole_object,
             "created": int(time.time()),
             "model": model,
         }
-        self._choices = [
+        self.choices = [
             Choice(index, vocabulary.stream(request.skip_special_tokens), request, prompt.thought_end)
             for index, prompt in enumerate(prompt for prompt in prompts for _ in range(request.n))
         ]
-        self._unfinished, self._written = len(self._choices), 0
+        self._unfinished, self._written = len(self.choices), 0
         self._due: dict[Choice, None] = {}
         self._changed = asyncio.Event()
         self._error: ApiError | None = None
 
-    async def follow(self, finished: Callable[[int], None]) -> None:
-        """Takes the job's updates until all its choices have ended, and calls `finished` with each."""
+    async def follow(self, finished: Callable[[int, str], None]) -> None:
+        """Takes the job's updates until all its choices have ended, and tells `finished` which, and why."""
         try:
             while self._unfinished:
                 if isinstance(update := await self._job.updates.get(), ApiError):
                     raise update
                 if update.finish_reason == "error":
                     raise ApiError(500, str(update.result.error))
-                if not (choice := self._choices[update.choice]).finish_reason:
+                if not (choice := self.choices[update.choice]).finish_reason:
                     choice.extend(update)
                     if choice.finish_reason:
                         self._unfinished -= 1
-                        finished(choice.index)
+                        finished(choice.index, choice.finish_reason)
                     if self._request.stream and choice.due:
                         self._due[choice] = None
                         self._changed.set()
@@ -70,9 +71,9 @@ class Reply:
         finally:
             if self._unfinished:
                 self._error = self._error or ApiError(500, "the server failed; see its log")
-                for choice in self._choices:
+                for choice in self.choices:
                     if not choice.finish_reason:
-                        finished(choice.index)
+                        finished(choice.index, ending_by(self._error))
             self._changed.set()
 
     async def response(self) -> Response:
@@ -81,7 +82,7 @@ class Reply:
         await self._changed.wait()
         if self._error:
             raise self._error
-        pieces = [choice.take() for choice in self._choices]
+        pieces = [choice.take() for choice in self.choices]
         self._written = sum(len(piece.token_ids) for piece in pieces)
         rest = self._head | self._opening() | {"usage": self._usage()} | self._transfer()
         if len(pieces) > 1:
@@ -133,7 +134,7 @@ class Reply:
             "completion_tokens": self._written,
             "total_tokens": read + self._written,
             "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in prompts)},
-            "fetched_rows": sum(choice.fetched_rows for choice in self._choices),
+            "fetched_rows": sum(choice.fetched_rows for choice in self.choices),
         }
 
     def _transfer(self) -> dict[str, Any]:

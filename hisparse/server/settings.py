@@ -29,6 +29,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     max_queue: int = 1024
     max_connections: int = 4096
     drain_seconds: int = 30
+    log_requests: bool = True
     sampling: Sampling = Sampling()
     chat_tokens: int = CHAT_TOKENS
 

@@ -16,6 +16,7 @@ from msgspec import structs
 from hisparse.engine.engine import Engine
 from hisparse.engine.sequence import Completion, FinishReason, Sampling
 from hisparse.errors import HisparseError, first_line
+from hisparse.metrics.requests import Timing
 from hisparse.metrics.snapshot import Metrics
 from hisparse.server.protocol import ApiError
 from hisparse.transport.wire import Ticket
@@ -49,7 +50,7 @@ class Job:
     """The completions of one HTTP request. Make it on the event loop."""
 
     def __init__(self, submissions: list[Submission], arrived: float | None = None) -> None:
-        self.submissions, self.arrived = submissions, arrived
+        self.submissions, self.timings = submissions, [Timing(arrived) for _ in submissions]
         self.updates: asyncio.Queue[Update | ApiError] = asyncio.Queue()
         self.loop = asyncio.get_running_loop()
         self.submitted: asyncio.Future[Exception | None] = self.loop.create_future()
@@ -158,7 +159,7 @@ class Worker:
                 raise ApiError(503, self.failure)
             for choice, (prompt, sampling, priority, export, ticket) in enumerate(job.submissions):
                 result = self.engine.submit(
-                    prompt, sampling, priority, export=export, ticket=ticket, arrived=job.arrived
+                    prompt, sampling, priority, export=export, ticket=ticket, timing=job.timings[choice]
                 )
                 job.results.append(result)
                 self._owners[result.id] = (job, choice)

@@ -38,13 +38,13 @@ def assert_closed(connection):
             pass
 
 
-def metric(server, name):
+def metric(server, name, prefix="hisparse_"):
     families = text_string_to_metric_families(server.request("/metrics")[1].decode())
-    return next(s.value for family in families for s in family.samples if s.name == f"hisparse_{name}")
+    return next(s.value for family in families for s in family.samples if s.name == prefix + name)
 
 
 @contextmanager
-def in_a_long_step(server):
+def in_a_long_step(server, prompt=(5,)):
     """Keeps the engine inside the step of one request."""
     launch, began, go = server.engine._launch, threading.Event(), threading.Event()
 
@@ -53,7 +53,7 @@ def in_a_long_step(server):
         return launch(batch)
 
     server.engine._launch = held
-    with post(server, {"prompt": [5], "max_tokens": 1}) as first:
+    with post(server, {"prompt": prompt, "max_tokens": 1}) as first:
         try:
             assert began.wait(60)
             yield first

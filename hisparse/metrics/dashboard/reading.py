@@ -48,8 +48,11 @@ class Reading(NamedTuple):
     def by_rank(cls, families: Iterable[Metric], clock: float) -> dict[str, "Reading"]:
         """vLLM labels each data-parallel rank as an `engine`. Our own worker is one rank, named ""."""
         ranks: dict[str, Metric] = defaultdict(lambda: Metric("rank", "", "untyped"))
-        for sample in (sample for family in families for sample in family.samples):
-            if sample.name.startswith(_PREFIX) or sample.name in _FROM_VLLM:
+        samples = [sample for family in families for sample in family.samples]
+        # Our own server repeats some of its gauges under vLLM's names, for routers.
+        is_vllm = all(sample.name != "hisparse_requests_running" for sample in samples)
+        for sample in samples:
+            if sample.name.startswith(_PREFIX) or (is_vllm and sample.name in _FROM_VLLM):
                 ranks[_short(sample.labels.get("engine", ""))].samples.append(sample)
         if not ranks:
             raise Unreadable("it has no metrics of hisparse or vLLM")

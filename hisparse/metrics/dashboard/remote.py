@@ -3,11 +3,13 @@
 import time
 
 import httpx
+import msgspec
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from hisparse.errors import ConfigError, first_line
 from hisparse.metrics.dashboard.reading import Unreadable
+from hisparse.metrics.requests import RequestList
 from hisparse.units import MIB
 
 MAX_REPLY_BYTES = 8 * MIB
@@ -33,7 +35,7 @@ class Remote:
 
     def __call__(self) -> list[Metric]:
         try:
-            body = self._get()
+            body = self._get(self.url)
         except httpx.TimeoutException as error:
             raise Unreadable(f"no reply within {TIMEOUT_SECONDS} s") from error
         except httpx.HTTPError as error:
@@ -43,9 +45,16 @@ class Remote:
         except (ValueError, IndexError) as error:
             raise Unreadable("its reply is not in Prometheus's text format") from error
 
-    def _get(self) -> bytearray:
+    def requests(self) -> RequestList | None:
+        """None if it gives no such list. Its card says why, if it is unreachable."""
+        try:
+            return msgspec.json.decode(self._get(self.url.join("requests")), type=RequestList)
+        except (httpx.HTTPError, Unreadable, msgspec.DecodeError, UnicodeError, RecursionError):
+            return None
+
+    def _get(self, url: httpx.URL) -> bytearray:
         body, end = bytearray(), time.monotonic() + TIMEOUT_SECONDS
-        with self._client.stream("GET", self.url) as reply:
+        with self._client.stream("GET", url) as reply:
             if reply.status_code != 200:
                 hint = "; it needs the right --api-key" if reply.status_code in (401, 403) else ""
                 raise Unreadable(f"it answers with HTTP {reply.status_code}{hint}")

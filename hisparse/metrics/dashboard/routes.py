@@ -15,7 +15,7 @@ from hisparse.metrics.dashboard.watch import Watch
 _STATIC = Path(__file__).parent / "static"
 _FILES = {
     f"/dashboard/{name}": _STATIC / name
-    for name in ("page.css", "page.js", "charts.js", "alarms.js", "cursor.js")
+    for name in ("page.css", "page.js", "charts.js", "alarms.js", "cursor.js", "requests.js")
 } | {"/dashboard/echarts.js": _STATIC / "vendor" / "echarts.min.js"}
 PAGE_PATHS = ("/dashboard", "/dashboard/", *_FILES)  # They are the same for everyone, so they need no key.
 _HEADERS = {

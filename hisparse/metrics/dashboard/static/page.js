@@ -2,6 +2,7 @@
 import { showAlarms } from "./alarms.js";
 import { UNITS, VIEWS } from "./charts.js";
 import { addCursor } from "./cursor.js";
+import { showRequests } from "./requests.js";
 
 const VERSION = 1;
 const PERIOD_MS = 1000;
@@ -101,10 +102,11 @@ function askForKey(text) {
 
 async function refresh() {
   const own = ++latest;
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
   let reply, data;
   try {
     reply = await fetch(`dashboard/data?worker=${encodeURIComponent(chosen("worker") ?? 0)}`, {
-      headers: key ? { Authorization: `Bearer ${key}` } : {},
+      headers,
       signal: AbortSignal.timeout(5 * PERIOD_MS),
     });
     data = reply.ok ? await reply.json() : null;
@@ -128,6 +130,7 @@ async function refresh() {
   find("main").hidden = false;
   showWorkers(data.workers, data.chosen);
   showCharts(data.history, data.time);
+  showRequests(data.chosen, headers);
 }
 
 find("#key").addEventListener("submit", (event) => {
