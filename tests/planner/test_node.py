@@ -224,12 +224,12 @@ def test_a_model_that_the_connector_cannot_run_gets_no_command(plan):
     assert_one_line(plan("--gpu", "b200", "--context", "1K", model="glm-5.2"), "only DeepSeek-V4")
 
 
-def turns(conversations, count, blocks, common=0, sessions=True):
+def turns(conversations, count, blocks, common=0, session=int):
     """Each turn adds a block to its conversation, whose first `common` blocks are everyone's."""
     for turn in range(count):
         for number in range(conversations):
             ids = [*range(common), *(1000 * (number + 1) + block for block in range(blocks + turn - common))]
-            yield Arrival(turn, 512 * len(ids), 256, ids, number if sessions else None)
+            yield Arrival(turn, 512 * len(ids), 256, ids, session(number))
 
 
 def test_reuse_is_that_of_a_cache_that_forgets_the_oldest():
@@ -247,9 +247,9 @@ def test_reuse_is_that_of_a_cache_that_forgets_the_oldest():
         assert prompts.reused(512 * size) == pytest.approx(512 * hits / len(arrivals))
 
 
-@pytest.mark.parametrize("sessions", [True, False])
-def test_only_what_conversations_have_in_common_is_held_once(sessions):
-    apart, together = (Traffic.of([*turns(5, 3, 8, common, sessions)]) for common in (0, 6))
+@pytest.mark.parametrize("session", [int, lambda _: None, lambda _: ""], ids=["named", "unnamed", "empty"])
+def test_only_what_conversations_have_in_common_is_held_once(session):
+    apart, together = (Traffic.of([*turns(5, 3, 8, common, session)]) for common in (0, 6))
     assert apart.prompts.conversations == together.prompts.conversations == 5
     assert (apart.saved_tokens(4), together.saved_tokens(4)) == (0, pytest.approx(3 * 6 * 512))
 

@@ -71,7 +71,7 @@ def _conversations(arrivals: Sequence[Arrival], blocks: list[np.ndarray]) -> Ite
     ends: dict[int, tuple[Hashable, int]] = {}  # By a request's last block: its conversation and length.
     for place, (arrival, own) in enumerate(zip(arrivals, blocks, strict=True)):
         name: Hashable = str(arrival.session)
-        if arrival.session is None:
+        if arrival.session in (None, ""):
             last = next((block for block in reversed(own.tolist()) if block in ends), None)
             follows = last is not None and ends[last][1] <= arrival.input_length
             name = ends.pop(last)[0] if last is not None and follows else (place,)
