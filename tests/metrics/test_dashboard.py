@@ -114,7 +114,7 @@ def test_rates_shares_and_percentiles():
 @pytest.mark.parametrize(
     ("changes", "state", "words"),
     [
-        ({}, "busy", "Compute is the limit: waiting for rows takes 5%"),
+        ({}, "busy", "Compute is the limit: waiting for rows takes only 5%"),
         ({"wrong_rows_total": 1}, "failing", "self-check found wrong rows"),
         ({"fetch_wait_seconds_total": 0.4}, "limited", "40% of the step time, with 20.0% of rows missing"),
         ({'step_seconds_total{kind="prefill"}': 3}, "limited", "Prefill is the limit: it takes 75%"),
