@@ -75,7 +75,8 @@ def judge(rates: Reading, point: Point, pace: Pace) -> Verdict:
         )
     if point.values["fetch_share"] is not None:
         return Verdict(
-            "busy", f"Compute is the limit: waiting for rows takes only {now['fetch_share']:.0%} of the step time."
+            "busy",
+            f"Compute is the limit: waiting for rows takes only {now['fetch_share']:.0%} of the step time.",
         )
     if now["waiting"]:
         return Verdict(
