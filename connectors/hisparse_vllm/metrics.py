@@ -6,8 +6,11 @@ from typing import Any
 from prometheus_client import REGISTRY
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from hisparse.metrics.tally import METRICS, merged
+from hisparse.metrics.tally import METRICS, Metric, merged
 from hisparse.transport.stats import FAILURES
+from hisparse_vllm.settings import Settings
+
+_INFO = "hisparse_worker_info"
 
 
 @dataclass
@@ -32,7 +35,7 @@ class Exposition(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._metrics = {}
-        for name, (label, text) in METRICS.items():
+        for name, (label, text) in (METRICS | {_INFO: Metric("offload", "What this worker is.")}).items():
             # Before a second engine in one process, vLLM removes only the metrics with its own prefix.
             if earlier := REGISTRY._names_to_collectors.get(name):
                 REGISTRY.unregister(earlier)
@@ -41,8 +44,10 @@ class Exposition(KVConnectorPromMetrics):
                 self._metrics[name] = self._counter_cls(name, text, labels)
             else:
                 self._metrics[name] = self._gauge_cls(name, text, labels, multiprocess_mode="mostrecent")
+        mode = Settings.parse(self._kv_transfer_config.kv_connector_extra_config).offload
+        first = {_INFO: {mode: 1}, "hisparse_transfer_failures_total": dict.fromkeys(FAILURES, 0)}
         for engine in self.per_engine_labelvalues:
-            self.observe({"hisparse_transfer_failures_total": dict.fromkeys(FAILURES, 0)}, engine)
+            self.observe(first, engine)
 
     def observe(self, transfer_stats_data: dict[str, dict[str, int]], engine_idx: int = 0) -> None:
         for name, values in transfer_stats_data.items():
