@@ -52,6 +52,20 @@ def values(page, chart, series):
     return [value for _, value in drawn(page).get(chart, {}).get(series, []) if value is not None]
 
 
+def test_requests_that_arrive_in_a_long_step_are_counted_and_timed_from_then(model, tmp_path):
+    """Most first tokens are theirs, from a quick step, so only their wait can make the median long."""
+    with slow_server(model, tmp_path) as (server, page, slow_down, clients):
+        slow_down(2 * STEP_SECONDS)
+        clients.submit(server.complete, random_tokens(40), max_tokens=1)
+        page.locator('.worker[data-state="busy"]').wait_for()
+        slow_down(0)
+        late = [clients.submit(server.complete, [5, token], max_tokens=1) for token in (6, 7, 8)]
+        wait_until(lambda: page.locator(".figures b").all_inner_texts()[-2:] == ["1", "3"])
+        assert all(reply.result()["usage"]["completion_tokens"] == 1 for reply in late)
+        medians = wait_until(lambda: values(page, "Time to first token", "time_to_first_token_p50"))
+        assert min(medians) > STEP_SECONDS / 2
+
+
 def test_long_steps_are_busy_and_their_work_is_drawn_evenly(model, tmp_path):
     with slow_server(model, tmp_path) as (server, page, slow_down, clients):
         slow_down(STEP_SECONDS)
