@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import REGISTRY
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from hisparse.metrics.tally import METRICS, Metric, merged
+from hisparse.metrics.tally import METRICS, Metric, Values, merged
 from hisparse.transport.stats import FAILURES
 from hisparse_vllm.settings import Settings
 
@@ -45,7 +45,7 @@ class Exposition(KVConnectorPromMetrics):
             else:
                 self._metrics[name] = self._gauge_cls(name, text, labels, multiprocess_mode="mostrecent")
         mode = Settings.parse(self._kv_transfer_config.kv_connector_extra_config).offload
-        first = {_INFO: {mode: 1}, "hisparse_transfer_failures_total": dict.fromkeys(FAILURES, 0)}
+        first: Values = {_INFO: {mode: 1}, "hisparse_transfer_failures_total": dict.fromkeys(FAILURES, 0)}
         for engine in self.per_engine_labelvalues:
             self.observe(first, engine)
 

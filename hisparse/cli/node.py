@@ -21,8 +21,9 @@ def print_node(plan: NodePlan) -> None:
     node, stock, offloaded = plan.node, _column(plan.stock), _column(plan.offloaded)
     rows = [(name, stock.get(name, "-"), offloaded.get(name, "-")) for name in offloaded | stock]
     if plan.service.speculative_tokens:
-        drafts = (str(side.speculative_tokens) for side in (plan.stock, plan.offloaded))
-        rows.append(("Drafts per step", *drafts))
+        rows.append(
+            ("Drafts per step", str(plan.stock.speculative_tokens), str(plan.offloaded.speculative_tokens))
+        )
     notes = [
         f"Each GPU holds {format_bytes(plan.weights_bytes)} of weights and {format_bytes(plan.cache_bytes)} "
         f"of cache. Offload needs {format_bytes(plan.host_pool_bytes)} of host memory, "
