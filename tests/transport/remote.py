@@ -49,6 +49,9 @@ class Sender:
         self.exporter.finished()
         return (self.exporter.stats().pending, self.exporter.stats().slots_in_use) == (0, 0)
 
+    def close(self):
+        self.exporter.close()
+
 
 class Receiver:
     def __init__(self, **options):
@@ -95,6 +98,9 @@ class Receiver:
 
     def is_idle(self):
         return (self.importer.stats().pending, self.importer.stats().slots_in_use) == (0, 0)
+
+    def close(self):
+        self.importer.close()
 
 
 class Prefill:

@@ -115,6 +115,8 @@ def test_a_peers_exit_at_any_moment_leaves_this_end_working(remote, monkeypatch,
         time.sleep(rng.uniform(0, 0.03))
         if paused := rng.choice([None, survivor, victim]):
             paused.freeze()
+        if paused is not victim and number % 2:
+            victim.close()
         victim.kill()
         survivor.thaw()
         if dying is Sender:
