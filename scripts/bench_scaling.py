@@ -10,6 +10,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,10 @@ import numpy as np
 import torch
 import typer
 
-from hisparse import CacheSettings, Completion, KVManager, Sampling
+from hisparse import CacheSettings, Completion, KVManager, Sampling, TransferSettings
+from hisparse.cache import shipping
+from hisparse.engine.identity import request_label
+from hisparse.engine.imports import Imports
 from hisparse.engine.scheduler import Scheduler
 from hisparse.engine.sequence import Sequence
 from hisparse.layout.builder import build_layout
@@ -26,6 +30,8 @@ from hisparse.memory.headroom import process_bytes
 from hisparse.planner.misses import miss_rates
 from hisparse.traces.replay import ReplaySettings, replay
 from hisparse.traces.trace import Trace, load_trace, save_trace
+from hisparse.transport.exporter import Exporter
+from hisparse.transport.importer import Importer
 from hisparse.units import MIB
 
 NARROW = {
@@ -37,6 +43,7 @@ NARROW = {
 }
 LAYOUT = build_layout(load_config("deepseek-v4-flash").replace(**NARROW))
 LAYER, CHUNK_TOKENS, NEW_TOKENS, REPEATS = 2, 4096, 32, 3
+IMPORT_PAGES = 40_000  # Room for the largest import job, and the same for all.
 # Given a context and a count, it yields the name of each phase at its end, or "" if it was only set-up.
 Job = Callable[[int, int], Iterator[str]]
 
@@ -98,6 +105,29 @@ def queue_job(context: int, requests: int) -> Iterator[str]:
     yield "schedule the rest"
 
 
+def import_job(context: int, requests: int) -> Iterator[str]:
+    """Real transfers within this process. All arrive before the first is admitted, as at a busy decoder."""
+    (scheduler, cache), (_, sender) = new_scheduler(context, IMPORT_PAGES), new_scheduler(context, 64)
+    settings, cpu = TransferSettings(path="staged", chunk_bytes=MIB, lease_seconds=3600), torch.device("cpu")
+    sequences = [new_sequence(number, [number] * (context - 1)) for number in range(requests)]
+    parts = shipping.parts(sender, shipping.blank(sender, context - 1).snapshot)
+    with (
+        closing(Exporter(settings, {}, cpu)) as exporter,
+        closing(Imports(cache, scheduler, 1, lambda: Importer(settings, {}, cpu))) as imports,
+    ):
+        tickets = [exporter.offer(parts, request_label(s.tokens, s.sampling), bytes(4)) for s in sequences]
+        imports.open()
+        yield ""
+        for sequence, ticket in zip(sequences, tickets, strict=True):
+            imports.add(sequence, ticket)
+        while len(imports):
+            list(imports.advance(leases_hold_memory=False))
+            time.sleep(0.005)
+        yield "queue and import"
+    if any(sequence.result.transfer_error for sequence in sequences):
+        raise RuntimeError("an import failed")
+
+
 def trace_job(context: int, steps: int) -> Iterator[str]:
     rows = context // LAYOUT.ratio + np.arange(steps) // LAYOUT.ratio
     stride = rows[0] // LAYOUT.top_k
@@ -153,6 +183,7 @@ JOBS: dict[str, tuple[Job, int, int]] = {
     "cache": (cache_job, 32_768, 32),
     "prefixes": (prefix_job, 32_768, 16),
     "queue": (queue_job, 128, 1024),
+    "imports": (import_job, 128, 200),
     "trace": (trace_job, 32_768, 256),
 }
 
@@ -170,7 +201,8 @@ def main(
         for name in jobs or JOBS:
             job, context, count = JOBS[name]
             sizes = ((context, count), (10 * context, count), (context, 10 * count))
-            runs = [[pool.apply(measure, (job, *size)) for _ in range(REPEATS)] for size in sizes]
+            rounds = [[pool.apply(measure, (job, *size)) for size in sizes] for _ in range(REPEATS)]
+            runs = list(zip(*rounds, strict=True))  # Taken in turns, so that all sizes meet the same load.
             for key in runs[0][0]:
                 usual, *larger = (min(run[key] for run in repeats) for repeats in runs)
                 growth = " | ".join(f"{figure / usual:.1f}x" for figure in larger)
