@@ -176,6 +176,28 @@ def test_each_rank_of_a_vllm_has_a_card_which_outlasts_a_gap():
     assert "more than 256 ranks" in watched(scrape(0, range(257)))[0].summary.sentence
 
 
+@pytest.mark.parametrize(
+    ("arriving", "words"),
+    [(3, "3 requests still arriving"), (1, "GPU pool is full, with 2 requests waiting")],
+)
+def test_a_vllms_imports_are_not_taken_for_requests_that_lack_memory(arriving, words):
+    stages = {"in_progress": arriving, "waiting_to_start": 3 - arriving, "completed_waiting": 0}
+    scrape = "vllm:num_requests_running 0\nvllm:num_requests_waiting 3\nvllm:kv_cache_usage_perc 0.95\n"
+    scrape += "".join(f'vllm:num_requests_kv_fetch_by_stage{{stage="{s}"}} {n}\n' for s, n in stages.items())
+    summary = watched(scrape, scrape)[0].summary
+    assert (summary.values["importing"], summary.values["waiting"]) == (arriving, 3 - arriving)
+    assert words in summary.sentence
+
+
+@pytest.mark.parametrize(
+    ("chunks", "words"), [(20, "a prefill has been running for 190 s"), (5, "No step has ended in 140 s")]
+)
+def test_a_long_prompt_in_vllm_is_stuck_only_once_its_chunks_stop(chunks, words):
+    fixed = "vllm:num_requests_running 1\nvllm:generation_tokens_total 0\n"
+    scrapes = (f"{fixed}vllm:kv_cache_usage_perc {min(n, chunks) / 100}\n" for n in range(20))
+    assert words in watched(*scrapes, period=10)[0].summary.sentence
+
+
 def stepping(seconds, step_seconds, start=0):
     """A reply for each second of a worker whose every step decodes 48 tokens."""
     per_step = DECODING | {"generated_tokens_total": 48, DECODE: step_seconds}
@@ -294,6 +316,19 @@ def read_by_keyboard(page):
     assert re.search(r"to the GPU [\d.]+ GiB/s", page.locator(".readout:visible").inner_text())
 
 
+def follows_the_colour_scheme(page):
+    """Charts are drawn on a canvas, which no style sheet reaches."""
+
+    def is_light(expression):
+        return page.evaluate(f"echarts.color.lum({expression}, 0) > 0.5")
+
+    chart = "echarts.getInstanceByDom(document.querySelector('.plot')).getOption().legend[0].textStyle.color"
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        wait_until(lambda dark=scheme == "dark": is_light(chart) == dark, 10)
+        assert is_light("getComputedStyle(document.body).backgroundColor") != is_light(chart)
+
+
 def test_the_page_shows_several_workers_and_their_labels_as_text(tmp_path):
     def good(headers):
         known = headers["Authorization"] == f"Bearer {KEY}"
@@ -328,6 +363,7 @@ def test_the_page_shows_several_workers_and_their_labels_as_text(tmp_path):
                 assert HOSTILE in page.locator(".alarm").inner_text()
                 assert "offload auto" in cards.nth(1).inner_text()
                 read_by_keyboard(page)
+                follows_the_colour_scheme(page)
 
                 cards.nth(1).click()
                 wait_until(lambda: "Host link" not in drawn(page))

@@ -20,6 +20,7 @@ _PREFIX = "hisparse_"
 _FROM_VLLM = {
     "vllm:num_requests_running": "requests_running",
     "vllm:num_requests_waiting": "requests_waiting",
+    "vllm:num_requests_kv_fetch_by_stage": "requests_importing",
     "vllm:kv_cache_usage_perc": "kv_cache_share",
     "vllm:num_preemptions_total": "preemptions_total",
     "vllm:generation_tokens_total": "generated_tokens_total",
@@ -27,7 +28,8 @@ _FROM_VLLM = {
     "vllm:time_to_first_token_seconds_bucket": "time_to_first_token_seconds_bucket",
     "vllm:inter_token_latency_seconds_bucket": "time_per_token_seconds_bucket",
 }
-_COMPUTED = "local_compute"  # Of the sources of vLLM's prompt tokens, the one that is prefill.
+# Of the sources of vLLM's prompt tokens, the one that is prefill. Imports at other stages wait for memory.
+_COUNTED = {"source": "local_compute", "stage": "in_progress"}
 # A metric is kept by the first of these labels that it has, and summed over all others.
 _KEYS = ("le", "layer", "pool", "kind", "fault", "path", "direction")
 
@@ -61,7 +63,7 @@ class Reading(NamedTuple):
     @classmethod
     def of(cls, families: Iterable[Metric], clock: float) -> "Reading":
         values: dict[str, dict[str, float]] = defaultdict(dict)
-        about, mode, ours = "", "", False
+        about, mode, ours, from_vllm = "", "", False, False
         for sample in (sample for family in families for sample in family.samples):
             name, labels = sample.name, sample.labels
             ours |= name.startswith(_PREFIX)
@@ -69,8 +71,8 @@ class Reading(NamedTuple):
                 about = about or " · ".join(_short(labels.get(key, "?")) for key in ("role", "device"))
                 mode = _short(labels.get("offload", ""))
             elif name in _FROM_VLLM:
-                about = f"vLLM · {_short(labels.get('model_name', '?'))}"
-                if labels.get("source", _COMPUTED) != _COMPUTED:
+                about, from_vllm = f"vLLM · {_short(labels.get('model_name', '?'))}", True
+                if any(labels.get(key, counted) != counted for key, counted in _COUNTED.items()):
                     continue
             if (name.startswith(_PREFIX) or name in _FROM_VLLM) and 0 <= sample.value < _LARGEST:
                 own = values[_FROM_VLLM.get(name) or name.removeprefix(_PREFIX)]
@@ -78,6 +80,9 @@ class Reading(NamedTuple):
                 own[key] = own.get(key, 0) + sample.value
                 if len(own) > MAX_LABEL_VALUES:
                     raise Unreadable(f"{_short(name)} has more than {MAX_LABEL_VALUES} label values")
+        if from_vllm and "requests_importing" in values:  # It counts them as waiting too.
+            others = sum(values["requests_waiting"].values()) - sum(values["requests_importing"].values())
+            values["requests_waiting"] = {"": max(others, 0)}
         return cls(clock, about, dict(values), mode or ("on" if ours else "off"))
 
     def by_label(self, name: str) -> dict[str, float]:

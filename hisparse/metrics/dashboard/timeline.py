@@ -48,7 +48,7 @@ class Timeline:
         self._readings: deque[Reading] = deque(maxlen=HISTORY_POINTS + WINDOW_PERIODS)
         self._last: Reading | None = None  # It outlasts a gap.
         self._open = 0  # Of the last readings.
-        self._step_began = self._usual_seconds = 0.0
+        self._step_began = self._usual_seconds = self._chunk_ended = 0.0
         self._alarms = Alarms()
         self._latest = (STARTING, Point(0))
 
@@ -72,6 +72,9 @@ class Timeline:
             self._open, self._step_began, self._usual_seconds = 0, reading.clock, 0
             return
         moved = any(reading.by_label(name) != readings[-1].by_label(name) for name in _PROGRESS)
+        # vLLM counts a prompt's tokens only at its end, but each chunk takes blocks.
+        if reading.total("kv_cache_share") != readings[-1].total("kv_cache_share"):
+            self._chunk_ended = reading.clock
         readings.append(reading)
         if reading.total("requests_running") and not moved:
             self._open = min(self._open + 1, HISTORY_POINTS - 1)
@@ -111,7 +114,8 @@ class Timeline:
     def _judge(self, reading: Reading, time: float) -> None:
         """During a step of the usual length, the rates before it still stand."""
         seconds, window = reading.clock - self._step_began, [*self._readings][-WINDOW_PERIODS - 1 :]
-        pace = Pace(seconds, self._usual_seconds, any(not r.total("requests_running") for r in window))
+        rested = any(not r.total("requests_running") for r in window)
+        pace = Pace(seconds, min(seconds, reading.clock - self._chunk_ended), self._usual_seconds, rested)
         rates = reading.gauges()
         if len(self._readings) > self._open + 1 and not pace.unusual:
             rates = rates._replace(values=self._rates(self._open).values | rates.values)

@@ -30,6 +30,7 @@ STARTING = Verdict("starting", "Taking the first readings.")
 
 class Pace(NamedTuple):
     step_seconds: float  # For which the step under way has run, or 0.
+    silent_seconds: float  # Less than that if the "step" is a prompt in vLLM, whose chunks do end.
     usual_seconds: float  # Between the last two readings at which a step had ended.
     rested: bool  # Whether a reading in the window found no request running.
 
@@ -39,7 +40,7 @@ class Pace(NamedTuple):
 
     @property
     def stuck(self) -> bool:
-        return self.unusual and self.step_seconds > STUCK_SECONDS
+        return self.unusual and self.silent_seconds > STUCK_SECONDS
 
 
 def judge(rates: Reading, point: Point, pace: Pace) -> Verdict:
@@ -47,7 +48,9 @@ def judge(rates: Reading, point: Point, pace: Pace) -> Verdict:
     if fault := next((sentence for sentence, rate in faults(rates).items() if rate), None):
         return Verdict("failing", fault)
     if pace.stuck:
-        return Verdict("failing", f"No step has ended in {pace.step_seconds:.0f} s: the engine may be stuck.")
+        return Verdict(
+            "failing", f"No step has ended in {pace.silent_seconds:.0f} s: the engine may be stuck."
+        )
     if full := _what_is_full(rates, now):
         return Verdict("limited", f"{full}, with {_requests(now['waiting'] or now['importing'])} waiting.")
     if now["importing"] > now["running"]:
@@ -55,8 +58,9 @@ def judge(rates: Reading, point: Point, pace: Pace) -> Verdict:
     if not any(now[name] for name in ("running", "waiting", "generated_tokens", "prefill_tokens")):
         return Verdict("idle", "Nothing limits it: there are no requests.")
     if pace.step_seconds and not (now["generated_tokens"] or now["prefill_tokens"]):
+        what = "a prefill" if pace.silent_seconds < pace.step_seconds else "a step"
         return Verdict(
-            "busy", f"Compute is the limit: a step has been running for {pace.step_seconds:.0f} s."
+            "busy", f"Compute is the limit: {what} has been running for {pace.step_seconds:.0f} s."
         )
     busy = rates.total("step_seconds_total")
     if busy is not None and busy < BUSY_SHARE and pace.rested and not (pace.step_seconds or now["waiting"]):
