@@ -141,6 +141,7 @@ MODEL = "{decode.settings.model}"
 FETCH = ({", ".join(map(rounded, fetch))},)
 STEP = {rounded(step)}
 MOST_REQUESTS = {max(point.batch for point in decode.points)}  # That were timed in a step.
+CONTEXTS = {sorted({point.context for point in decode.points})}
 VLLM = {rounded(fit_node(vllm))}
 '''
 

@@ -28,7 +28,7 @@ def print_forecast(forecast: Forecast, context: int) -> None:
     ]
     notes = [
         *_verdict(forecast, context),
-        _from_context(forecast),
+        *[_from_context(forecast)] * forecast.conclusive,
         "",
         *forecast.costs.sources,
         *(f"Extrapolated: {sentence}" for sentence in forecast.extrapolated),
@@ -42,15 +42,15 @@ def print_forecast(forecast: Forecast, context: int) -> None:
     )
 
 
-def headline(forecast: Forecast) -> str:
+def headline(forecast: Forecast, context: int) -> str:
     if not forecast.conclusive:
         return f"No verdict: {forecast.doubt}."
     if not forecast.pays:
         return "Offload does not pay."
     if forecast.speedup is None:
         return "Offload pays from the first request: none fits without it."
-    start, timed = forecast.best.pays_from_requests, forecast.costs.timed_requests
-    reaches = "by extrapolation reaches" if timed and timed < forecast.best.load.requests else "reaches"
+    start, untimed = forecast.best.pays_from_requests, forecast.costs.extrapolations
+    reaches = "by extrapolation reaches" if untimed(forecast.best.load.requests, context) else "reaches"
     gain = f"{forecast.speedup:.2f}x the tokens/s"
     return f"Offload pays from {start:,} concurrent requests, and {reaches} {gain}."
 
@@ -63,22 +63,22 @@ def _from_context(forecast: Forecast) -> str:
 
 def _verdict(forecast: Forecast, context: int) -> list[str]:
     best, resident = forecast.best, forecast.resident
-    limit = _LIMITS[best.limited_by]
+    verdict, limit = headline(forecast, context), _LIMITS[best.limited_by]
     if not forecast.conclusive:
-        return [f"{headline(forecast)} The figures above are only a guess."]
+        return [f"{verdict} The figures above are only a guess."]
     if forecast.pays:
         # Rounded up, so that the last request fits.
         gpu, host = (-(-size * 100 >> 30) / 100 for size in (forecast.gpu_bytes, best.host_pool_bytes))
         flags = f"--max-context {context} --gpu-gib {gpu:g} --hot-rows {best.hot_rows} --host-gib {host:.2f}"
         return [
-            headline(forecast),
+            verdict,
             f"Recommended: {flags} --max-requests {best.load.requests}",
             f"That is as many requests as {limit} allows, at {best.load.step_ms:.1f} ms a token.",
         ]
     if max(option.load.requests for option in forecast.curve) <= resident.requests:
-        return [f"{headline(forecast)} Within {limit}, no more requests run with it than without."]
+        return [f"{verdict} Within {limit}, no more requests run with it than without."]
     return [
-        f"{headline(forecast)} At best it gives {forecast.speedup:.2f}x the tokens/s, "
+        f"{verdict} At best it gives {forecast.speedup:.2f}x the tokens/s, "
         f"and less than {LEAST_GAIN}x is within the error of the costs."
     ]
 

@@ -195,7 +195,7 @@ def plan(
         from hisparse.planner.plot import plot_forecast
 
         ((memory, forecast),) = pairs
-        title = printable(f"{layout.name}, {memory.context:,} tokens. {headline(forecast)}")
+        title = printable(f"{layout.name}, {memory.context:,} tokens. {headline(forecast, memory.context)}")
         loads = planners[0].loads(forecast.best.hot_rows, forecast.best.miss_rate.decayed)
         with writing(plot):
             plot_forecast(title, forecast, loads, plot)
@@ -245,7 +245,7 @@ def _print_memory(kv_format: str, result: Plan) -> None:
     if result.limited_by:
         counts = (result.max_requests_resident, result.max_requests_auto)
         rows.append(("Requests that fit", *("-" if count is None else f"{count:,}" for count in counts)))
-        notes.append(f"The {result.limited_by} pool limits the offloaded requests.")
+        notes.append(f"The {result.limited_by.replace('gpu', 'GPU')} pool limits the offloaded requests.")
     if result.limited_by == "host" and result.max_requests_resident is None:
         notes.append("In mode auto, GPU memory that is left over admits further requests: give --gpu-gib.")
     elif whole := (result.max_requests_auto or 0) - (result.max_requests_offloaded or 0):

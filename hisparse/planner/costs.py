@@ -16,6 +16,7 @@ from hisparse.planner.fetch import FetchCost, fit_fetch, group_row_bytes, neares
 from hisparse.planner.step import StepCost, fit_step
 from hisparse.results.decode import DecodeResult
 from hisparse.results.swap import SwapResult
+from hisparse.units import format_tokens
 
 RESULT_VERSION = 1
 MAX_POINTS = 1024
@@ -34,7 +35,17 @@ class Costs(Struct, frozen=True, kw_only=True):
     sources: list[str]  # A sentence for each file or flag that gave costs.
     assumed: list[str]  # And for each cost that none gave.
     timed_requests: int | None = None  # The largest batch behind the step's costs, unless flags gave them.
+    timed_tokens: tuple[int, int] | None = None  # And the shortest and the longest context.
     borrowed: bool = False  # Whether those are another model's.
+
+    def extrapolations(self, requests: int, tokens: int) -> list[str]:
+        found = []
+        if (most := self.timed_requests) and most < requests:
+            found.append(f"Batches of up to {most:,} were timed, and these reach {requests:,}.")
+        if self.timed_tokens and not self.timed_tokens[0] <= tokens <= self.timed_tokens[1]:
+            timed = " to ".join(map(format_tokens, dict.fromkeys(self.timed_tokens)))
+            found.append(f"Requests of {timed} tokens were timed, and these have {tokens:,}.")
+        return found
 
 
 def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Costs:
@@ -72,12 +83,14 @@ def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Cos
                 f"top-{cost.top_k} of {cost.row_bytes:,}-byte rows does, row for row and byte for byte."
             )
     most = max(point.batch for point in decode[1].points) if decode else defaults.MOST_REQUESTS
+    contexts = [point.context for point in decode[1].points] if decode else defaults.CONTEXTS
     costs = Costs(
         fetch=list(dict.fromkeys(used.values())),
         step=step,
         sources=sources,
         assumed=assumed,
         timed_requests=None if all_given else most,
+        timed_tokens=None if all_given else (min(contexts), max(contexts)),
         borrowed=borrowed,
     )
     return _with_flags(costs, flags)

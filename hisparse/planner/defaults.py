@@ -21,6 +21,7 @@ STEP = StepCost(
     exposed=0.3,
 )
 MOST_REQUESTS = 447  # That were timed in a step.
+CONTEXTS = [32768, 131072, 524288]
 VLLM = VllmCosts(
     layer_ms=0.111,
     read_ms_per_gib=0.361,

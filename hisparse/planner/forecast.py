@@ -102,7 +102,7 @@ class Planner:
             speedup=best.load.tokens_per_second / resident.tokens_per_second if resident.requests else None,
             pays_from_tokens=self._pays_from_tokens(best),
             costs=self._costs,
-            extrapolated=self._extrapolations(max(option.load.requests for option in curve)),
+            extrapolated=self._costs.extrapolations(max(o.load.requests for o in curve), settings.max_tokens),
             assumed=[*self._costs.assumed, *self._assumptions(traces)],
         )
 
@@ -197,11 +197,6 @@ class Planner:
     def _sizing(self, hot_rows: int) -> Sizing:
         settings = structs.replace(self._settings, offload="auto", hot_rows=hot_rows, max_requests=1)
         return Sizing.of(self._layout, settings)
-
-    def _extrapolations(self, requests: int) -> list[str]:
-        if (timed := self._costs.timed_requests) and timed < requests:
-            return [f"Batches of up to {timed:,} were timed, and these reach {requests:,}."]
-        return []
 
     def _assumptions(self, traces: Sequence[Trace]) -> list[str]:
         layout, settings, notes = self._layout, self._settings, []

@@ -181,6 +181,12 @@ def test_what_was_not_measured_is_marked(plan, rank, model, flags, words):
     assert "Offload pays" not in out
 
 
+def test_more_gpus_than_a_usual_machine_has_are_not_passed_over(plan):
+    for ranks in (8, 16):
+        out = plan("--gpu", "h200", "--data-parallel-size", ranks, "--context", "512K")[1]
+        assert ("Assumed: One machine holds all" in out) == (ranks == 16)
+
+
 def test_only_the_measured_node_gets_a_firm_verdict(plan, rank):
     out = plan("--gpu", "H100", "--context", "128K", model=rank)[1]
     assert "Offload pays" in out and "Fitted: " in out and "Extrapolated" not in out

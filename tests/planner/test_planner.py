@@ -44,7 +44,7 @@ def test_the_default_costs_are_the_fit_to_the_published_results(tmp_path):
     )
     (tmp_path / "fitted.py").write_text(source)
     fitted = runpy.run_path(tmp_path / "fitted.py")
-    assert fitted["MOST_REQUESTS"] == defaults.MOST_REQUESTS
+    assert (fitted["MOST_REQUESTS"], fitted["CONTEXTS"]) == (defaults.MOST_REQUESTS, defaults.CONTEXTS)
     costs = [*defaults.FETCH, defaults.STEP, defaults.VLLM]
     for kept, found in zip(costs, [*fitted["FETCH"], fitted["STEP"], fitted["VLLM"]], strict=True):
         assert [*astuple(kept)] == [
@@ -215,7 +215,7 @@ def test_v41_fetches_for_each_of_its_selections_and_writes_its_shared_rows_once(
 def test_another_models_step_times_give_no_verdict(plan):
     out = plan(*BUDGET, model="glm-5.2")[1]
     assert "No verdict: the step times are another model's" in out
-    assert not re.search("Offload (pays|does not)|Recommended", out)
+    assert not re.search("Offload (pays|does not)|Recommended|would pay", out)
     assert "Offload pays" in plan(*BUDGET, *STEP_COSTS, model="glm-5.2")[1]
 
 
@@ -223,6 +223,14 @@ def test_a_batch_beyond_those_timed_is_called_an_extrapolation(plan):
     out = plan("--context", "128K", "--gpu-gib", 64)[1]
     assert "by extrapolation" in out and f"Extrapolated: Batches of up to {defaults.MOST_REQUESTS}" in out
     assert "xtrapolat" not in plan(*BUDGET)[1]
+
+
+@pytest.mark.parametrize(("context", "tokens"), [("1M", "1,048,576"), ("31K", "31,744")])
+def test_a_context_beyond_those_timed_is_called_an_extrapolation(plan, context, tokens):
+    out = plan("--context", context, "--gpu-gib", 12)[1]
+    assert f"Extrapolated: Requests of 32K to 512K tokens were timed, and these have {tokens}." in out
+    assert "by extrapolation" in out
+    assert "xtrapolat" not in plan("--context", context, "--gpu-gib", 12, *STEP_COSTS)[1]
 
 
 def test_one_output_has_one_capacity_when_the_host_is_the_limit(plan):

@@ -28,6 +28,7 @@ LEAST_NODE_GAIN = 1.1  # A smaller one is within the error of the costs.
 _AS_GOOD = 0.97  # Of the best throughput. The smallest such hot buffer wins, the connector's default.
 _MOST_POOL_GIB = 1 << 14  # That the connector takes.
 _SELECTIONS = (2, 4, 8)  # That a hot buffer may hold. The first is the connector's default.
+_USUAL_GPUS = 8  # Of a machine.
 _NO_MTP = "The connector refuses speculation by MTP, so offload is planned without drafts."
 
 
@@ -215,6 +216,11 @@ class NodePlanner:
             yield f"Only the workload's {count:,} conversations run: give --max-requests."
         if traffic.prompts and node.data_parallel_size > 1:
             yield "A router keeps each conversation on one rank."
+        if node.gpus > _USUAL_GPUS:
+            yield (
+                f"One machine holds all {node.gpus} GPUs. For several, add vLLM's flags for nodes, "
+                "and divide host_pool_gib among them."
+            )
         if not traces:
             yield "Rows miss as in the built-in traces, which are another model's: give --trace."
         elif (
