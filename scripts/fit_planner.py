@@ -128,7 +128,9 @@ def defaults_source(swap: SwapResult, decode: DecodeResult, vllm: VllmResult) ->
         return f"{type(cost).__name__}({', '.join(values)})"
 
     fetch = fit_fetch(swap.points)
-    step = fit_step(decode.points, load_layout(decode.settings.model), fetch)
+    step = fit_step(
+        decode.points, load_layout(decode.settings.model, "fp8", decode.settings.key_format), fetch
+    )
     return f'''\
 """The costs that are assumed without others. scripts/fit_planner.py writes this file from docs/results."""
 
@@ -149,7 +151,8 @@ VLLM = {rounded(fit_node(vllm))}
 def error_table(swap: SwapResult, decode: DecodeResult, vllm: VllmResult) -> str:
     node = node_errors(vllm)
     fetch = fetch_errors(swap.points)
-    step = step_errors(decode.points, load_layout(decode.settings.model), fit_fetch(swap.points))
+    timed = load_layout(decode.settings.model, "fp8", decode.settings.key_format)
+    step = step_errors(decode.points, timed, fit_fetch(swap.points))
     most_misses = max(point.miss_rate for point in decode.points if point.selections != "no reuse")
     return f"""| Prediction | Compared with | Worst error |
 |---|---|---|

@@ -30,11 +30,12 @@ class Lines:
         for layer in layout.layers:
             for rings, compressor in ((self.rings, layer.compressor), (self.key_rings, layer.key_compressor)):
                 if compressor:
-                    users.setdefault((layer.ratio, compressor), []).append((rings, layer.index))
-        # Rings of one kind are one tensor, so that a snapshot reads them all at once.
+                    kind = compressor.period(layer.ratio), compressor
+                    users.setdefault(kind, []).append((rings, layer.index))
+        # Rings of one period and kind are one tensor, so that a snapshot reads them all at once.
         self.ring_stacks: dict[tuple[int, CompressorLayout], Tensor] = {}
-        for (ratio, compressor), layers in users.items():
+        for (period, compressor), layers in users.items():
             shape = (len(layers), count, compressor.span_tokens + ROLLBACK_TOKENS, compressor.width)
-            stack = self.ring_stacks[ratio, compressor] = carver.take(torch.float32, *shape)
+            stack = self.ring_stacks[period, compressor] = carver.take(torch.float32, *shape)
             for (rings, index), ring in zip(layers, stack, strict=True):
                 rings[index] = ring

@@ -41,6 +41,7 @@ class KVManager:
         device: torch.device | str | None = None,
         kernels: Kernels | None = None,
     ) -> None:
+        layout.check_cacheable()
         self.layout, self.settings = layout, settings
         self.device = choose_device(device)
         self.kernels = kernels or kernels_for(self.device)

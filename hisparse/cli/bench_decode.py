@@ -30,6 +30,7 @@ def decode(
     experts: Annotated[int, typer.Option(min=1, help="The routed experts that this rank holds.")] = 32,
     first_token: Annotated[bool, typer.Option(help="Also time the prefill of a whole context.")] = True,
     policy: options.Eviction = "decayed",
+    key_format: options.Keys = None,
     plot: PlotFile = None,
     device: options.Device = None,
     json: options.Json = False,
@@ -42,6 +43,7 @@ def decode(
     given = {
         "contexts": tuple(sorted(set(context or ()))),
         "traces": tuple(trace or ()),
+        "key_format": key_format,
         "gpu_bytes": gpu_bytes,
         "host_bytes": host_bytes,
     }
@@ -94,7 +96,7 @@ def _print_throughput(result: DecodeResult) -> None:
     ]
     title = f"Decode on {result.device} within {format_bytes(result.settings.gpu_bytes)}, random weights"
     print_report(
-        title,
+        title + ", FP4 keys" * (result.settings.key_format == "fp4"),
         ("Tokens", "Rows on", "Selections", "Batch", "Hot", "Misses", "ms/token", "Tokens/s"),
         rows,
         notes,

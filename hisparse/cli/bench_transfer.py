@@ -30,6 +30,7 @@ def transfer(
         typer.Option(min=0, max=10000, help="Decode steps beside imports.", show_default="100; 10 on a CPU"),
     ] = None,
     chunk_mib: Annotated[int, typer.Option(min=1, max=1024, help="The size of a staging slot.")] = 64,
+    key_format: options.Keys = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -40,6 +41,7 @@ def transfer(
         repeats=repeats,
         steps=steps,
         chunk_bytes=chunk_mib * MIB,
+        key_format=key_format or "fp8",
         device=device,
     )
     result = bench_transfer(settings, track)

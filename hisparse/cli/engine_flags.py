@@ -47,6 +47,7 @@ class EngineFlags:
         DType | None, typer.Option(help="Of weights and activations.", show_default="by device")
     ] = None
     kv_format: options.Format = "fp8"
+    key_format: options.Keys = None
     moe_backend: Annotated[BackendName, typer.Option(help="How routed experts run.")] = "auto"
     device: options.Device = None
 

@@ -7,7 +7,7 @@ from hisparse.units import format_bytes, format_tokens
 _LIMITS = {"gpu": "the GPU pool", "host": "the host pool", "requests": "--max-requests"}
 
 
-def print_forecast(forecast: Forecast, context: int) -> None:
+def print_forecast(forecast: Forecast, context: int, format_flags: str) -> None:
     misses = [
         (
             f"{option.hot_rows:,}",
@@ -27,7 +27,7 @@ def print_forecast(forecast: Forecast, context: int) -> None:
         for option in forecast.curve
     ]
     notes = [
-        *_verdict(forecast, context),
+        *_verdict(forecast, context, format_flags),
         *[_from_context(forecast)] * forecast.conclusive,
         "",
         *forecast.costs.sources,
@@ -61,7 +61,7 @@ def _from_context(forecast: Forecast) -> str:
     return f"If misses and costs were these at every length, it would pay {start}."
 
 
-def _verdict(forecast: Forecast, context: int) -> list[str]:
+def _verdict(forecast: Forecast, context: int, format_flags: str) -> list[str]:
     best, resident = forecast.best, forecast.resident
     verdict, limit = headline(forecast, context), _LIMITS[best.limited_by]
     if not forecast.conclusive:
@@ -72,7 +72,7 @@ def _verdict(forecast: Forecast, context: int) -> list[str]:
         flags = f"--max-context {context} --gpu-gib {gpu:g} --hot-rows {best.hot_rows} --host-gib {host:.2f}"
         return [
             verdict,
-            f"Recommended: {flags} --max-requests {best.load.requests}",
+            f"Recommended: {flags} --max-requests {best.load.requests}{format_flags}",
             f"That is as many requests as {limit} allows, at {best.load.step_ms:.1f} ms a token.",
         ]
     if max(option.load.requests for option in forecast.curve) <= resident.requests:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hisparse.layout.builder import KVFormat
+from hisparse.layout.builder import KeyFormat, KVFormat
 from hisparse.offload.settings import MAX_TOKENS, Policy
 from hisparse.traces.trace import SAMPLE, SHIPPED
 from hisparse.units import GIB
@@ -64,6 +64,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 Device = Annotated[str | None, typer.Option(help="cpu or cuda.", show_default="a GPU if there is one")]
 Eviction = Annotated[Policy, typer.Option(help="Which hot row is evicted.")]
 Format = Annotated[KVFormat, typer.Option(help="Format of the cached rows.")]
+Keys = Annotated[
+    KeyFormat | None,
+    typer.Option(help="Format of the indexer keys. fp4 halves them.", show_default="that of the rows"),
+]
 HotRows = Annotated[
     int | None, typer.Option(min=1, help="Hot-buffer rows per request and layer.", show_default="2 x top-k")
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 from msgspec import structs
@@ -32,6 +32,11 @@ from hisparse.units import GIB, format_bytes
 T = TypeVar("T")
 _MOST_RANKS = 72
 _POOL_SHARE = 0.75  # Of a node's memory. The rest is for vLLM's processes and for loading the weights.
+
+
+class _Formats(NamedTuple):
+    rows: str
+    keys: str | None
 
 
 def _cost(low: float, high: float, help: str) -> Any:
@@ -66,6 +71,7 @@ def plan(
     host_bytes: options.HostBytes = None,
     hot_rows: options.HotRows = None,
     kv_format: options.Format = "fp8",
+    key_format: options.Keys = None,
     trace: Annotated[
         list[str] | None,
         typer.Option(help=f"{options.TRACE_HELP} May be repeated."),
@@ -132,6 +138,11 @@ def plan(
     contexts, timed_here = list(dict.fromkeys(context or ())), plot or costs or flags != CostFlags()
     if gpu:
         _refuse(timed_here or kv_format != "fp8", "--plot, --kv-format and the costs do not go with --gpu")
+        _refuse(
+            key_format == "fp4",
+            "--key-format fp4 does not go with --gpu: vLLM has FP4 keys only on Blackwell, where the "
+            "connector is untested with them. Without --gpu it plans for hisparse serve",
+        )
         _refuse(bool(contexts) == bool(workload), "--gpu needs either --context TOKENS or --workload FILE")
         _refuse(host_bytes and host_memory, "give --host-gib or --host-memory-gib, not both")
         _refuse(acceptance is not None and not speculative_tokens, "--acceptance needs --speculative-tokens")
@@ -164,7 +175,7 @@ def plan(
     )
     _refuse(plot and len(contexts) > 1, "--plot draws one --context")
     check_plot(plot)
-    layout = load_layout(model, kv_format)
+    layout, formats = load_layout(model, kv_format, key_format), _Formats(kv_format, key_format)
     traces = _load(trace or (), layout)
     each = [
         CacheSettings(
@@ -178,7 +189,7 @@ def plan(
         for tokens in contexts or [max(int(one.rows[-1]) for one in traces) * layout.ratio]
     ]
     if not traces:
-        return _print_all([make_plan(layout, one) for one in each], partial(_print_memory, kv_format), json)
+        return _print_all([make_plan(layout, one) for one in each], partial(_print_memory, formats), json)
     # The forecast needs a GPU budget, and the memory's figures must agree with it.
     budget = DEFAULT_GPU_BYTES if gpu_bytes is None else gpu_bytes
     memories = [make_plan(layout, structs.replace(one, gpu_bytes=budget)) for one in each]
@@ -190,7 +201,7 @@ def plan(
             [structs.asdict(memory) | {"forecast": forecast} for memory, forecast in pairs], print, True
         )
     else:
-        _print_all(pairs, partial(_print_both, kv_format), False)
+        _print_all(pairs, partial(_print_both, formats), False)
     if plot:
         from hisparse.planner.plot import plot_forecast
 
@@ -222,12 +233,14 @@ def _print_all(results: Sequence[T], show: Callable[[T], None], json: bool) -> N
         show(result)
 
 
-def _print_both(kv_format: str, pair: tuple[Plan, Forecast]) -> None:
-    _print_memory(kv_format, pair[0])
-    print_forecast(pair[1], pair[0].context)
+def _print_both(formats: _Formats, pair: tuple[Plan, Forecast]) -> None:
+    _print_memory(formats, pair[0])
+    flags = f" --kv-format {formats.rows}" * (formats.rows != "fp8")
+    flags += f" --key-format {formats.keys}" * bool(formats.keys)
+    print_forecast(pair[1], pair[0].context, flags)
 
 
-def _print_memory(kv_format: str, result: Plan) -> None:
+def _print_memory(formats: _Formats, result: Plan) -> None:
     sizes = {
         "GPU per request": (result.gpu_bytes_resident, result.gpu_bytes_offloaded),
         "Host per request": (0, result.host_bytes),
@@ -252,5 +265,6 @@ def _print_memory(kv_format: str, result: Plan) -> None:
         notes.append(
             f"Of those that fit in mode auto, {whole:,} stay resident in the GPU memory that is left."
         )
-    title = f"{result.model}: {result.context:,} tokens, {kv_format} rows, {result.hot_rows:,} hot rows"
+    stored = f"{formats.rows} rows" + f", {formats.keys} keys" * bool(formats.keys)
+    title = f"{result.model}: {result.context:,} tokens, {stored}, {result.hot_rows:,} hot rows"
     print_report(title, ("", "Resident", "Offloaded"), rows, notes)

@@ -59,7 +59,7 @@ class Engine:
         if settings.expects_transfers:
             check_ring(settings.transfer, device)
         source = model if isinstance(model, ModelSource) else ModelSource.open(model)
-        layout = build_layout(source.config, settings.kv_format)
+        layout = build_layout(source.config, settings.kv_format, settings.key_format)
         cache_settings = settings.for_cache(layout)
         dtype = getattr(torch, settings.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
         self.vocabulary = source.vocabulary

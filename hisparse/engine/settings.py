@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import ConfigError, check_range
-from hisparse.layout.builder import KVFormat
+from hisparse.layout.builder import KeyFormat, KVFormat
 from hisparse.layout.layout import Layout
 from hisparse.memory.device import available_bytes, require_memory
 from hisparse.memory.headroom import available_host_bytes
@@ -47,6 +47,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     prefix_interval: int = 4096
     dtype: DType | None = None
     kv_format: KVFormat = "fp8"
+    key_format: KeyFormat | None = None
     moe_backend: BackendName = "auto"
     cuda_graphs: bool = True
     device: str | None = None

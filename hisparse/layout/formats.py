@@ -7,6 +7,7 @@ from hisparse.units import ceil_div, next_power_of_two, round_up
 VECTOR_BYTES = 16  # Row bodies and pages start on this boundary, so that kernels move whole vectors.
 FLASHMLA_ALIGNMENT = 576
 _FP4_KEY_ALIGNMENT = 512  # As vLLM pads such pages.
+FP4_KEY_ELEMENTS, FP4_BLOCK = 128, 32  # Of V4's FP4 key, and of those that share a scale.
 AMAX_FLOOR = 1e-4  # DeepSeek's floor on a tile's largest magnitude; it keeps scales normal numbers.
 
 
@@ -32,6 +33,11 @@ class RowFormat(NamedTuple):
     @property
     def tiles(self) -> int:
         return ceil_div(self.fp8_elements, self.tile_elements)
+
+    @property
+    def is_rotated_fp4(self) -> bool:
+        """Whether it is V4's FP4 key, which alone has scales without e4m3 values."""
+        return self.scale_bytes > 0 and not self.fp8_elements
 
     @property
     def row_bytes(self) -> int:
@@ -80,6 +86,12 @@ def key_fp8(elements: int = 128) -> RowFormat:
     return _fp8_format(elements, 0, tile=next_power_of_two(elements), scale_bytes=4, split=True)
 
 
+def key_rotated_fp4() -> RowFormat:
+    """V4's indexer key as it was trained: 128 e2m1 of its Hadamard transform, then 4 exponents; 68 bytes."""
+    key = _opaque(FP4_KEY_ELEMENTS, FP4_KEY_ELEMENTS // 2, FP4_KEY_ELEMENTS // FP4_BLOCK)
+    return key._replace(tile_elements=FP4_BLOCK, scale_bytes=1)
+
+
 def v41_fp4(elements: int = 512) -> RowFormat:
     """V4.1's history row. At the real size: 512 e2m1, then an e4m3 scale for each 16; 288 bytes."""
     return _opaque(elements, ceil_div(elements, 2) + ceil_div(elements, 16))
@@ -91,7 +103,7 @@ def v41_fp8(elements: int = 512) -> RowFormat:
 
 
 def key_fp4(elements: int = 128) -> RowFormat:
-    """An indexer key beside `v41_fp4`: 128 e2m1, then a tail of an exponent for each 32; 68 bytes."""
+    """V4.1's indexer key: 128 e2m1, then a tail of an exponent for each 32; 68 bytes."""
     key = _opaque(elements, ceil_div(elements, 2), round_up(ceil_div(elements, 32), 4))
     return key._replace(page_alignment=_FP4_KEY_ALIGNMENT)
 

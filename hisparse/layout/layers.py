@@ -5,7 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from hisparse.layout.config import LayerCount, ModelConfig, Size
-from hisparse.layout.layout import BorrowingLayer, CompressorLayout, LayerLayout
+from hisparse.layout.layout import (
+    FOLD_TOKENS,
+    BorrowingLayer,
+    CompressorLayout,
+    FoldingCompressor,
+    LayerLayout,
+)
 from hisparse.layout.sharing import selection_groups
 
 
@@ -38,7 +44,7 @@ def token_sparse_layers(config: ModelConfig) -> tuple[LayerLayout, ...]:
     return tuple(LayerLayout(index, 1, group) for index, group in groups.items())
 
 
-def v4_layers(config: ModelConfig) -> tuple[LayerLayout, ...]:
+def v4_layers(config: ModelConfig, folding: bool) -> tuple[LayerLayout, ...]:
     dims, ratios, layers = config.parse(_Compressed), _ratios(config, 4, 128), []
     groups = selection_groups(config, [i for i, ratio in enumerate(ratios) if ratio == 4], default_offset=1)
     for index, ratio in enumerate(ratios):
@@ -46,9 +52,12 @@ def v4_layers(config: ModelConfig) -> tuple[LayerLayout, ...]:
             # A row pools its own group and the one before, so values and gates have double width.
             keys = CompressorLayout(8, 4 * dims.index_head_dim) if groups[index] == index else None
             layers.append(LayerLayout(index, 4, groups[index], CompressorLayout(8, 4 * dims.head_dim), keys))
-        else:
-            compressor = CompressorLayout(ratio, 2 * dims.head_dim) if ratio else None
+        elif ratio and folding:
+            compressor = FoldingCompressor(FOLD_TOKENS + 1, 2 * dims.head_dim)
             layers.append(LayerLayout(index, ratio, compressor=compressor))
+        else:
+            whole = CompressorLayout(ratio, 2 * dims.head_dim) if ratio else None
+            layers.append(LayerLayout(index, ratio, compressor=whole))
     return tuple(layers)
 
 

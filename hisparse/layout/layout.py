@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from msgspec import Struct, structs
 
 from hisparse.errors import ConfigError
-from hisparse.layout.formats import FLASHMLA_ALIGNMENT, RowFormat, v41_fp4, v41_fp8
+from hisparse.layout.formats import FLASHMLA_ALIGNMENT, RowFormat, key_fp4, v41_fp4, v41_fp8
 from hisparse.units import ceil_div, round_up
 
 PAGE_ROWS = 64
+FOLD_TOKENS = 8
 
 
 class CompressorLayout(Struct, frozen=True):
@@ -16,6 +17,17 @@ class CompressorLayout(Struct, frozen=True):
 
     span_tokens: int
     width: int
+
+    def period(self, ratio: int) -> int:
+        """The tokens from one pooling to the next."""
+        return ratio
+
+
+class FoldingCompressor(CompressorLayout, frozen=True):
+    """It pools every `FOLD_TOKENS` tokens, with the result for their group's earlier ones: its span."""
+
+    def period(self, ratio: int) -> int:
+        return FOLD_TOKENS
 
 
 class LayerLayout(Struct, frozen=True):
@@ -167,14 +179,15 @@ class Layout(Struct, frozen=True):
 
     def check_cacheable(self) -> None:
         """Raises for a layout that can be planned for, but that no cache holds."""
-        unreadable = self.window_format != self.row_format
+        keys = self.key_format
+        unreadable = self.window_format != self.row_format or keys == key_fp4(keys.elements)
         if unreadable or any(
             layer.store != layer.index or (layer.offloadable and layer.ratio != self.ratio)
             for layer in self.layers
         ):
             raise ConfigError(
                 f"{self.name} can be planned for, but the cache does not support DeepSeek-V4.1's "
-                "shared rows, mixed ratios or FP4 rows"
+                "shared rows, mixed ratios or FP4 formats"
             )
 
     def _page_rows(self) -> list[int]:

@@ -8,13 +8,14 @@ import msgspec
 from msgspec import Struct, structs
 
 from hisparse.errors import ConfigError
-from hisparse.layout.builder import load_layout
+from hisparse.layout.builder import KeyFormat, load_layout
+from hisparse.layout.formats import key_fp8, key_rotated_fp4
 from hisparse.layout.layout import Layout
 from hisparse.layout.source import is_preset, read_json_object
 from hisparse.planner import defaults
 from hisparse.planner.fetch import FetchCost, fit_fetch, group_row_bytes, nearest
 from hisparse.planner.step import StepCost, fit_step
-from hisparse.results.decode import DecodeResult
+from hisparse.results.decode import FP4_VERSION, DecodeResult
 from hisparse.results.swap import SwapResult
 from hisparse.units import format_tokens
 
@@ -59,7 +60,8 @@ def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Cos
         which = "Resolve" if flags.link_gb_per_second else "Resolve and link"
         assumed.append(f"{which} costs are those of {defaults.DEVICE}.")
     name = decode[1].settings.model if decode else defaults.MODEL
-    timed = load_layout(name) if is_preset(name) else layout
+    keys = decode[1].settings.key_format if decode else "fp8"
+    timed = load_layout(name, key_format=keys) if is_preset(name) else _with_keys(layout, keys)
     all_given = flags.step_ms is not None and flags.request_ms is not None
     if decode:
         with _in(decode[0]):
@@ -71,10 +73,12 @@ def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Cos
         assumed.append(
             f"Fetches hide behind {step.overlap:.0%} of a step, as in {name} on {defaults.DEVICE}."
         )
-    if borrowed := (timed.layers, timed.top_k) != (layout.layers, layout.top_k) and not all_given:
+    if borrowed := _work(timed) != _work(layout) and not all_given:
         assumed.append(
             f"A step takes as long as one of {name}, another model: give --step-ms and --request-ms."
         )
+    if timed.key_format.is_rotated_fp4 != layout.key_format.is_rotated_fp4 and flags.request_ms is None:
+        assumed.append(f"A scan of these keys costs what one of {keys} keys does, byte for byte.")
     used = {size: nearest(fetch, layout.top_k, size) for size in group_row_bytes(layout)}
     for size, cost in used.items():
         if (cost.top_k, cost.row_bytes) != (layout.top_k, size):
@@ -94,6 +98,18 @@ def gather_costs(layout: Layout, files: Sequence[Path], flags: CostFlags) -> Cos
         borrowed=borrowed,
     )
     return _with_flags(costs, flags)
+
+
+def _with_keys(layout: Layout, keys: KeyFormat) -> Layout:
+    """A result that names no preset is taken for one of the planned model, but with its own keys."""
+    if layout.key_format.is_rotated_fp4 == (keys == "fp4"):
+        return layout
+    return structs.replace(layout, key_format=key_rotated_fp4() if keys == "fp4" else key_fp8())
+
+
+def _work(layout: Layout) -> object:
+    """What tells one model's step from another's. How a compressor keeps its state does not."""
+    return layout.top_k, [(layer.index, layer.ratio, layer.group, layer.store) for layer in layout.layers]
 
 
 def _with_flags(costs: Costs, flags: CostFlags) -> Costs:
@@ -120,8 +136,10 @@ def _read_results(
         with _in(path):
             if "points" not in values:
                 raise ConfigError("expected the output of bench swap --json or bench decode --json")
-            if (version := values.get("version")) not in (RESULT_VERSION, str(RESULT_VERSION)):
-                raise ConfigError(f"version {version} is not supported; this release reads {RESULT_VERSION}")
+            readable = (RESULT_VERSION, FP4_VERSION) if "comparisons" in values else (RESULT_VERSION,)
+            if (version := values.get("version")) not in (*readable, *map(str, readable)):
+                known = " and ".join(map(str, readable))
+                raise ConfigError(f"version {version} is not supported; this release reads {known}")
             if isinstance(points := values["points"], list) and len(points) > MAX_POINTS:
                 raise ConfigError(f"it has {len(points):,} points; the limit is {MAX_POINTS}")
             if "comparisons" in values and not decode:

@@ -4,12 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hisparse.layout.builder import KeyFormat
 from hisparse.offload.settings import Offload, Policy
 from hisparse.results.floor import Ceilings, Part
 from hisparse.results.timing import Timing
 from hisparse.units import GIB
 
 Selections = Literal["traces", "15% misses", "no reuse"]
+FP4_VERSION = 2  # Of a result with FP4 keys, which a reader of version 1 would take for FP8.
 
 
 class DecodeSettings(Struct, frozen=True, kw_only=True):
@@ -23,6 +25,7 @@ class DecodeSettings(Struct, frozen=True, kw_only=True):
     traces: tuple[str, ...] = ("sample",)
     samples: int = 21
     policy: Policy = "decayed"
+    key_format: KeyFormat = "fp8"
     first_token: bool = True
     device: str | None = None
 

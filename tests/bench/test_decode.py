@@ -72,6 +72,23 @@ def test_decode_runs_the_largest_batches_that_the_planner_allows(run, files):
     assert whole.microseconds == comparison.resident.step.median
 
 
+@pytest.mark.long
+def test_decode_with_fp4_keys_reads_68_bytes_a_key_and_gives_the_planner_its_costs(run, files, monkeypatch):
+    monkeypatch.setattr("hisparse.cli.bench_decode.DecodeSettings", partial(DecodeSettings, samples=3))
+    model, trace = files
+    model.write_text(json.dumps(json.loads(model.read_text()) | {"index_head_dim": 128}))
+    flags = ["--trace", trace, "--context", "2K", "--gpu-gib", 0.0012, "--key-format", "fp4"]
+    more = ["--host-gib", 0.02, "--experts", 4, "--no-first-token", "--device", "cpu", "--json"]
+    (saved := model.with_name("decode.json")).write_text(run("bench", "decode", model, *flags, *more)[1])
+    result = json.loads(saved.read_text())
+    indexer = result["resident_step"][0]
+    assert result["version"] == 2 and indexer["operations"] * 68 == indexer["bytes"] * 2 * 32 * 128
+    same, other = (
+        " ".join(run("plan", model, *own, "--costs", saved)[1].split()) for own in (flags, flags[:-2])
+    )
+    assert "Step costs are fitted" in same and "keys does" not in same and "one of fp4 keys does" in other
+
+
 def test_decode_fails_if_the_fetch_is_broken(files, broken_fetch):
     with pytest.raises(HisparseError, match="read wrong bytes"):
         DecodeBench(small(files, device="cpu")).compare(4096)

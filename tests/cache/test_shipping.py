@@ -121,6 +121,14 @@ def test_the_benchmark_reports_every_route_and_the_cost_to_decode(run):
     assert result["decode"]["requests"] == 2
 
 
+@pytest.mark.long
+def test_the_benchmark_moves_fp4_keys_and_folded_groups(run):
+    status, out, _ = run(*SMALL_BENCH, "--steps", 2, "--key-format", "fp4", "--device", "cpu", "--json")
+    # The open ratio-128 group is 56 tokens folded into one entry, and one more token.
+    expected = 12 * (64 * 592 + 64 * 68 + 2 * 584) + 4 * 136 * 584 + 4 * (5 * 2048 + 5 * 512 + 2 * 1024)
+    assert status == 0 and json.loads(out)["bytes"] == pytest.approx(expected, rel=0.005)
+
+
 def test_the_benchmark_fails_if_bytes_do_not_arrive(run, monkeypatch):
     monkeypatch.setattr(Slot, "drain", lambda *arguments: None)
     assert_one_line(run(*SMALL_BENCH, "--steps", 0, "--device", "cpu"), "differs from its original")

@@ -63,9 +63,9 @@ def compile_instead_of_launching(capability, needs):
     triton.JITFunction.run = run
 
 
-def run_v4(kv_format, dtype, offload, batches, layers=(0, 2, 3)):
+def run_v4(kv_format, dtype, offload, batches, layers=(0, 2, 3), key_format=None):
     config = load_config("deepseek-v4-flash").replace(hidden_size=64, q_lora_rank=64, o_lora_rank=16)
-    layout, attention = build_layout(config, kv_format).only(layers), AttentionConfig.of(config)
+    layout, attention = build_layout(config, kv_format, key_format).only(layers), AttentionConfig.of(config)
     model = AttentionStack(
         attention, layout, RandomWeights(dtype, CPU), RopeTables.build(attention, 1024, CPU)
     )
@@ -132,6 +132,7 @@ def run_every_kernel():
     run_v4("fp8", torch.bfloat16, "always", [1])
     run_v4("fp8", torch.bfloat16, "always", [8], layers=[2])
     run_v4("fp8", torch.bfloat16, "never", [64], layers=[2, 3])
+    run_v4("fp8", torch.bfloat16, "always", [1], layers=[2, 3], key_format="fp4")
     run_shared_selection()
     run_body(torch.bfloat16)
     data, words = torch.zeros(64, dtype=torch.uint8), torch.zeros(2, 3, dtype=torch.int64)
@@ -145,6 +146,7 @@ def run_every_tile():
     run_every_kernel()
     run_v4("bfloat16", torch.bfloat16, "always", [1, 8], layers=[2])
     run_v4("float32", torch.float32, "always", [1], layers=[2])
+    run_v4("float32", torch.float32, "always", [1], layers=[2], key_format="fp4")
     run_body(torch.float32)
     run_attention("v3.2", heads=128)
     run_attention(heads=128, paged=True)

@@ -125,3 +125,32 @@ def test_compression_equals_its_twin_across_uneven_chunks(triton_device, ratio, 
             closed + len(found),
         )
     assert closed >= 4
+
+
+@pytest.mark.parametrize(("ratio", "elements"), [(24, 24), pytest.param(128, 512, marks=pytest.mark.gpu)])
+def test_folded_groups_are_the_whole_softmax_whatever_is_chunked_or_taken_back(backend, ratio, elements):
+    (device, kernels), length = backend, 2 * ratio
+    projected, bias = torch.randn(length, 2 * elements), torch.randn(ratio, elements)
+    projected[:, elements] *= 200  # Gates whose weights would overflow.
+    norm, angles = Norm(1e-6, torch.ones(elements).to(device)), torch.tensor([1.0, 0]).repeat(length, 4, 1)
+    pooling = Pooling(bias.to(device), norm, angles.to(device))
+
+    def rows(steps):
+        """Each step is the tokens that it keeps, and further ones that are taken back."""
+        rings, start, found = torch.full((2, 17, 2 * elements), torch.nan, device=device), 0, []
+        for kept, wrong in steps:
+            positions = [*range(start, start + kept + wrong), -1]
+            tokens = tokens_at([1] * len(positions), positions, device, [start] * len(positions))
+            given = torch.cat([projected[start : start + kept], torch.randn(wrong + 1, 2 * elements)])
+            found.append(kernels.compress(given.to(device), rings, tokens, pooling)[:kept])
+            start += kept
+        assert rings[0].isnan().all()
+        return torch.cat(found)[ratio - 1 :: ratio].cpu()
+
+    values, gates = projected.double().view(2, ratio, -1).chunk(2, -1)
+    exact = (values * (gates + bias).softmax(1)).sum(1)
+    whole = rows([(length, 0)])
+    exact /= (exact.square().mean(1, keepdim=True) + 1e-6).sqrt()
+    torch.testing.assert_close(whole.double(), exact, rtol=0, atol=1e-4)
+    pieces = rows([(7, 8), (1, 0), (ratio - 9, 8), (1, 0), (3, 0), (ratio - 4, 0), (1, 0)])
+    torch.testing.assert_close(pieces, whole, rtol=0, atol=1e-6 * (kernels is TORCH))

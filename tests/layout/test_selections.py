@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hisparse import ConfigError, load_layout
+from hisparse import CacheSettings, ConfigError, KVManager, load_layout
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
 from hisparse.layout.sharing import without_sharing
@@ -128,6 +128,7 @@ def test_plan_gives_each_selection_of_v41_a_hot_buffer(run):
 def test_only_layouts_whose_layers_own_their_rows_are_cacheable():
     small_layout(FLASH, index_topk_freq=4).check_cacheable()
     fp8, fp4 = (load_layout("deepseek-v4.1-flash", kv_format) for kv_format in ("fp8", "fp4"))
-    for layout in (fp8, fp8.only([2]), fp8.only([20, 21]), fp4.only([20])):
+    keys = load_layout("deepseek-v4.1-flash", key_format="fp4")
+    for layout in (fp8, fp8.only([2]), fp8.only([20, 21]), fp4.only([20]), keys.only([20])):
         with pytest.raises(ConfigError, match="can be planned for, but the cache does not support"):
-            layout.check_cacheable()
+            KVManager(layout, CacheSettings(max_requests=1, max_tokens=64), "cpu")

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from msgspec import structs
 from transformers import DeepseekV4Config, DeepseekV4Model
 
 from hisparse import CacheSettings, KVManager
@@ -13,6 +14,7 @@ from hisparse.kernels.rows.paging import ListedRows
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import normalise
+from hisparse.layout.layers import v4_layers
 from hisparse.models.deepseek_v4.attention import Attention
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.names import published_name
@@ -68,10 +70,12 @@ def reference(request):
     return normalise("small", values), weights, seen
 
 
-def largest_difference(reference, device, schedule, kernels=None, **options):
+def largest_difference(reference, device, schedule, kernels=None, folding=False, **options):
     """Runs steps of (tokens of text 0, tokens of text 1, drafts to reject) and compares every output."""
     config, weights, seen = reference
     layout, attention = build_layout(config, "float32"), AttentionConfig.of(config)
+    if folding:  # As beside FP4 keys, but with exact ones.
+        layout = structs.replace(layout, layers=v4_layers(config, folding=True))
     rope, weights = RopeTables.build(attention, 512, device), GivenWeights(weights, device)
     layers = [Attention(attention, layer, weights, rope) for layer in layout.layers]
     cache = KVManager(
@@ -109,6 +113,11 @@ def test_the_layer_matches_transformers_in_float32(reference, device, schedule, 
     assert largest_difference(reference, device, schedule, offload=offload) < 1e-4
 
 
+@pytest.mark.parametrize("schedule", ["uneven chunks", "rejected drafts"])
+def test_the_layer_matches_transformers_with_folded_groups(reference, device, schedule):
+    assert largest_difference(reference, device, SCHEDULES[schedule], folding=True, offload="never") < 1e-4
+
+
 @pytest.mark.parametrize("reference", [{}], indirect=True, ids=["small"])
 def test_every_back_end_matches_transformers(reference, backend):
     device, kernels = backend
@@ -118,10 +127,10 @@ def test_every_back_end_matches_transformers(reference, backend):
     assert largest_difference(reference, device, schedule, kernels, offload="always") < 1e-4
 
 
-def decode_outputs(kv_format, dtype, device, offload, graphs=False):
+def decode_outputs(formats, dtype, device, offload, graphs=False):
     """Prefill, a mixed batch and padded decode. Under "auto" a later admission forces a spill."""
     config = normalise("small", SMALL_V4 | REAL_ROWS)
-    layout, attention = build_layout(config, kv_format), AttentionConfig.of(config)
+    layout, attention = build_layout(config, *formats.split("-")), AttentionConfig.of(config)
     model = AttentionStack(
         attention, layout, RandomWeights(dtype, device), RopeTables.build(attention, 1024, device)
     )
@@ -155,26 +164,27 @@ def decode_outputs(kv_format, dtype, device, offload, graphs=False):
 
 FORMATS = [
     ("fp8", torch.bfloat16),
+    pytest.param("fp8-fp4", torch.bfloat16, marks=pytest.mark.long),  # Of rows, and of keys.
     ("fp8", torch.float32),
     ("bfloat16", torch.bfloat16),
     ("float32", torch.float32),
 ]
 
 
-@pytest.mark.parametrize(("kv_format", "dtype"), FORMATS)
-def test_offloaded_output_is_bit_identical_to_resident(device, kv_format, dtype):
-    resident = decode_outputs(kv_format, dtype, device, "never")
+@pytest.mark.parametrize(("formats", "dtype"), FORMATS)
+def test_offloaded_output_is_bit_identical_to_resident(device, formats, dtype):
+    resident = decode_outputs(formats, dtype, device, "never")
     for offload in ("always", "auto"):
-        assert torch.equal(decode_outputs(kv_format, dtype, device, offload), resident)
+        assert torch.equal(decode_outputs(formats, dtype, device, offload), resident)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kv_format", "dtype"), FORMATS)
-def test_graph_replay_is_bit_identical_to_eager_resident(kv_format, dtype):
+@pytest.mark.parametrize(("formats", "dtype"), FORMATS)
+def test_graph_replay_is_bit_identical_to_eager_resident(formats, dtype):
     device = torch.device("cuda", 0)
-    resident = decode_outputs(kv_format, dtype, device, "never")
+    resident = decode_outputs(formats, dtype, device, "never")
     for offload in ("always", "auto", "never"):
-        assert torch.equal(decode_outputs(kv_format, dtype, device, offload, graphs=True), resident)
+        assert torch.equal(decode_outputs(formats, dtype, device, offload, graphs=True), resident)
 
 
 def test_attention_over_656_byte_rows_is_bit_identical_offloaded(device):

@@ -23,7 +23,14 @@ from hisparse.models.deepseek_v4.config import AttentionConfig, BodyConfig
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.offload.settings import CacheSettings, Offload
 from hisparse.progress import Track, silent
-from hisparse.results.decode import Comparison, DecodePoint, DecodeResult, DecodeSettings, Selections
+from hisparse.results.decode import (
+    FP4_VERSION,
+    Comparison,
+    DecodePoint,
+    DecodeResult,
+    DecodeSettings,
+    Selections,
+)
 from hisparse.results.floor import Part
 from hisparse.results.timing import Timing
 from hisparse.traces.selections import at_rate, check_trace, from_traces
@@ -43,7 +50,7 @@ class DecodeBench:
         body, self._attention, self.layout = (
             BodyConfig.of(config),
             AttentionConfig.of(config),
-            build_layout(config),
+            build_layout(config, key_format=settings.key_format),
         )
         if not self.layout.groups:
             raise config.error("it has no ratio-4 layer, so nothing to offload")
@@ -80,6 +87,7 @@ class DecodeBench:
         light_load = self.light_load(context)
         gc.collect()
         return DecodeResult(
+            version=FP4_VERSION if settings.key_format == "fp4" else 1,
             device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
             settings=settings,
             comparisons=comparisons,

@@ -16,7 +16,7 @@ from hisparse.cache import shipping
 from hisparse.cache.manager import KVManager
 from hisparse.cache.sizing import Sizing
 from hisparse.errors import ConfigError, TransferError
-from hisparse.layout.builder import build_layout
+from hisparse.layout.builder import KeyFormat, build_layout
 from hisparse.layout.config import load_config
 from hisparse.layout.layout import Layout
 from hisparse.memory.device import choose_device
@@ -39,6 +39,7 @@ class TransferBenchSettings(Struct, frozen=True, kw_only=True):
     repeats: int = 9
     steps: int | None = None
     chunk_bytes: int = TransferSettings().chunk_bytes
+    key_format: KeyFormat = "fp8"
     device: str | None = None
 
 
@@ -69,6 +70,7 @@ class TransferResult(Struct, frozen=True, kw_only=True):
     version: int = 1
     model: str
     device: str
+    key_format: KeyFormat = "fp8"
     layers: int
     context: int
     bytes: int
@@ -82,7 +84,8 @@ def bench_transfer(settings: TransferBenchSettings, track: Track = silent) -> Tr
     device = choose_device(settings.device)
     on_gpu = device.type == "cuda"
     config = load_config(MODEL) if on_gpu else load_config(MODEL).replace(**_NARROW)
-    layout, context = build_layout(config), settings.context or (131072 if on_gpu else 16384)
+    layout = build_layout(config, key_format=settings.key_format)
+    context = settings.context or (131072 if on_gpu else 16384)
     layers = settings.layers or (len(layout.layers) if on_gpu else 5)
     if not 3 <= layers <= len(layout.layers):
         raise ConfigError(f"layers must be from 3, the first that is offloaded, to {len(layout.layers)}")
@@ -128,6 +131,7 @@ def bench_transfer(settings: TransferBenchSettings, track: Track = silent) -> Tr
                 ms_per_import=(sum(importing) - sum(alone)) / imports * 1e3 if imports else None,
             )
     return TransferResult(
+        key_format=settings.key_format,
         model=MODEL,
         device=torch.cuda.get_device_name(device) if on_gpu else "CPU",
         layers=layers,

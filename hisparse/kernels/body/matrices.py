@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hisparse.kernels.rows.codec import INTERPRETED, e4m3_to_float, ue8m0_to_float
+from hisparse.kernels.rows.codec import INTERPRETED, e2m1_to_float, e4m3_to_float, ue8m0_to_float
 
 MXFP4_BLOCK = 32
 MXFP4_SPAN = 4 * MXFP4_BLOCK  # The columns that share words.
@@ -82,20 +82,15 @@ class Matrices(NamedTuple):
         if self.encoding == "mxfp4":
             words = values.transpose(0, 1)
             nibbles = torch.stack([words >> 4 * block for block in range(4)], 2).flatten(1).to(torch.uint8)
-            widened = _e2m1_to_float(nibbles[:, :columns])
+            widened = e2m1_to_float(nibbles[:, :columns])
             scales = ue8m0_to_float(scales.T.flatten().contiguous().view(torch.uint8).view(rows, -1))
         elif self.factors is not None:
-            widened = _e2m1_to_float(torch.stack([values, values >> 4], 2).flatten(1))
+            widened = e2m1_to_float(torch.stack([values, values >> 4], 2).flatten(1))
             scales = e4m3_to_float(scales) * self.factors[index]
         else:
             widened = e4m3_to_float(values)
         scales = scales.repeat_interleave(self.block[0], 0)[:rows].repeat_interleave(self.block[1], 1)
         return (widened * scales[:, :columns]).to(dtype)
-
-
-def _e2m1_to_float(nibbles: Tensor) -> Tensor:
-    """With its bits moved into place, an e2m1 number is an e4m3 number 64 times smaller."""
-    return e4m3_to_float((nibbles & 7) << 2 | (nibbles & 8) << 4) * 64
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.errors import LayoutError
+from hisparse.kernels.rows import fp4
 from hisparse.kernels.rows.codec import encode, power_of_two, quantise_tiles
 from hisparse.kernels.rows.store import RowStore, StoreArgument, locate, plain_pointers, scale_pointers
 
@@ -61,6 +62,10 @@ def _append_kernel(
 def append_triton(rows: Tensor, target: Target, mirror: Target | None = None) -> None:
     """Stores `rows` [tokens, elements]. A token without a slot is not read, so it may hold anything."""
     _check(rows, target)
+    if target[0].format.is_rotated_fp4:
+        for store, slots in (target, mirror) if mirror else (target,):
+            fp4.pack_triton(rows, store, slots)
+        return
     second, second_slots = (mirror[0].argument, mirror[1]) if mirror else (None, None)
     grid = (len(rows),)
     _append_kernel[grid](
@@ -72,7 +77,8 @@ def append_torch(rows: Tensor, target: Target, mirror: Target | None = None) -> 
     _check(rows, target)
     stored = (target[1].maximum(mirror[1]) if mirror else target[1]).ge(0).nonzero()[:, 0]
     if len(stored):
-        packed = encode(rows.index_select(0, stored), target[0].format)[:, None]
+        values, format = rows.index_select(0, stored)[:, None], target[0].format
+        packed = fp4.encode(values) if format.is_rotated_fp4 else encode(values, format)
         for store, slots in (target, mirror) if mirror else (target,):
             slots = slots.index_select(0, stored)
             own = slots.ge(0).nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""Converts between values and row bytes, in torch and inside kernels."""
+"""Converts between values and row bytes, in torch and inside kernels. FP4 keys are left to fp4.py."""
 
 import torch
 import torch.nn.functional as F
@@ -73,6 +73,11 @@ def e4m3_to_float(codes: Tensor) -> Tensor:
     """Finite e4m3 bytes as float32, by way of float16, which a CPU converts several times faster."""
     half = (codes.view(torch.int8).to(torch.int16) << 7) & ~0x4000
     return half.view(torch.float16).float() * 256
+
+
+def e2m1_to_float(nibbles: Tensor) -> Tensor:
+    """With its bits moved into place, an e2m1 number is an e4m3 number 64 times smaller."""
+    return e4m3_to_float((nibbles & 7) << 2 | (nibbles & 8) << 4) * 64
 
 
 def gather(store: RowStore, slots: Tensor) -> Tensor:
