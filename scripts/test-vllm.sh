@@ -9,8 +9,8 @@ export OMP_NUM_THREADS=1
 tests=(-m pytest --quiet --dist loadscope -o testpaths=tests/in_vllm)
 if nvidia-smi --list-gpus >/dev/null 2>&1 && [ "${CUDA_VISIBLE_DEVICES-0}" ]; then
   python=${PYTHON:-python3}
-  "$python" -c 'import hisparse_vllm, pytest, vllm, xdist' ||
-    { echo "Install vllm==0.35.0, pytest, pytest-xdist and this project, or set PYTHON." >&2; exit 1; }
+  "$python" -c 'import hisparse_vllm, hypothesis, pytest, vllm, xdist' ||
+    { echo "Install vllm==0.35.0, hypothesis, pytest, pytest-xdist and this project, or set PYTHON." >&2; exit 1; }
   exec "$python" "${tests[@]}" --numprocesses 8 -m '' "$@"
 fi
 if ! grep -qw avx2 /proc/cpuinfo || ! grep -qw fma /proc/cpuinfo; then

@@ -14,8 +14,8 @@ from msgspec import structs
 
 from hisparse import CacheSettings, CapacityError, KVManager, RequestError
 from hisparse.cache import shipping
-from hisparse.cache.prefix import PrefixIndex, extend_hashes
 from hisparse.cache.sizing import Sizing
+from hisparse.offload.prefixes import PrefixIndex, extend_hashes
 from hisparse.offload.request import Snapshot
 from hisparse.transport.extents import chunks
 from tests import reference
@@ -82,7 +82,7 @@ class CacheMachine(RuleBasedStateMachine):
         gpu_bytes = sizing.gpu_bytes + sizing.line_bytes + spare_pages * layout.page_bytes
         settings = structs.replace(settings, max_requests=REQUESTS, gpu_bytes=gpu_bytes, **self.options)
         self.cache = KVManager(layout, settings, "cpu")
-        self.index = PrefixIndex(self.cache)
+        self.index = PrefixIndex(self.cache.ledger, self.cache.drop)
         self.every_page_has_its_owners()
         for _ in range(2):
             self.enter(rng)

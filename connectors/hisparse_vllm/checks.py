@@ -60,7 +60,7 @@ def _modes(config: VllmConfig) -> list[str]:
     attention, allocator = config.attention_config, os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     backend, ranks, on_node = attention.backend, parallel.tensor_parallel_size, parallel.local_world_size
     refused = {
-        "--kv-offloading-size would not move the rows in host memory: drop it, and size host_pool_gib": (
+        "--kv-offloading-size would not move our rows: drop it, since host_pool_gib remembers prefixes too": (
             cache.kv_offloading_size is not None
         ),
         "vLLM's own HiSparse would own the same rows: drop hisparse_config": attention.hisparse_config,

@@ -51,11 +51,20 @@ def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup
         parts=parts,
         history_bytes=history.page_size_bytes,
         window_blocks=sum(group.max_allocated_blocks_per_request(config) for group in others),
+        open_groups=tuple(number for number, group in enumerate(others, 1) if _is_open(layout, group)),
     )
     for stage, width in zip(stages, widths, strict=True):
         for name, spec in _specs_in(history, stage).items():
             history.kv_cache_specs[name] = replace(spec, block_stride_alignment=width)
     return [history, *others]
+
+
+def _is_open(layout: Layout, group: KVCacheGroup) -> bool:
+    """Ratio-128 rows do not overlap, so at a page edge their compressors begin anew."""
+    return not all(
+        name.endswith("compressor.state_cache") and not layout.layers[extract_layer_index(name)].selects
+        for name in group.kv_cache_specs
+    )
 
 
 def _stage_widths(

@@ -68,9 +68,11 @@ class Receiver(Tickets):
     def importable_tokens(self, request: Request, held_tokens: int) -> int:
         return max(request.num_prompt_tokens - 1 - held_tokens, 0) if request.request_id in self else 0
 
-    def admitted(self, request: Request, imported_tokens: int) -> None:
-        held = request.num_prompt_tokens - 1 - imported_tokens
-        self.use(request.request_id, _cargo(self._cache, request, held)[1] if imported_tokens else None)
+    def admitted(self, request: Request, external_tokens: int, lent_tokens: int) -> None:
+        """The history of the first `lent_tokens` of them comes from the host pool."""
+        held = request.num_prompt_tokens - 1 - external_tokens
+        cargo = _cargo(self._cache, request, held, lent_tokens)[1] if external_tokens else None
+        self.use(request.request_id, cargo)
 
 
 def warn_of_wrong_role(request: Request, flag: str, role: str) -> None:
@@ -84,13 +86,14 @@ def _asks(request: Request, flag: str) -> bool:
 
 
 def _cargo(
-    cache: KVCacheManager, request: Request, held_tokens: int
+    cache: KVCacheManager, request: Request, held_tokens: int, lent_tokens: int = 0
 ) -> tuple[list[list[KVCacheBlock]], Cargo]:
     tokens, managers = request.num_prompt_tokens - 1, cache.coordinator.single_type_managers
     blocks, skipped = [], []
     for manager in managers:
         first = manager.get_num_skipped_tokens(tokens) // manager.block_size
-        skipped.append(max(held_tokens // manager.block_size - first, 0))
+        held = held_tokens + lent_tokens * (manager is managers[0])
+        skipped.append(max(held // manager.block_size - first, 0))
         own = manager.req_to_blocks[request.request_id]
         blocks.append(own[first + skipped[-1] : ceil_div(tokens, manager.block_size)])
     adapter = request.lora_request and request.lora_request.lora_name

@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, resolve_block_hashes
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
 from hisparse.offload.guest.blocks import least_blocks
+from hisparse.offload.guest.conversations import Conversations
 from hisparse.offload.guest.plan import Plan
 from hisparse.offload.ledger import Ledger
 from hisparse.units import ceil_div
 from hisparse_vllm.parts import PartPool
 
 _CALM_STEPS = 64  # vLLM's windows take and free blocks at every step, and thousands during a prompt.
+_NO_PAGES = np.empty(0, dtype=np.int64)
 _PREFIX_SHARE = 4  # A quarter of the pool holds as many cached tokens as all of it does without offload.
 
 
@@ -58,6 +61,7 @@ class HistoryManager(FullAttentionManager):
         history_bytes: int
         parts: int
         window_blocks: int  # The most that the other groups take for a request.
+        open_groups: tuple[int, ...]  # Those of them that tokens after a page edge read before it.
 
     @classmethod
     def max_allocated_blocks_per_request(cls, config: Any, *others: Any) -> int:
@@ -69,14 +73,17 @@ class HistoryManager(FullAttentionManager):
         self.plan: Plan = params.plan
         self.block_bytes: int = params.block_bytes
         self._most_blocks = block_pool.num_gpu_blocks - 1 - params.window_blocks
-        lender = _Lender(block_pool, parts := PartPool(block_pool, params.parts))
+        lender = _Lender(block_pool, parts := PartPool(block_pool, params.parts, self.plan.host_pages))
         self.ledger = self.plan.ledger(lender, self.block_bytes, _CALM_STEPS)
-        parts.host = self.ledger.host
+        self.conversations = Conversations(self.ledger, self.block_bytes, params.parts, parts.make_host_room)
+        parts.host, parts.remembered = self.ledger.host, self.conversations.index
         super().__init__(group, block_pool=parts, **named)
         lender.spill_on_demand(self.ledger, self.block_bytes)
         gpu_usage = block_pool.get_usage  # Routers balance by it, so it becomes that of the fuller pool.
         block_pool.get_usage = lambda: max(gpu_usage(), 1 - parts.available_host_pages / self.plan.host_pages)
         self._being_written: set[int] = set()  # Parts that are cached already, but that this step fills.
+        self.lent: dict[str, np.ndarray] = {}  # The host pages with which a request's external tokens begin.
+        self._borrowed = _NO_PAGES
 
     def get_num_blocks_to_allocate(
         self,
@@ -92,10 +99,11 @@ class HistoryManager(FullAttentionManager):
         if (pages := ceil_div(num_tokens, self.block_size)) <= len(held):
             return 0
         new = max(pages - len(held) - len(hits), 0)
-        host_pages = new + sum(not hit.ref_cnt for hit in hits)
+        host_pages = new + pool.count_available(pool.host_pages(hits))
         if total_computed_tokens > num_local_computed_tokens:
+            lent = self.lent.get(request_id, _NO_PAGES)
             # An import cannot be preempted, so it leaves a page for everyone's next step.
-            host_pages += len(ledger.requests) + 1
+            host_pages += pool.count_available(lent) - len(lent) + len(ledger.requests) + 1
         if (
             host_pages > pool.available_host_pages
             or not (held or ledger.free_lines)
@@ -109,8 +117,9 @@ class HistoryManager(FullAttentionManager):
             return pool.num_gpu_blocks + 1
         return needed
 
-    def allocate_external_computed_blocks(self, *arguments: Any, **options: Any) -> None:
-        """`allocate_new_blocks` follows, and serves an import too."""
+    def allocate_external_computed_blocks(self, request_id: str, *arguments: Any, **options: Any) -> None:
+        """`allocate_new_blocks` follows, and serves these too."""
+        self._borrowed = self.lent.pop(request_id, _NO_PAGES)
 
     def allocate_new_blocks(self, request_id: str, num_tokens: int, *others: int) -> list[KVCacheBlock]:
         held, ledger, pool = self.req_to_blocks[request_id], self.ledger, self.block_pool
@@ -123,13 +132,17 @@ class HistoryManager(FullAttentionManager):
         new, blocks = pool.take(held[-1:], pages - len(held))
         if self._record_new_block_ids:
             self.new_block_ids += blocks
-        pool.make_host_room(len(new))
+        borrowed, self._borrowed = self._borrowed, _NO_PAGES
+        pool.pair(new[: len(borrowed)], borrowed)
+        held += new[: len(borrowed)]
+        fresh = new[len(borrowed) :]
+        pool.make_host_room(len(fresh), _NO_PAGES)
         if request:
             ledger.grow(request, pages * self.block_size, offloaded=True)
         else:
             request = ledger.admit(request_id, pages * self.block_size, True, pool.host_pages(held))
-        pool.pair(new, request.host_pages[len(held) :])
-        held += new
+        pool.pair(fresh, request.host_pages[len(held) :])
+        held += fresh
         return new
 
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
@@ -143,6 +156,9 @@ class HistoryManager(FullAttentionManager):
         super().cache_blocks(request, *arguments, **options)
         if (after := self.num_cached_block.get(name, 0)) > before:
             self._being_written.update(part.block_id for part in self.req_to_blocks[name][before:after])
+
+    def reset_prefix_cache(self) -> None:
+        self.conversations.forget_all()
 
     def new_step_starts(self) -> None:
         super().new_step_starts()

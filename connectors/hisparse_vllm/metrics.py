@@ -18,7 +18,7 @@ class Stats(KVConnectorStats):
     """`data` holds each metric's values by label."""
 
     def reset(self) -> None:
-        self.data: dict[str, dict[str, int]] = {}
+        self.data: Values = {}
 
     def is_empty(self) -> bool:
         return not self.data
@@ -27,7 +27,7 @@ class Stats(KVConnectorStats):
         self.data = merged(self.data, other.data)
         return self
 
-    def reduce(self) -> dict[str, int]:
+    def reduce(self) -> dict[str, float]:
         return {name: sum(values.values()) for name, values in self.data.items() if name.endswith("_total")}
 
 
@@ -49,7 +49,7 @@ class Exposition(KVConnectorPromMetrics):
         for engine in self.per_engine_labelvalues:
             self.observe(first, engine)
 
-    def observe(self, transfer_stats_data: dict[str, dict[str, int]], engine_idx: int = 0) -> None:
+    def observe(self, transfer_stats_data: Values, engine_idx: int = 0) -> None:
         for name, values in transfer_stats_data.items():
             for label, value in values.items():
                 series = self._metrics[name].labels(

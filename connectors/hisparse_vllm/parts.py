@@ -9,6 +9,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import FreeKVCacheBlockQueue, KVCacheBlock
 
 from hisparse.offload.host_pages import HostPages
+from hisparse.offload.prefixes import PrefixIndex
 from hisparse.units import ceil_div
 
 
@@ -20,9 +21,11 @@ class PartPool(BlockPool):
     """
 
     host: HostPages
+    remembered: PrefixIndex
 
-    def __init__(self, whole: BlockPool, parts: int) -> None:
+    def __init__(self, whole: BlockPool, parts: int, host_pages: int) -> None:
         self._whole, self._parts = whole, parts
+        self._users = np.zeros(host_pages, dtype=np.int32)  # By host page: its parts that are in use.
         super().__init__(
             whole.num_gpu_blocks * parts,
             whole.enable_caching,
@@ -43,7 +46,11 @@ class PartPool(BlockPool):
 
     @property
     def available_host_pages(self) -> int:
-        return self.host.free_pages + self.get_num_free_blocks()
+        """Free, or held only by idle parts and remembered conversations."""
+        return len(self._users) - int(np.count_nonzero(self._users))
+
+    def count_available(self, host_pages: np.ndarray) -> int:
+        return len(host_pages) - int(np.count_nonzero(self._users[host_pages]))
 
     def host_pages(self, parts: Sequence[KVCacheBlock]) -> np.ndarray:
         return self.host_page[[part.block_id for part in parts]]
@@ -67,16 +74,27 @@ class PartPool(BlockPool):
 
     def pair(self, parts: Sequence[KVCacheBlock], host_pages: np.ndarray) -> None:
         self.host_page[[part.block_id for part in parts]] = self.host.share(host_pages)
+        self._users[host_pages] += 1
 
-    def make_host_room(self, pages: int) -> None:
+    def make_host_room(self, pages: int, kept: np.ndarray) -> bool:
+        """Evicts until so many are free, if the available ones that are not `kept` suffice."""
+        if self.host.free_pages < pages and self.available_host_pages - self.count_available(kept) < pages:
+            return False
         while self.host.free_pages < pages:
-            oldest = next(self.free_block_queue.iter_blocks_after(None))
+            oldest = next(self.free_block_queue.iter_blocks_after(None), None)
+            if oldest is None or self.remembered.holds(self.host_page[oldest.block_id]):
+                evicted = self.remembered.evict()
+                assert evicted, "a host page is held by nothing that is known"
+                continue
             self.forget([oldest])
             if not self._holds_prefix(block := self._block_of(oldest)):
                 self._whole.deprioritize_blocks([block])
+        return True
 
     def touch(self, parts: Sequence[KVCacheBlock]) -> None:
-        self._whole.touch([self._block_of(part) for part in parts if not part.ref_cnt])
+        idle = [part for part in parts if not part.ref_cnt]
+        self._users[self.host_pages(idle)] += 1
+        self._whole.touch([*map(self._block_of, idle)])
         super().touch(parts)
 
     def free_blocks(self, parts: Iterable[KVCacheBlock], evict_first: bool = False) -> None:
@@ -85,6 +103,7 @@ class PartPool(BlockPool):
             part.ref_cnt -= 1
             if not part.ref_cnt:
                 unused.append(part)
+        np.subtract.at(self._users, self.host_pages(unused), 1)
         self.free_block_queue.append_n(unused)
         self.forget([part for part in unused if part.block_hash is None or evict_first])
         for block in map(self._block_of, unused):

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
@@ -16,6 +17,7 @@ from hisparse_vllm.handoff import Receiver, Sender, warn_of_wrong_role
 from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.messages import Orders
 from hisparse_vllm.plan import ranks_of, readers_of, settings_of
+from hisparse_vllm.recall import Recall
 
 _log = logging.getLogger("vllm.hisparse")
 
@@ -29,7 +31,10 @@ class SchedulerSide:
         self._history: HistoryManager = cache.coordinator.single_type_managers[0]
         self._sender = Sender(cache, readers_of(config)) if role.is_kv_producer else None
         self._receiver = Receiver(cache, ranks_of(config), transfer) if role.is_kv_consumer else None
-        self._pool, self._pool_tally = cache.block_pool, PoolTally(self._history.ledger)
+        self._recall = Recall(cache) if cache.enable_caching and settings_of(config).remember else None
+        self._lent = self._imported = 0  # Tokens, as of the last lookup.
+        self._pool = cache.block_pool
+        self._pool_tally = PoolTally(self._history.ledger, self._history.conversations)
         fit = capacity(config, cache.kv_cache_config)
         _log.log(
             logging.WARNING if fit.by_host < fit.by_gpu else logging.INFO,
@@ -52,21 +57,28 @@ class SchedulerSide:
             warn_of_wrong_role(request, "do_remote_decode", "kv_consumer")
 
     def may_load_async(self, request: Request) -> bool:
-        return self.get_num_new_matched_tokens(request, 0)[1]
+        return bool(self._receiver and self._receiver.importable_tokens(request, 0))
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         if self._history.prefix_is_being_written(request, num_computed_tokens):
             return None, False
-        tokens = self._receiver.importable_tokens(request, num_computed_tokens) if self._receiver else 0
-        return tokens, tokens > 0
+        imported = self._receiver.importable_tokens(request, num_computed_tokens) if self._receiver else 0
+        lent = self._recall.look_up(request, num_computed_tokens, imported > 0) if self._recall else 0
+        self._lent, self._imported = lent, imported
+        return imported or lent, imported > 0
+
+    def get_external_cache_hit_sources(self, request: Request, tokens: int) -> dict[CacheHitSource, int]:
+        sources = {CacheHitSource.HOST: min(self._lent, tokens), CacheHitSource.P2P: tokens - self._lent}
+        return {source: count for source, count in sources.items() if count > 0}
 
     def update_state_after_alloc(self, request: Request, blocks: object, num_external_tokens: int) -> None:
+        lent = self._recall.admitted(request, num_external_tokens) if self._recall else 0
         if self._sender:
             self._sender.admitted(request)
         if self._receiver:
-            self._receiver.admitted(request, num_external_tokens)
+            self._receiver.admitted(request, min(num_external_tokens, self._imported), lent)
 
     def build_connector_meta(self, step: SchedulerOutput) -> Orders:
         step.has_sync_kv_loads = True  # Workers then get `start_load_kv` before the forward pass.
@@ -76,6 +88,8 @@ class SchedulerSide:
         )
         starts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True)) | new
         orders = Orders.for_step(self._history.ledger, starts, step.num_scheduled_tokens, new)
+        if self._recall:
+            self._recall.add_orders(orders, new)
         if self._sender:
             self._sender.add_orders(orders)
         if self._receiver:
@@ -89,9 +103,15 @@ class SchedulerSide:
     def request_finished_all_groups(
         self, request: Request, block_ids: object
     ) -> tuple[bool, dict[str, Any] | None]:
+        if self._recall:
+            self._recall.finished(request)
         if self._receiver:
             self._receiver.use(request.request_id, None)
         return False, self._sender.finished(request) if self._sender else None
+
+    def reset_cache(self) -> bool:
+        self._history.conversations.forget_all()
+        return True
 
     def has_pending_push_work(self) -> bool:
         """Only in a step do the workers say that an offer has ended."""

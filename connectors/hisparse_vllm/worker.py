@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -39,7 +40,7 @@ class WorkerSide:
         )
         params = self._kv_cache_config.kv_cache_groups[0].manager_config.params
         self._check_against_scheduler(params)
-        self._transfers.parts = params.parts
+        self._rows.parts = params.parts
         self._rows.warm()
         self._idle = True
 
@@ -61,6 +62,11 @@ class WorkerSide:
         **unused: Any,
     ) -> None:
         orders, self._idle = self._connector_metadata, not request_ids
+        if orders.restores or orders.pulls:  # A rank that shares the pool may still be saving to it.
+            self._meet()
+        self._rows.restore(orders.restores)
+        if orders.restores:  # The pages may have been given away.
+            self._meet()
         self._rows.apply(orders.placement)
         self._decodes: Sequence[str] = ()
         if request_ids:
@@ -70,7 +76,13 @@ class WorkerSide:
             self._decodes = request_ids[: batch.num_decodes]
         self._transfers.start(orders)
 
+    def _meet(self) -> None:
+        """No rank's stream goes on before all have come here."""
+        if (group := get_tp_group()).world_size > 1:
+            group.all_reduce(torch.zeros(16, device=self._rows.device))
+
     def finish_forward(self) -> None:
+        self._rows.save(self._connector_metadata.saves)
         if self._recorder:
             self._recorder.collect({name: self._connector_metadata.members[name] for name in self._decodes})
         self._rows.end()

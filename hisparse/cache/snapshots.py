@@ -12,11 +12,10 @@ from hisparse.cache.pools import Pools
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import CompressorLayout
 from hisparse.offload.request import BlockRun, Request, Snapshot
+from hisparse.offload.runs import shared_runs
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import copy
 from hisparse.units import ceil_div, format_bytes
-
-_SHORTEST_SHARED_RUN = 8  # A shorter run wastes much of its last host page, so the next snapshot redoes it.
 
 
 def save(pools: Pools, request: Request) -> Snapshot:
@@ -24,9 +23,7 @@ def save(pools: Pools, request: Request) -> Snapshot:
     pages = layout.pages(request.tokens)
     request.snapshots = [s for s in request.snapshots if s.owner and s.tokens % layout.page_tokens == 0]
     base = request.snapshots[-1] if request.snapshots else None
-    runs = list(base.runs) if base else []
-    if runs and runs[-1].blocks < _SHORTEST_SHARED_RUN:
-        runs.pop()
+    runs = shared_runs(base.runs, layout.pages(base.tokens)) if base else []
     first_block = sum(run.blocks for run in runs)
     blocks = _block_rows(pools, request, first_block, pages)
     if request.offloaded:

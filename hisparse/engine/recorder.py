@@ -91,6 +91,8 @@ class Recorder:
             prefill_tokens=self._prefill_tokens,
             prefix_query_tokens=scheduler.prefix_query_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            remembered_conversations=scheduler.reuse.index.conversations,
+            remembered_bytes=scheduler.reuse.index.held_bytes,
             steps=self._steps.copy(),
             step_seconds=self._step_seconds.copy(),
             time_to_first_token=first,

@@ -10,15 +10,15 @@ from collections.abc import Iterable
 import torch
 
 from hisparse.cache.manager import KVManager
-from hisparse.cache.prefix import PrefixIndex, common_pages, extend_hashes
 from hisparse.engine.sequence import Sequence
 from hisparse.errors import CapacityError
+from hisparse.offload.prefixes import PrefixIndex, common_pages, extend_hashes
 from hisparse.offload.request import Snapshot
 
 
 class PrefixReuse:
     def __init__(self, cache: KVManager, interval: int) -> None:
-        self.index = PrefixIndex(cache)
+        self.index = PrefixIndex(cache.ledger, cache.drop)
         self._cache, self._interval, self._page = cache, interval, cache.layout.page_tokens
         self._latest_of_reply: dict[int, bytes] = {}  # By sequence: a snapshot that its next page replaces.
 

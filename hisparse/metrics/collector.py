@@ -63,6 +63,8 @@ def _tokens(now: Metrics) -> Iterator[Metric]:
     yield _family("prefill_tokens_total", "Tokens computed other than by decoding.", now.prefill_tokens)
     yield _family("prefix_query_tokens_total", "Prompt tokens looked up for reuse.", now.prefix_query_tokens)
     yield _family("prefix_hit_tokens_total", "Prompt tokens that were reused.", now.prefix_hit_tokens)
+    yield _family("remembered_conversations", "Texts that no other continues.", now.remembered_conversations)
+    yield _family("remembered_bytes", "Their host bytes, shared with requests or not.", now.remembered_bytes)
     yield _family("steps_total", "Forward passes.", now.steps, "kind")
     yield _family("step_seconds_total", "Time in steps, scheduling included.", now.step_seconds, "kind")
     yield _histogram(

@@ -4,12 +4,13 @@ import logging
 import time
 from typing import NamedTuple
 
+from hisparse.offload.guest.conversations import Conversations
 from hisparse.offload.guest.transfers import Transfers
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.meter import Meter
 from hisparse.transport.stats import FAILURES
 
-Values = dict[str, dict[str, int]]
+Values = dict[str, dict[str, float]]
 _READ_SECONDS = 0.25  # Between readings of the device's counters while steps run.
 _log = logging.getLogger("hisparse")
 
@@ -32,6 +33,10 @@ METRICS = {
     "hisparse_pool_reclaimable_bytes": Metric("pool", "Used bytes that admission may take back."),
     "hisparse_spilled_pages_total": Metric("", "Pages that left the GPU."),
     "hisparse_promoted_pages_total": Metric("", "Spilled pages that came back."),
+    "hisparse_remembered_conversations": Metric("", "Texts in the host pool that no other there continues."),
+    "hisparse_remembered_bytes": Metric("", "Host bytes of those texts, shared with requests or not."),
+    "hisparse_resumes_total": Metric("", "Requests that took blocks from the host pool."),
+    "hisparse_resume_seconds_total": Metric("", "Time in which those blocks were copied."),
     "hisparse_verified_rows_total": Metric("", "Rows compared with their host copies."),
     "hisparse_wrong_rows_total": Metric("", "Rows that differed from their host copies."),
     "hisparse_transfer_bytes_total": Metric("direction", "Bytes of whole transfers between servers."),
@@ -51,13 +56,19 @@ def merged(earlier: Values, later: Values) -> Values:
 class PoolTally:
     """The scheduler's figures."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._moved = ledger, (0, 0)
+    def __init__(self, ledger: Ledger, conversations: Conversations) -> None:
+        self._ledger, self._conversations, self._counts = ledger, conversations, (0, 0, 0)
 
     def read(self, gpu_bytes: int, needed_gpu_bytes: int, available_host_pages: int) -> Values:
         """Takes the size of the engine's pool, and what is used of it besides pages that can be spilled."""
         ledger, page_bytes = self._ledger, self._ledger.geometry.layout.host_page_bytes
-        before, self._moved = self._moved, (ledger.residency.spilled_pages, ledger.residency.promoted_pages)
+        counts = (
+            ledger.residency.spilled_pages,
+            ledger.residency.promoted_pages,
+            self._conversations.resumes,
+        )
+        spilled, promoted, resumes = (now - before for now, before in zip(counts, self._counts, strict=True))
+        self._counts, index = counts, self._conversations.index
         return {
             "hisparse_pool_capacity_bytes": {"gpu": gpu_bytes, "host": ledger.host.pages * page_bytes},
             "hisparse_pool_used_bytes": {
@@ -65,8 +76,11 @@ class PoolTally:
                 "host": (ledger.host.pages - available_host_pages) * page_bytes,
             },
             "hisparse_pool_reclaimable_bytes": {"gpu": ledger.spillable_bytes},
-            "hisparse_spilled_pages_total": {"": self._moved[0] - before[0]},
-            "hisparse_promoted_pages_total": {"": self._moved[1] - before[1]},
+            "hisparse_spilled_pages_total": {"": spilled},
+            "hisparse_promoted_pages_total": {"": promoted},
+            "hisparse_remembered_conversations": {"": index.conversations},
+            "hisparse_remembered_bytes": {"": index.held_bytes},
+            "hisparse_resumes_total": {"": resumes},
         }
 
 
@@ -106,7 +120,7 @@ class Tally:
         if wait:
             meter.wait()
         checks = meter.checks()
-        totals = {
+        totals: Values = {
             "hisparse_verified_rows_total": {"": checks.checked},
             "hisparse_wrong_rows_total": {"": checks.wrong},
         }
@@ -116,5 +130,6 @@ class Tally:
                 totals[f"hisparse_cache_{name}_total"] = {
                     str(n): getattr(own, kind) for n, own in reads.items()
                 }
-            totals["hisparse_host_to_device_bytes_total"] = meter.link(reads, checks).host_to_device_bytes
+            totals["hisparse_host_to_device_bytes_total"] = {**meter.link(reads, checks).host_to_device_bytes}
+            totals["hisparse_resume_seconds_total"] = {"": meter.restore_seconds}
         return totals

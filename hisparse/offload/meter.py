@@ -14,7 +14,7 @@ from hisparse.layout.layout import PAGE_ROWS, Layout
 from hisparse.offload.stats import CheckCounts, LinkStats, ReadCounts
 from hisparse.units import ceil_div
 
-_WAITED, _STAGED = 1, 2  # Places in the totals, which begin with the stopwatch.
+_WAITED, _STAGED, _RESTORED = 1, 2, 5  # Places in the totals. A time follows its stopwatch's start.
 _TIMED_GROUPS = 7  # Timing a wait takes two launches, so this many evenly spaced groups stand for all.
 _MISSES, _OWN_WRONG = COUNTERS.index("misses"), VERDICTS.index("wrong since admission")
 
@@ -33,7 +33,7 @@ class Meter:
         self.state_bytes_in = self.state_bytes_out = 0
         self._layout, self._groups = layout, layout.groups
         self._timed_groups = list(self._groups)[:: ceil_div(len(self._groups), _TIMED_GROUPS) or 1]
-        self._totals = counters.new_zeros(3)
+        self._totals = counters.new_zeros(_RESTORED + 1)
         self.verdicts = counters.new_zeros((counters.shape[1] * verifies, len(VERDICTS)))
         self._mirrors = [
             (torch.zeros(tensor.shape, dtype=torch.int64, device="cpu", pin_memory=on_gpu), tensor)
@@ -54,6 +54,17 @@ class Meter:
         yield
         if timed:
             self._press(self._totals, True)
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Adds the time that the current stream spends in the block to `restore_seconds`."""
+        self._press(self._totals[_RESTORED - 1 :], False)
+        yield
+        self._press(self._totals[_RESTORED - 1 :], True)
+
+    @property
+    def restore_seconds(self) -> float:
+        return int(self._seen_totals[_RESTORED]) / 1e9
 
     def count_staged(self, host_slots: Tensor) -> None:
         """Counts the rows of one layer that a prefill chunk reads from the host; -1 is none."""

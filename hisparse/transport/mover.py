@@ -30,6 +30,12 @@ def copy(source: Extents, target: Extents) -> None:
         copy_extents_torch(*ends, torch.from_numpy(table))
 
 
+def warm_copy(host: torch.Tensor, device: torch.Tensor) -> None:
+    """Compiles the kernel that `copy` may launch between these allocations. It moves no byte."""
+    if device.is_cuda:
+        copy_extents_triton(host, device, device.new_zeros((1, 3), dtype=torch.int64))
+
+
 class Mover(Protocol):
     """Copies run beside the current stream. Use a mover from one thread at a time."""
 

@@ -19,7 +19,7 @@ if ! cat "$here"/* | cmp -s - "$venv/built-from"; then
   TMPDIR=$source "$venv/bin/pip" download --no-clean --no-deps --no-build-isolation --no-binary vllm \
     --dest "$source" "vllm==$version" >"$source/log" 2>&1 &
   # The wheel's own requirements would bring all of CUDA.
-  install --requirements "$here/requirements.txt" pytest pytest-xdist vllm-router
+  install --requirements "$here/requirements.txt" hypothesis pytest pytest-xdist vllm-router
   install --no-deps "vllm==$version" nixl==1.5.2 nixl-cu13==1.5.2
   wait $! || true
   ls -d "$source"/pip-download*/vllm_*/csrc >/dev/null || { cat "$source/log"; exit 1; }

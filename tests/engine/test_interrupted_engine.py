@@ -15,7 +15,7 @@ from hisparse.engine.source import ModelSource
 from tests.engines import EXACT, assert_settled, finish, prefill, tokens, without_layers
 from tests.support import ROOT, random_tokens, wait_until
 
-WATCHED = (str(ROOT / "hisparse/engine"), str(ROOT / "hisparse/cache/prefix.py"))
+WATCHED = (str(ROOT / "hisparse/engine"), str(ROOT / "hisparse/offload/prefixes.py"))
 PROMPT = random_tokens(258)
 DRAWN = {"temperature": 0.1, "seed": 1, "logprobs": 1, "frequency_penalty": 0.1, "min_tokens": 1}
 

@@ -32,10 +32,11 @@ else:
             "TORCH_COMPILE_DISABLE": "1",
             "VLLM_TARGET_DEVICE": "cpu",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_CPU_SIM_MULTI_NUMA": "0",  # With any value, data-parallel ranks may share a NUMA node.
             "VLLM_CACHE_ROOT": os.path.join(sys.prefix, "vllm-cache"),
         }
     sys.path.append(paths[0])
-    pytest.register_assert_rewrite("tests.in_vllm.stepped", "tests.in_vllm.stock")
+    pytest.register_assert_rewrite("tests.in_vllm.stepped", "tests.in_vllm.stock", "tests.in_vllm.tagged")
 
 
 @pytest.fixture(scope="session")
@@ -78,17 +79,22 @@ def oracle(request, model):
     """Makes a function that gives stock vLLM's replies to a run, for an engine with these options.
 
     The CPU kernels give the same bits however a prompt is batched or chunked. CUDA's do not, so there a stock
-    engine goes through the very same steps.
+    engine goes through the very same steps. It keeps windows at every page, to resume wherever we do.
     """
     from tests.in_vllm.stock import Stock
 
     @contextmanager
     def oracle(**options):
         if torch.cuda.is_available() or os.environ.get("HISPARSE_FOLLOW_STEPS"):
-            with Stock(model, **options) as engine:
+            with Stock(model, prefix_cache_retention_interval=256, **options) as engine:
                 yield engine.follow
         else:
             alone = request.getfixturevalue("stock")
-            yield lambda run: {name: alone[name] for name in run.replies()}
+            yield lambda run: {name: _rest(alone, *name.split("+")) for name in run.replies()}
 
     return oracle
+
+
+def _rest(replies, name, known=0):
+    """The prompt "long+7" is "long" with the first 7 tokens of its reply."""
+    return replies[name][int(known) :]

@@ -1,12 +1,17 @@
 """A run of an engine with the connector, and what its tests look at."""
 
 import contextlib
+import time
 from collections import Counter
 from functools import partial
 
+import pytest
+from vllm.v1.request import Request
+
+from hisparse.kernels.bytes import extents
 from hisparse.kernels.rows import copy, resolve, slots, verify
 from hisparse.offload.stats import ReadCounts
-from tests.in_vllm.engines import ON_GPU, offload, running
+from tests.in_vllm.engines import ASYNC, ON_GPU, PROMPTS, offload, running, sampling
 from tests.in_vllm.stepped import Stepped, name_of
 
 
@@ -17,15 +22,32 @@ def offloaded(model, oracle, settings, **options):
         yield lambda: Offloaded(llm, stock)
 
 
+class OneEngine:
+    SETTINGS, OPTIONS = (), ()
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def begin(cls, model, oracle):
+        options = {"max_num_batched_tokens": 701} | ASYNC | dict(cls.OPTIONS)
+        with offloaded(model, oracle, dict(cls.SETTINGS), **options) as begin:
+            yield begin
+
+    @pytest.fixture
+    def run(self, begin):
+        with begin() as run:
+            assert run.engine.vllm_config.max_concurrent_batches == 2
+            yield run
+
+
 def compiled_kernels():
-    found = (value for module in (copy, resolve, slots, verify) for value in vars(module).values())
+    found = (value for module in (copy, extents, resolve, slots, verify) for value in vars(module).values())
     return sum(len(cache[0]) for kernel in found for cache in getattr(kernel, "device_caches", {}).values())
 
 
 class Offloaded(Stepped):
     def __init__(self, llm, stock):
         super().__init__(llm)
-        self._stock = stock
+        self._stock, self._hasher = stock, self.engine.engine_core.engine_core.request_block_hasher
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.history = self.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
         self.rows = llm.apply_model(lambda model: model.model.layers[1].attn.shared.rows)[0]
@@ -38,14 +60,27 @@ class Offloaded(Stepped):
         """The ledger's record."""
         return next(own for key, own in self.history.ledger.requests.items() if name_of(key) == name)
 
+    def hashes(self, name):
+        """Of a prompt's pages."""
+        request = Request(name, PROMPTS[name], sampling(name), None, block_hasher=self._hasher)
+        step = 256 // self.pool.hash_block_size
+        return request.block_hashes[step - 1 :: step]
+
+    def preempt_last(self):
+        if self.scheduler.running:
+            self.scheduler._preempt_request(self.scheduler.running.pop(), time.monotonic())
+
     def finish(self):
         """Our replies, once all is done and free again."""
+        self.assert_nothing_held()
+        return self.replies()
+
+    def assert_nothing_held(self):
         self.drain()
         assert self.pool.get_num_free_blocks() == self.pool.num_gpu_blocks - 1
         assert not any(block.ref_cnt for block in self.pool.blocks)
         assert self.history.block_pool.available_host_pages == self.history.plan.host_pages
         assert compiled_kernels() == self._compiled, "a kernel was compiled after the start"
-        return self.replies()
 
     def stock_replies(self):
         return self._stock(self)
@@ -71,7 +106,7 @@ class Offloaded(Stepped):
         """Takes all the blocks that vLLM counts as free."""
         taken = self.pool.get_new_blocks(self.pool.get_num_free_blocks())
         try:
-            yield
+            yield taken
         finally:
             self.pool.free_blocks(taken)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.v1.core.sched.interface import PauseState
 
 from hisparse import ConfigError
 from hisparse.kernels.rows.backend import row_kernels_for
@@ -16,34 +17,16 @@ from tests.in_vllm.engines import (
     CROWD,
     FAR,
     HOST_PAGE_GIB,
-    HOST_PAGES,
     ON_GPU,
     PROMPTS,
     cpu_only,
     offload,
     running,
 )
-from tests.in_vllm.offloaded import offloaded
+from tests.in_vllm.offloaded import OneEngine, offloaded
 from tests.in_vllm.stepped import Stepped
 from tests.in_vllm.stock import Stock
 from tests.support import without_fetches
-
-
-class OneEngine:
-    SETTINGS, OPTIONS = (), ()
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def begin(cls, model, oracle):
-        options = {"max_num_batched_tokens": 701} | ASYNC | dict(cls.OPTIONS)
-        with offloaded(model, oracle, dict(cls.SETTINGS), **options) as begin:
-            yield begin
-
-    @pytest.fixture
-    def run(self, begin):
-        with begin() as run:
-            assert run.engine.vllm_config.max_concurrent_batches == 2
-            yield run
 
 
 class EveryRowSpilled(OneEngine):
@@ -158,22 +141,15 @@ class TestResidency(OneEngine):
     def test_no_row_from_before_a_reset_of_the_prefix_cache_is_read_again(self, run):
         run.add("other")
         run.until_decoding("other")
-        while not run.llm.reset_prefix_cache(reset_running_requests=True):
+        run.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        while run.engine.engine_core.engine_core.batch_queue:
             run.step()
+        assert run.llm.reset_prefix_cache(reset_running_requests=True)
+        run.scheduler.set_pause_state(PauseState.UNPAUSED)
         assert run.history.ledger.host.free_pages == run.history.plan.host_pages
         with torch.inference_mode():  # As the rows of earlier weights would be wrong.
             run.rows.host.memory.tensor.zero_(), run.rows.pool.zero_()
         run.assert_stock("other")
-
-    def test_the_usage_that_routers_read_is_that_of_the_fuller_pool(self, run):
-        run.add("short")
-        run.until_decoding("short")
-        assert run.scheduler.kv_cache_manager.usage >= 1 / HOST_PAGES
-        taken = run.history.ledger.host.allocate(HOST_PAGES // 2 - 1)
-        assert run.scheduler.kv_cache_manager.usage == 0.5
-        with run.crowded():
-            assert run.scheduler.kv_cache_manager.usage == 1
-        run.history.ledger.host.free(taken)
 
     def test_the_self_check_finds_a_damaged_page(self, run):
         run.add("short")

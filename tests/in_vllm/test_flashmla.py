@@ -108,7 +108,7 @@ def test_a_mixed_batch_reads_the_rows_that_the_stock_layer_reads(monkeypatch):
     stock, offloaded, outputs = bare_layer(), bare_layer(), []
     stock.kv_cache = plain.flashmla_view().squeeze(2)
     stock.topk_indices_buffer = offloaded.topk_indices_buffer = driver.select(tokens)[0]
-    shared = Shared(driver.rows, None)
+    shared = Shared(driver.rows, None, None)
     shared.bind(driver.rows.pool)
     attach(offloaded, 1, shared)
     for layer in (stock, offloaded):

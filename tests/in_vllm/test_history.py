@@ -19,7 +19,9 @@ class History:
     def __init__(self, blocks, offload="auto"):
         settings = GuestSettings(host_pool_gib=20, offload=offload)
         plan = Plan.of(load_layout("deepseek-v4-flash"), settings, 64, LONGEST * PAGE, 1)
-        params = HistoryManager.Params(plan=plan, block_bytes=870_912, parts=4, window_blocks=0)
+        params = HistoryManager.Params(
+            plan=plan, block_bytes=870_912, history_bytes=216_000, parts=4, window_blocks=0, open_groups=()
+        )
         group = SimpleNamespace(
             manager_config=SimpleNamespace(params=params), dcp_sharded=False, block_size=PAGE
         )

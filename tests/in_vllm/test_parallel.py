@@ -43,6 +43,12 @@ def serving(model, folder, connector, nodes=1, **options):
         yield servers
 
 
+def two_turns(server):
+    """The second resumes from a page edge inside the first's reply, which only the host pool remembers."""
+    first = server.reply("long")
+    return first, server.complete(PROMPTS["long"] + [token for token, _ in first])["choices"]
+
+
 def pools(server):
     """The shared host pool of each worker that has one, by process id."""
     found = {}
@@ -113,9 +119,10 @@ def test_data_parallel_ranks_that_are_each_split_by_tensor(model, tmp_path):
 
 def test_two_nodes_have_a_pool_each_and_the_loss_of_one_ends_the_server(model, tmp_path):
     with serving(model, tmp_path, None, nodes=2, tensor_parallel_size=2) as (server, _):
-        stock = [server.reply(name) for name in ("long", "edge")]
+        stock = two_turns(server)
     with serving(model, tmp_path, offload(), nodes=2, tensor_parallel_size=2) as (server, other):
-        assert [server.reply(name) for name in ("long", "edge")] == stock
+        assert two_turns(server) == stock
+        wait_until(lambda: server.metric("hisparse_resumes_total"))
         assert not pools(server) and not pools(other)
         wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * EVICTING)
         assert_ends_cleanly_after(other.close, server)
@@ -124,12 +131,13 @@ def test_two_nodes_have_a_pool_each_and_the_loss_of_one_ends_the_server(model, t
 def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
     def replies(server):
         with ThreadPoolExecutor() as pool:
-            return [server.reply("long"), *pool.map(server.reply, ["edge", "other", "short"])]
+            return [two_turns(server), *pool.map(server.reply, ["edge", "other", "short"])]
 
     with serving(model, tmp_path, None, pipeline_parallel_size=2) as (server,):
         stock = replies(server)
     with serving(model, tmp_path, offload(), pipeline_parallel_size=2) as (server,):
         assert replies(server) == stock
+        wait_until(lambda: server.metric("hisparse_resumes_total"))
         for layer in "13":
             wait_until(lambda own=layer: server.metric("hisparse_cache_misses_total", layer=own) > EVICTING)
 

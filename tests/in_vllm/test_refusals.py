@@ -47,7 +47,10 @@ def config_of(model, kv_transfer_config=None, **options):
         ({"kv_transfer_config": offload(verify_rows=2)}, "<= 1.0 - at `verify_rows`"),
         ({"kv_transfer_config": offload(record={"folder": "no such"})}, "a folder that exists"),
         ({"kv_transfer_config": BOTH}, "second KV connector would not move the rows"),
-        ({"kv_offloading_size": 1}, "kv-offloading-size would not move the rows"),
+        (
+            {"kv_offloading_size": 1},
+            "kv-offloading-size would not move our rows: drop it, since host_pool_gib",
+        ),
         ({"pipeline_parallel_size": 4}, "pipeline stage 0 has no ratio-4 layer"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),
         ({"attention_backend": "FLASHINFER_MLA_SPARSE_DSV4"}, "back end FLASHINFER_MLA_SPARSE_DSV4"),

@@ -22,6 +22,8 @@ from tests.in_vllm.engines import (
 from tests.in_vllm.servers import VLLM, Server
 from tests.support import wait_until
 
+CACHED = "vllm:prompt_tokens_cached_by_source_total"
+
 
 @pytest.fixture(scope="module")
 def servers(model, tmp_path_factory):
@@ -83,18 +85,26 @@ def test_a_server_records_the_selections_of_a_request(servers):
 
 @cpu_only
 def test_the_decoder_imports_only_what_it_lacks(servers, stock):
+    """vLLM holds a prefix only if its import ends on a page edge. The host pool lends any."""
     prefill, decode = servers
-    head = PROMPTS["long"][:2817]  # Its import ends on a page edge, so it leaves a prefix behind.
-    before = decode.metric("hisparse_transfer_bytes_total")
-    decode.complete(head, prefill.prefill(head), max_tokens=1)
-    whole = decode.metric("hisparse_transfer_bytes_total") - before
-    for name in ("long", "edge", "tiny"):
-        assert decode.reply(name, prefill.prefill(PROMPTS[name])) == stock[name]
-    # Eleven pages in host memory, their blocks, and the windows: the later prompts needed only the last.
-    later, page = decode.metric("hisparse_transfer_bytes_total") - before - whole, 75_776 + 19_008
-    windows = whole - 11 * page  # They are at most a few blocks more for a prompt that ends inside a page.
-    assert windows > 0 and 0 < later < 2 * (page + windows) + 16 * 82_944
-    wait_until(lambda: prefill.is_empty() and decode.is_empty())
+
+    def imported(tokens, salt):
+        """The bytes that moved, the tokens that the host pool gave, and the reply."""
+        counters = ("hisparse_transfer_bytes_total", {}), (CACHED, {"source": "host"})
+        prompt, before = PROMPTS["other"][:tokens], [decode.metric(name, **own) for name, own in counters]
+        reply = decode.complete(prompt, prefill.prefill(prompt, cache_salt=salt), cache_salt=salt)
+        wait_until(lambda: prefill.is_empty() and decode.is_empty())
+        moved, lent = (decode.metric(n, **own) - old for (n, own), old in zip(counters, before, strict=True))
+        return moved, lent, reply["choices"][0]["logprobs"]["token_logprobs"]
+
+    whole, _, reply = imported(1021, "nothing held")
+    assert reply == [logprob for _, logprob in stock["other"]]
+    for salt, head, lent in (("on the GPU", 769, 0), ("on the host", 1000, 768)):
+        imported(head, salt)
+        assert imported(1021, salt) == (whole - 3 * (75_776 + 20_736), lent, reply)
+    assert decode.metric("hisparse_resumes_total") and decode.metric("hisparse_resume_seconds_total")
+    assert decode.metric("hisparse_remembered_bytes") > 3 * 75_776
+    assert decode.reply("tiny", prefill.prefill(PROMPTS["tiny"])) == stock["tiny"]
 
 
 @cpu_only

@@ -138,6 +138,8 @@ def test_prefix_hits_and_preemptions(make_engine):
     assert (read("prefix_query_tokens_total"), read("prefix_hit_tokens_total")) == (600 + 601 + 3, 512)
     assert (read("preemptions_total"), read("prefill_tokens_total")) == (1, 600 + 89 + 3)
     assert read("pool_used_bytes", pool="host") == read("pool_reclaimable_bytes", pool="host") > 0
+    assert read("remembered_bytes") == read("pool_used_bytes", pool="host")
+    assert read("remembered_conversations") == 1
 
 
 @pytest.mark.parametrize("pool", ["gpu", "host", "requests"])

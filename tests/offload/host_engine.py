@@ -57,10 +57,12 @@ class HostEngine:
 
     def branch(self, name, parent, pages):
         """Admits a request that begins with another's first pages."""
-        shared = self.ledger.requests[parent].host_pages[:pages]
-        self.ledger.admit(name, pages * 256, True, shared)
+        self.resume(name, self.ledger.requests[parent].host_pages[:pages], self.written[parent])
+
+    def resume(self, name, host_pages, written):
+        self.ledger.admit(name, len(host_pages) * 256, True, host_pages)
         self._new.append(name)
-        self.length[name], self.written[name] = pages * 256, self.written[parent].clone()
+        self.length[name], self.written[name] = len(host_pages) * 256, written.clone()
 
     def take_all_blocks(self):
         """Spills all that can be, and scribbles on what it gets."""

@@ -55,9 +55,8 @@ class Servers:
         host_pages(self.source).random_(256)
 
         def end(rows, rank):
-            own = stack.enter_context(closing(Transfers(rows, self.settings, {}, rank, readers)))
-            own.parts = 4
-            return own
+            rows.parts = 4
+            return stack.enter_context(closing(Transfers(rows, self.settings, {}, rank, readers)))
 
         self.out = [end(self.source, Rank(Ranks(1, senders), 0, index)) for index in range(senders)]
         self.into = [

@@ -1,8 +1,10 @@
 """What an engine's scheduler and its ranks tell each other in a step."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.placement import Placement
@@ -26,10 +28,21 @@ class Cargo(NamedTuple):
     skipped: list[int]  # By group: earlier blocks that the decoder already holds.
 
 
+class Stretch(NamedTuple):
+    """Blocks of the engine's pool whose copies lie end to end in host pages, after `skipped` others."""
+
+    blocks: Sequence[int]
+    of_history: bool
+    host_pages: np.ndarray
+    skipped: int = 0
+
+
 @dataclass
 class Orders:
     placement: Placement | None
     members: dict[str, Member]
+    restores: list[Stretch] = field(default_factory=list)
+    saves: list[Stretch] = field(default_factory=list)
     offers: dict[int, Cargo] = field(default_factory=dict)  # By a number of the scheduler's.
     revoked: list[int] = field(default_factory=list)
     waiting: list[list[Ticket]] = field(default_factory=list)  # Of new requests, whose leases must last.

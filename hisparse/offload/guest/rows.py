@@ -23,10 +23,12 @@ from hisparse.offload.batch import Batch, Chunk
 from hisparse.offload.buffers import Buffers
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.guest.blocks import tables_per_block
-from hisparse.offload.guest.orders import Member
+from hisparse.offload.guest.orders import Member, Stretch
 from hisparse.offload.host_rows import HostRows
 from hisparse.offload.rows import RowCache
 from hisparse.offload.tables import table_shapes
+from hisparse.transport.extents import Extents
+from hisparse.transport.mover import copy, warm_copy
 from hisparse.units import ceil_div, round_up
 
 _SHAPES = (1, 4, 5, 17, 64)  # A batch size for each way in which resolve and the fetch are launched.
@@ -60,6 +62,7 @@ class GuestRows(RowCache):
             geometry.layout.row_format,
         )
         self.fixed_bytes = 0
+        self.parts = 1  # The history's blocks in one block of the pool.
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             tensor = torch.zeros(shape, dtype=dtype, device=device)
@@ -97,6 +100,23 @@ class GuestRows(RowCache):
             -1, pool.shape[1] // 4 // tables_per_block(layout, pool.shape[1])
         )
         self.bind(pool, tables[:, : len(layout.groups) * PAGE_ROWS].unflatten(1, (-1, PAGE_ROWS)))
+
+    def blocks(self, of_history: bool) -> Tensor:
+        """The pool as a group numbers it."""
+        return self.pool.view(len(self.pool) * (self.parts if of_history else 1), -1)
+
+    def restore(self, stretches: Sequence[Stretch]) -> None:
+        """Before the step's forward pass, and before any import begins."""
+        if stretches:
+            in_pool, on_host = self._places(stretches)
+            with self.meter.restoring():
+                copy(on_host, in_pool)
+            self.meter.state_bytes_in += in_pool.nbytes
+
+    def save(self, stretches: Sequence[Stretch]) -> None:
+        """After the forward pass."""
+        if stretches and self._writes_host:
+            copy(*self._places(stretches))
 
     def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
         """The first `decodes` members read through their hot buffers."""
@@ -186,11 +206,22 @@ class GuestRows(RowCache):
         for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
             self.kernels.copy_rows(store, self.staging, none[0], none[0])
         self.copy_pages(self.host.stores, np.full(1, -1), self.stores, np.full(1, -1))
+        with self.meter.restoring():
+            warm_copy(self.host.memory.tensor, self.pool.view(-1))
 
     def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
         if self._selections is not None:
             self._selections[self.layers[group].group, chunk.tokens][: len(rows)] = rows
         return super()._resolve(batch, chunk, group, rows, in_line)
+
+    def _places(self, stretches: Sequence[Stretch]) -> tuple[Extents, Extents]:
+        in_pool, on_host = [], []
+        for blocks, of_history, host_pages, skipped in stretches:
+            pool = self.blocks(of_history)
+            in_pool.append(Extents.pages(pool, blocks))
+            first, end = skipped * pool.shape[1], (skipped + len(blocks)) * pool.shape[1]
+            on_host.append(self.host.extents(host_pages).cut(first, end))
+        return Extents.join(in_pool), Extents.join(on_host)
 
     def _view(self, requests: int, tokens: int) -> Batch:
         """The fixed buffers, as a batch of decodes."""

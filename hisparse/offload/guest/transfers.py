@@ -45,7 +45,6 @@ class Transfers:
             rank.index :: rank.of.per_stage
         ]
         self._host_layers = rows.host.memory.tensor.view(len(rows.host.stores), rows.host.pages, -1)
-        self.parts = 1  # The history's blocks in one block of the pool.
         layout = structs.replace(rows.geometry.layout, name="", max_tokens=0)
         self._identity = {**identity, "layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}
         self._exporter: Exporter | None = None
@@ -150,9 +149,8 @@ class Transfers:
         return self.importer().pull(ticket, targets, cargo.label, skip)
 
     def _pools(self) -> Iterator[Tensor]:
-        """The pool as each group numbers it."""
-        pool = self._rows.pool
-        return chain([pool.view(len(pool) * self.parts, -1)], repeat(pool))
+        """By group."""
+        return chain([self._rows.blocks(of_history=True)], repeat(self._rows.pool))
 
     def _blocks(self, cargo: Cargo) -> list[Extents]:
         return [*map(Extents.pages, self._pools(), cargo.blocks)]

@@ -2,12 +2,12 @@
 
 import bisect
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from hisparse.cache.manager import KVManager
+from hisparse.offload.ledger import Ledger
 from hisparse.offload.request import Snapshot
 
 _ROOT = b""
@@ -40,13 +40,12 @@ class PrefixIndex:
     Only a snapshot that ends on a page edge can be resumed from. Others lend their pages to imports.
     """
 
-    def __init__(self, cache: KVManager) -> None:
-        self._cache = cache
+    def __init__(self, ledger: Ledger, drop: Callable[[Snapshot], None]) -> None:
+        self._geometry, self._host, self._drop = ledger.geometry, ledger.host, drop
         self._snapshots: dict[bytes, Snapshot] = {}  # Least recently used first.
         # The tree of all their pages' hashes, in which every leaf is a snapshot's key.
         self._parents: dict[bytes, bytes] = {}
         self._children: dict[bytes, dict[bytes, None]] = {}
-        self._host = cache.ledger.host
         self._references = np.zeros_like(self._host.references)  # Those that this index holds.
 
     def __contains__(self, last_hash: bytes) -> bool:
@@ -57,9 +56,22 @@ class PrefixIndex:
         """The host pages that nothing else holds."""
         return int(((self._references == self._host.references) & (self._references > 0)).sum())
 
-    def add(self, hashes: list[bytes], snapshot: Snapshot) -> None:
+    @property
+    def conversations(self) -> int:
+        """The stored texts that no other continues."""
+        return len(self._parents) - len(self._children) + bool(self._children)
+
+    @property
+    def held_bytes(self) -> int:
+        """Those that running requests share included."""
+        return int(np.count_nonzero(self._references)) * self._geometry.layout.host_page_bytes
+
+    def holds(self, host_page: int) -> bool:
+        return bool(self._references[host_page])
+
+    def add(self, hashes: list[bytes], snapshot: Snapshot, lends_only: bool = False) -> None:
         path = [_ROOT, *hashes]
-        if snapshot.tokens % self._cache.layout.page_tokens:
+        if lends_only or snapshot.tokens % self._geometry.layout.page_tokens:
             path.append(hashes[-1] + b"+")
         self.remove(path[-1])
         self._snapshots[path[-1]] = snapshot
@@ -90,11 +102,12 @@ class PrefixIndex:
     def remove(self, key: bytes) -> None:
         if snapshot := self._snapshots.pop(key, None):
             self._references[snapshot.pages] -= 1
-            self._cache.drop(snapshot)
-            while key != _ROOT and key not in self._snapshots and not self._children.get(key):
-                self._children.pop(key, None)
+            self._drop(snapshot)
+            while key != _ROOT and key not in self._snapshots and key not in self._children:
                 child, key = key, self._parents.pop(key)
                 del self._children[key][child]
+                if not self._children[key]:
+                    del self._children[key]
 
     def make_room(self, pages: int, keep: Snapshot | None = None) -> bool:
         """Evicts until `pages` host pages are free. If that cannot be done, it evicts nothing."""
@@ -110,8 +123,8 @@ class PrefixIndex:
 
     def make_room_for(self, max_tokens: int, start: Snapshot | None) -> None:
         """Makes room for a new request's host pages, if it is one that would be offloaded."""
-        layout = self._cache.layout
-        if self._cache.geometry.worth_offloading(pages := layout.pages(max_tokens)):
+        layout = self._geometry.layout
+        if self._geometry.worth_offloading(pages := layout.pages(max_tokens)):
             self.make_room(pages - (start.tokens // layout.page_tokens if start else 0), keep=start)
 
     def evict(self, keep: Snapshot | None = None) -> bool:

@@ -1,0 +1,128 @@
+"""Remembers conversations in the host pool, so that an idle one needs nothing of the engine's GPU pool.
+
+Their rows are there already. A snapshot adds the history's blocks, and the windows at one page edge.
+A text is named by the hashes of its whole pages, each of which covers all before it and any salt.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hisparse.offload.guest.orders import Stretch
+from hisparse.offload.ledger import Ledger
+from hisparse.offload.prefixes import PrefixIndex
+from hisparse.offload.request import BlockRun, Snapshot
+from hisparse.offload.runs import SHORTEST_SHARED_RUN, numbered, shared_runs
+from hisparse.units import ceil_div
+
+INTERVAL = 32  # Pages between the lasting snapshots of a long text.
+
+# Frees so many host pages, or evicts nothing and says no. It must not count on those of the second argument.
+MakeRoom = Callable[[int, np.ndarray], bool]
+
+
+class Blocks(NamedTuple):
+    """A request's blocks up to a page edge."""
+
+    history: Sequence[int]  # One for each page.
+    windows: Sequence[int]  # What later tokens read besides. Empty if the engine has freed any of it.
+
+
+@dataclass
+class _Turn:
+    marks: set[int]  # Edges at which it keeps a snapshot.
+    reply_from: int  # Each later edge's snapshot replaces the one before.
+    passed: int
+    saved: int = 0
+    replaceable: bytes | None = None
+
+
+class Conversations:
+    """Edges count pages. The ranks run a step's `restores` before its forward pass, and its `saves` after."""
+
+    def __init__(self, ledger: Ledger, block_bytes: int, parts: int, make_room: MakeRoom) -> None:
+        self.index = PrefixIndex(ledger, lambda snapshot: ledger.host.free(snapshot.pages))
+        self.resumes = 0
+        self._ledger, self._layout, self._make_room = ledger, ledger.geometry.layout, make_room
+        self._window_bytes, self._history_bytes = block_bytes, block_bytes // parts
+        self._turns: dict[Hashable, _Turn] = {}
+        self._restores: list[Stretch] = []
+        self._saves: list[Stretch] = []
+
+    def restore(self, snapshot: Snapshot, first_page: int, blocks: Blocks) -> None:
+        """Fills `blocks` from that page on. The snapshot may have been evicted since the last step."""
+        for first, run in numbered(snapshot.runs, len(blocks.history)):
+            if wanted := blocks.history[max(first, first_page) : first + run.blocks]:
+                self._restores.append(Stretch(wanted, True, run.pages, max(first_page - first, 0)))
+        if blocks.windows:
+            self._restores.append(Stretch(blocks.windows, False, snapshot.state))
+        self.resumes += 1
+
+    def begin(self, name: Hashable, hashes: list[bytes], start: int) -> None:
+        """A request starts from that token. `hashes` leave out its last one, which a repeat computes."""
+        passed = min(start // self._layout.page_tokens, len(hashes)) - 1
+        self._turns[name] = _Turn({self.index.known_pages(hashes), len(hashes)}, len(hashes), max(passed, 0))
+
+    def end(self, name: Hashable) -> None:
+        self._turns.pop(name, None)
+
+    def due(self, name: Hashable, pages: int) -> Sequence[int]:
+        """The edges to `save`, now that so many of a request's pages are computed and hashed."""
+        turn = self._turns.get(name)
+        if not turn or pages <= turn.passed:
+            return ()
+        edges, turn.passed = range(turn.passed + 1, pages + 1), pages
+        return [edge for edge in edges if edge > turn.reply_from or self._lasts(turn, edge)]
+
+    def save(self, name: Hashable, hashes: list[bytes], blocks: Blocks) -> None:
+        """Without windows nothing resumes from the snapshot, but imports and later snapshots use it."""
+        turn, (base, known) = self._turns[name], self.index.lender(hashes)
+        if hashes[-1] in self.index or (known == len(hashes) and not blocks.windows):
+            return
+        # The pool is so full that its own snapshots were evicted. It must not copy all again at each edge.
+        if known < turn.saved - SHORTEST_SHARED_RUN:
+            return
+        if snapshot := self._snapshot(name, base, known, blocks):
+            self.index.add(hashes, snapshot, lends_only=not blocks.windows)
+            turn.saved = len(hashes)
+            if blocks.windows:
+                if turn.replaceable:
+                    self.index.remove(turn.replaceable)
+                turn.replaceable = None if self._lasts(turn, len(hashes)) else hashes[-1]
+
+    def take_copies(self) -> tuple[list[Stretch], list[Stretch]]:
+        """The step's restores and saves."""
+        copies, self._restores, self._saves = (self._restores, self._saves), [], []
+        return copies
+
+    def forget_all(self) -> None:
+        while self.index.evict():
+            pass
+
+    def _lasts(self, turn: _Turn, edge: int) -> bool:
+        return edge in turn.marks or edge % INTERVAL == 0
+
+    def _snapshot(self, name: Hashable, base: Snapshot | None, known: int, blocks: Blocks) -> Snapshot | None:
+        """Pages that are stored already are not stored again, even if the request computed its own."""
+        host, pages = self._ledger.host, len(blocks.history)
+        runs = shared_runs(base.runs, known) if base else []
+        first, rows = sum(run.blocks for run in runs), self._ledger.requests[name].host_pages[:pages].copy()
+        if base:
+            rows[:first] = base.rows[:first]
+        sizes = [
+            ceil_div(size, self._layout.host_page_bytes)
+            for size in ((pages - first) * self._history_bytes, len(blocks.windows) * self._window_bytes)
+        ]
+        shared = host.share(np.concatenate([rows, *(run.pages for run in runs)]))
+        if not self._make_room(sum(sizes), shared):
+            host.free(shared)
+            return None
+        run, state = (host.allocate(size, rotated=False) for size in sizes)
+        if first < pages:
+            runs.append(BlockRun(pages - first, run))
+            self._saves.append(Stretch(blocks.history[first:], True, run))
+        if blocks.windows:
+            self._saves.append(Stretch(blocks.windows, False, state))
+        return Snapshot(pages * self._layout.page_tokens, rows, runs, state, self)

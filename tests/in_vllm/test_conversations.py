@@ -1,0 +1,144 @@
+"""Conversations that leave the GPU whole, and resume from the host pool."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.in_vllm.engines import HOST_PAGE_GIB, ON_GPU, PROMPTS, cpu_only
+from tests.in_vllm.offloaded import OneEngine
+from tests.in_vllm.tagged import PAGE, Tagged
+from tests.support import random_tokens
+
+
+def empty_the_gpu(run):
+    """Every block that vLLM counts as free gets other bytes."""
+    run.drain()
+    with run.crowded() as blocks, torch.inference_mode():
+        run.rows.pool[[block.block_id for block in blocks]] = 0x3C
+
+
+@pytest.fixture
+def tagged(run):
+    with Tagged(run).in_place() as model:
+        yield model
+
+
+class TestConversations(OneEngine):
+    SETTINGS = (("offload", "auto"), ("host_pool_gib", (1024 if ON_GPU else 96) * HOST_PAGE_GIB))
+
+    def test_turns_resume_from_the_ends_of_a_prompt_and_of_a_reply(self, run):
+        run.add("long")
+        empty_the_gpu(run)
+        run.add_prompt("long+7", PROMPTS["long"] + run.outputs["long"].outputs[0].token_ids[:7], 3)
+        empty_the_gpu(run)
+        run.add("edge")
+        run.until_decoding("edge")
+        run.preempt_last()
+        with run.crowded():
+            run.step()
+        run.add("branch")
+        run.step()
+        run.abort("branch")  # Its blocks have only just come back.
+        run.assert_stock("long", "long+7", "edge")
+        assert [run.outputs[name].num_cached_tokens for name in ("long+7", "edge")] == [3072, 2816]
+        assert run.bytes_in("state") > 2 * 11 * run.history.block_bytes // run.rows.parts
+
+    @pytest.mark.parametrize("damaged", ["blocks", "windows"])
+    def test_control_other_bytes_in_a_snapshot_change_the_reply(self, run, damaged):
+        run.add("other")
+        empty_the_gpu(run)
+        snapshot, _ = run.history.conversations.index.lender(run.hashes("other"))
+        pages = snapshot.state if damaged == "windows" else snapshot.runs[0].pages
+        with torch.inference_mode():
+            run.reads()  # Waits for the copies.
+            run.rows.host.memory.tensor.view(2, run.rows.host.pages, -1)[:, pages] = 0
+        run.add("other")
+        assert run.finish()["other"] != run.stock_replies()["other"]
+
+    def test_salts_keep_conversations_apart_and_a_reset_forgets_them(self, run, tagged):
+        for name, salt in (("first", "a"), ("again", "a"), ("other", "b"), ("none", None)):
+            tagged.add(name, random_tokens(600), 1, salt)
+            empty_the_gpu(run)
+        assert run.history.conversations.index.conversations == 3
+        assert run.llm.reset_prefix_cache()
+        assert run.history.ledger.host.free_pages == run.history.plan.host_pages
+        tagged.add("after", random_tokens(600), 1, "a")
+        run.drain()
+        assert tagged.starts == {"first": 0, "again": 512, "other": 0, "none": 0, "after": 0}
+
+    def test_a_shared_system_prompt_is_stored_once(self, run, tagged):
+        index, sizes = run.history.conversations.index, [0]
+        for number in range(4):
+            tagged.add(f"user{number}", random_tokens(10 * PAGE) + random_tokens(300, 1 + number), 1)
+            empty_the_gpu(run)
+            sizes.append(index.held_bytes // run.history.plan.geometry.layout.host_page_bytes)
+        assert [*tagged.starts.values()] == [0, 0, 10 * PAGE, 10 * PAGE] and index.conversations == 4
+        # The second adds windows where it parts from the first. Each adds a page, its block and windows.
+        first, second, third, fourth = (after - before for before, after in pairwise(sizes))
+        assert third == fourth <= first - 10 and second < 2 * third
+
+    def test_a_long_reply_keeps_only_its_latest_snapshot(self, run, tagged):
+        tagged.add("a", random_tokens(500), 300)
+        empty_the_gpu(run)
+        tagged.add("next", tagged.texts["a"] + [7], 1)
+        tagged.add("earlier", tagged.texts["a"][:600], 1)
+        run.drain()
+        assert (tagged.starts["next"], tagged.starts["earlier"]) == (768, 256)
+
+    def test_running_requests_get_the_whole_host_pool(self, run, tagged):
+        for number in range(run.history.plan.host_pages // 12):
+            tagged.add(f"idle{number}", random_tokens(12 * PAGE + 1, number), 1)
+        empty_the_gpu(run)
+        host = run.history.ledger.host
+        assert host.free_pages < host.pages // 4
+        assert run.history.block_pool.make_host_room(host.pages, run.history.block_pool.host_pages([]))
+        assert host.free_pages == host.pages
+
+    @cpu_only
+    def test_the_usage_that_routers_read_is_that_of_the_fuller_pool(self, run, tagged):
+        tagged.add("idle", random_tokens(4 * PAGE, 1), 1)
+        run.drain()
+        tagged.add("a", random_tokens(11 * PAGE + 1), 20)
+        run.until_decoding("a")
+        run.step(), run.step()
+        assert run.scheduler.kv_cache_manager.usage == pytest.approx(12 / run.history.plan.host_pages)
+        with run.crowded():
+            assert run.scheduler.kv_cache_manager.usage == 1
+
+    TURN = st.tuples(
+        st.just("turn"),
+        st.integers(0, 30),  # Which earlier text it continues,
+        st.sampled_from([0, 0, 0, 3, 300, 1000]),  # less so many tokens,
+        st.sampled_from([1, 5, 250, 256, 700, 1500]),  # with so many new ones,
+        st.sampled_from([1, 2, 9]),  # and a reply so long.
+    )
+    EVENT = st.tuples(st.sampled_from(["steps", "steps", "crowd", "abort", "preempt"]), st.integers(1, 6))
+
+    @given(st.lists(TURN | EVENT, min_size=25, max_size=50))
+    @settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])
+    def test_random_conversations_read_no_wrong_byte_and_leak_no_page(self, begin, events):
+        with begin() as run, Tagged(run).in_place() as model:
+            texts = [(random_tokens(PAGE - 4, salt), str(salt)) for salt in range(2)]
+            for number, (event, which, *sizes) in enumerate(events):
+                if event == "turn":
+                    (text, salt), (cut, new, reply) = texts[-1 - which % len(texts)], sizes
+                    prompt = text[: min(max(len(text) - cut, 1), 2000)] + random_tokens(new, number)
+                    model.add(f"t{number}", prompt, reply, salt)
+                    texts.append((model.texts[f"t{number}"], salt))
+                elif event == "abort":
+                    run.abort(*[*model.texts][-which:][:1])
+                elif event == "preempt":
+                    run.preempt_last()
+                elif event == "crowd":
+                    with run.crowded() as blocks, torch.inference_mode():
+                        run.rows.pool[[block.block_id for block in blocks], :4] = 0
+                        run.step()
+                for _ in range(which if event == "steps" else 0):
+                    run.step()
+            run.assert_nothing_held()
+            assert run.llm.reset_prefix_cache()
+            assert run.history.ledger.host.free_pages == run.history.plan.host_pages
+            assert not run.history.ledger.host.references.any()
