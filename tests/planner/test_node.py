@@ -141,6 +141,14 @@ def test_it_says_do_not_offload_and_leaves_the_connector_out(plan, flags, words)
     assert "vllm serve deepseek-ai/DeepSeek-V4-Flash" in out and "--kv-transfer-config" not in out
 
 
+def test_a_batch_that_stops_short_of_spilling_is_not_blamed_on_prefixes(planned, rank, tmp_path):
+    """Every row misses, so spilling costs more than a few further requests gain."""
+    np.savez(tmp_path / "t.npz", topk=np.arange(96 * 16).reshape(96, 1, 16), rows=np.full(96, 1 << 15))
+    flags = ("--gpu", "h100", "--context", "128K", "--hot-rows", 1024, "--max-requests", 56)
+    side = planned(*flags, model=rank)["offloaded"]
+    assert side["max_num_seqs"] == side["requests"] < 56 and side["limited_by"] == "gpu"
+
+
 def test_stock_drafts_where_that_pays_with_their_weights_and_their_tokens(planned):
     light = (*NODE, "--context", "128K", "--max-requests", 32)
     plain, never, half, always = (
@@ -278,3 +286,16 @@ def test_offload_pays_for_conversations_that_only_it_can_keep(planned, rank, tmp
         MEASURED.stock.first_token_seconds["roomy"], 0.05
     )
     assert offloaded["tokens_per_second"] == pytest.approx(256 * offloaded["requests_per_second"])
+
+
+def test_the_host_pool_remembers_conversations_whose_keys_overflow_the_gpu(planned, rank, tmp_path):
+    """Each has 0.38 GiB of rows and 0.1 GiB of keys and ratio-128 rows, and the GPU's pool has 25 GiB."""
+    lines = (json.dumps(structs.asdict(arrival)) + "\n" for arrival in turns(320, 2, 256))
+    (tmp_path / "w.jsonl").write_text("".join(lines))
+    flags = ("--gpu", "h100", "--workload", tmp_path / "w.jsonl")
+    roomy, only_rows = planned(*flags, model=rank), planned(*flags, "--host-gib", 320 * 0.4, model=rank)
+    assert roomy["offloaded"]["reused_share"] == pytest.approx(0.5, abs=0.01) and roomy["pays"]
+    assert 0.48 < roomy["host_pool_bytes"] / GIB / 320 < 0.6
+    assert (only_rows["offloaded"]["reused_share"], only_rows["pays"]) == (0, False)
+    advised = planned(*flags, "--host-gib", roomy["host_pool_bytes"] / GIB, model=rank)
+    assert advised["offloaded"] == roomy["offloaded"]

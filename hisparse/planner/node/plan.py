@@ -205,7 +205,7 @@ class NodePlanner:
         if self._service.speculative_tokens:
             yield "Speculation was not timed. A draft is taken to cost as much as any token."
         if traffic.prompts:
-            yield "Prefill was timed for one prompt alone, and prefix reuse and mixed steps not at all."
+            yield "Prefill was timed for one prompt alone, and mixed steps and resuming a prefix not at all."
 
     def _assumptions(self, traffic: Traffic, traces: Sequence[Trace]) -> Iterator[str]:
         node, service = self._node, self._service
@@ -214,6 +214,8 @@ class NodePlanner:
         elif not service.max_requests:
             count = traffic.prompts.conversations
             yield f"Only the workload's {count:,} conversations run: give --max-requests."
+        if traffic.prompts:
+            yield "Stock vLLM runs without --kv-offloading-size, which keeps prefixes in host memory too."
         if traffic.prompts and node.data_parallel_size > 1:
             yield "A router keeps each conversation on one rank."
         if node.gpus > _USUAL_GPUS:

@@ -14,6 +14,7 @@ from hisparse.layout.formats import FLASHMLA_ALIGNMENT
 from hisparse.layout.layout import PAGE_ROWS, Layout
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.guest.blocks import tables_per_block
+from hisparse.offload.guest.conversations import INTERVAL
 from hisparse.units import ceil_div, round_up
 
 STEP_TOKENS = 8192  # --max-num-batched-tokens
@@ -27,6 +28,7 @@ class _Window(NamedTuple):
     tokens: int
     block_tokens: int
     block_bytes: int
+    crosses_pages: bool = True  # Whether tokens after a page edge read it before that.
 
 
 class Pool(Struct, frozen=True, kw_only=True):
@@ -34,6 +36,7 @@ class Pool(Struct, frozen=True, kw_only=True):
     block_bytes: int
     window_blocks: float  # That a decoding request holds on average.
     prefill_blocks: int  # That the windows of a prompt hold while it is computed.
+    edge_blocks: int  # Of the windows, those that a request needs to resume from a page edge.
     parts: int = 1  # Pages of history in a block.
     hot_blocks: int = 0
     tables: float = math.inf  # Pages whose slot tables fill a block.
@@ -63,7 +66,21 @@ class Pool(Struct, frozen=True, kw_only=True):
             1 + ceil_div(w.tokens + _STEPS_IN_FLIGHT * STEP_TOKENS, w.block_tokens) for w in windows
         )
         blocks = max(size // block_bytes - 1, 0)  # One is vLLM's padding.
-        return cls(blocks=blocks, block_bytes=block_bytes, window_blocks=decode, prefill_blocks=prefill)
+        edge = sum(ceil_div(w.tokens, w.block_tokens) for w in windows if w.crosses_pages)
+        return cls(
+            blocks=blocks,
+            block_bytes=block_bytes,
+            window_blocks=decode,
+            prefill_blocks=prefill,
+            edge_blocks=edge,
+        )
+
+    def remembered_bytes(self, pages: float) -> float:
+        """What a conversation takes of the host pool beside its rows.
+
+        That is its history's blocks, and windows at intervals and at the ends of its last prompt and reply.
+        """
+        return self.block_bytes * (pages / self.parts + self.edge_blocks * (pages / INTERVAL + 2))
 
     def needed(self, requests: int, pages: float, distinct_pages: float) -> float:
         """The least blocks for requests of so many `pages` each, which may share some."""
@@ -91,7 +108,7 @@ def _windows(layout: Layout) -> list[_Window]:
         layers = (layer for layer in layout.layers if layer.ratio == ratio)
         if states := [c for layer in layers for c in (layer.compressor, layer.key_compressor) if c]:
             size = sum(_aligned(tokens * 4 * state.width) for state in states)
-            windows.append(_Window(states[0].span_tokens, tokens, size))
+            windows.append(_Window(states[0].span_tokens, tokens, size, states[0].span_tokens > ratio))
     return windows
 
 

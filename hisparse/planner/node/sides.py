@@ -68,16 +68,21 @@ class Ranks(NamedTuple):
         if not loads:
             return Side(limited_by=limit)
         best = max(loads, key=lambda load: load.tokens_per_second)
-        limit = limit if best is loads[-1] else "prefixes"
+        if (best.reused_share or 0) > (loads[-1].reused_share or 0):
+            limit = "prefixes"
+        elif best is not loads[-1] and limit != "latency":  # More would have to spill, and be slower.
+            limit = "gpu"
         # Where demand is the limit, more of it should still be let in.
         sequences = room if limit == "requests" else best.requests // ranks
         return structs.replace(best, limited_by=limit, max_num_seqs=sequences)
 
     def host_pages_wanted(self, batch: int) -> float:
-        """Of a rank. A cached prefix needs host pages too, but is lost with its blocks on the GPU."""
-        if self.traffic.prompts:
-            return self.pool.blocks * self.pool.parts
-        return batch * (self._pages + 1)
+        """Of a rank: for its batch, the prefixes on its GPU, and all else that is asked for again."""
+        if not (prompts := self.traffic.prompts):
+            return batch * (self._pages + 1)
+        tokens = self._copies * float(prompts.cache_tokens[-1]) / self.node.data_parallel_size
+        remembered = (tokens / self.layout.page_tokens + 1) * self._remembering_factor
+        return max(self.pool.blocks * self.pool.parts, remembered)
 
     def _loads(self) -> tuple[list[Side], Limit]:
         """At each batch that is possible, and what forbids the next."""
@@ -102,8 +107,9 @@ class Ranks(NamedTuple):
         work = Work.of(self.layout, self.weights, batch, self._pages, misses, ranks, drafts)
         ms, reused = self.costs.step_ms(work, self.node.gpu) / service.tokens_per_step, 0.0
         if prompts:
-            copies = max((self._demand or 0) / prompts.conversations, 1)  # Of the workload, side by side.
-            reused = prompts.reused(ranks * self._cached_pages(batch) * self.layout.page_tokens / copies)
+            reused = prompts.reused(
+                ranks * self._cached_pages(batch) * self.layout.page_tokens / self._copies
+            )
             ms += (
                 batch
                 * self.costs.prefill_ms(self.weights, prompts.tokens - reused, spilled)
@@ -126,6 +132,17 @@ class Ranks(NamedTuple):
         return self.service.max_requests or (prompts.conversations if prompts else None)
 
     @property
+    def _copies(self) -> float:
+        """Of the workload, side by side."""
+        prompts = self.traffic.prompts
+        return max((self._demand or 0) / prompts.conversations, 1) if prompts else 1
+
+    @property
+    def _remembering_factor(self) -> float:
+        """The host pages that a remembered conversation takes for each page of its rows."""
+        return 1 + self.pool.remembered_bytes(self._pages) / self._pages / self.layout.host_page_bytes
+
+    @property
     def _pages(self) -> float:
         """A request's last page is half empty on average."""
         tokens, layout = self.traffic.tokens, self.layout
@@ -144,7 +161,8 @@ class Ranks(NamedTuple):
         return batch * max(self._pages - self.pool.hot_blocks, 0) if self.pool.hot_blocks else 0
 
     def _cached_pages(self, batch: int) -> float:
-        """The history that a rank keeps: that of its batch, and prefixes in what is left."""
+        """The history that a rank keeps: on the GPU, its batch's and prefixes; or all that it remembers."""
         pool, spare = self.pool, self._spare_blocks(batch)
         idle = max(spare - self._resident_blocks(batch), min(spare, pool.blocks / _PREFIX_SHARE))
-        return min(self._distinct_pages(batch) + idle * pool.parts, self.host_pages)
+        on_gpu = min(self._distinct_pages(batch) + idle * pool.parts, self.host_pages)
+        return max(on_gpu, self.host_pages / self._remembering_factor) if pool.hot_blocks else on_gpu
