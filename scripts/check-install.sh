@@ -20,6 +20,6 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
   test -s env/lib/*/site-packages/hisparse_vllm/seams.json
   grep -q 'hisparse_vllm:register' env/lib/*/site-packages/hisparse-*.dist-info/entry_points.txt
   env/bin/hisparse plan deepseek-v4-flash --context 128K --trace sample
-  env/bin/hisparse plan deepseek-v4-flash --gpu h100 --data-parallel-size 8 --context 128K  # It reads the other traces.
+  env/bin/hisparse plan deepseek-v4-flash --gpu h100 --data-parallel-size 8 --context 128K
   env/bin/hisparse demo --layers 3 --requests 1 --context 4K --steps 2 --json
 done
