@@ -187,7 +187,7 @@ class Soak:
         while not decode.url:
             await asyncio.sleep(0.1)
         asked.append((decode, decode.life))
-        received, cause, headers = [], None, {"Content-Type": "application/json"}
+        received, cause, headers = list[int](), None, {"Content-Type": "application/json"}
         url = f"{decode.url}/v1/completions"
         async with self._client.stream("POST", url, content=pieces(), headers=headers) as response:
             await _raise_unless_served(response)
