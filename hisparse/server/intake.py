@@ -24,7 +24,7 @@ class Intake:
         self.journal = Journal(settings.log_requests)
         self.parsing = asyncio.Semaphore(_PARSED_AT_ONCE)
         self._taken = self._body_bytes = 0
-        self._reading: set[asyncio.Timeout] = set()
+        self._reading: dict[asyncio.Timeout, bytearray] = {}
         self._jobs: set[Job] = set()
         self._closed = False
 
@@ -50,18 +50,22 @@ class Intake:
         try:
             try:
                 async with timeout:
-                    self._reading.add(timeout)
+                    self._reading[timeout] = body
                     async for piece in request.stream():
+                        if timeout not in self._reading:
+                            raise _crowded()
                         body += piece
                         self._body_bytes += len(piece)
                         _check_size(len(body), limit)
                         if self._body_bytes > MAX_BODIES * limit:
-                            raise ApiError(429, "too many large bodies are arriving at once", "queue_full")
+                            self._refuse_largest(timeout)
             except TimeoutError as error:
                 self.check_open()
+                if timeout not in self._reading:
+                    raise _crowded() from error
                 raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s") from error
             finally:
-                self._reading.discard(timeout)
+                self._reading.pop(timeout, None)
             yield body
         finally:
             self._body_bytes -= len(body)
@@ -94,6 +98,20 @@ class Intake:
             yield
         finally:
             self._jobs.remove(job)
+
+    def _refuse_largest(self, own: asyncio.Timeout) -> None:
+        """Not simply the latest, or large bodies that stall would keep every small one out."""
+        largest = max([own, *self._reading], key=lambda timeout: len(self._reading[timeout]))
+        if largest is own:
+            raise _crowded()
+        self._body_bytes -= len(body := self._reading.pop(largest))
+        body.clear()
+        if not largest.expired():
+            largest.reschedule(0)
+
+
+def _crowded() -> ApiError:
+    return ApiError(429, "too many large bodies are arriving at once", "queue_full")
 
 
 def _shutting_down() -> ApiError:

@@ -116,8 +116,8 @@ def test_endless_headers_end_the_connection(server):
             connection.sendall(b"a" * MIB)
 
 
-def post_slowly(clients, limit):
-    """The statuses of requests that each send `limit` bytes and then nothing more."""
+def post_slowly(clients, limit, *whole):
+    """The statuses of requests that send `limit` bytes and stall, of `whole` bodies, and of a later one."""
 
     async def body():
         yield b" " * limit
@@ -128,7 +128,8 @@ def post_slowly(clients, limit):
         endpoint = Completions(None, settings, intake.Intake(settings), CompletionStyle)
         app = guarded_app([Route(PATH, endpoint, methods=["POST"])], None)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as client:
-            replies = await asyncio.gather(*(client.post(PATH, content=body()) for _ in range(clients)))
+            bodies = [*(body() for _ in range(clients)), *whole]
+            replies = await asyncio.gather(*(client.post(PATH, content=content) for content in bodies))
             return [reply.status_code for reply in (*replies, await client.post(PATH, content=b"{"))]
 
     return asyncio.run(post())
@@ -138,3 +139,9 @@ def test_bodies_that_stall_share_a_budget_until_they_time_out(monkeypatch):
     monkeypatch.setattr(intake, "BODY_SECONDS", 0.2)
     *stalled, later = post_slowly(70, 100)
     assert sorted(stalled) == [408] * 64 + [429] * 6 and later == 400
+
+
+def test_a_small_body_takes_the_place_of_a_large_one_that_stalls(monkeypatch):
+    monkeypatch.setattr(intake, "BODY_SECONDS", 0.2)
+    *stalled, small, _ = post_slowly(64, 100, b"{")
+    assert sorted(stalled) == [408] * 63 + [429] and small == 400  # It has been parsed.
