@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hisparse.engine.sequence import NO_TOKEN, Pick, Sequence
 
-_Changes = dict[int, tuple[np.ndarray, np.ndarray]]  # By line: distinct tokens, and a number for each.
+_Changes = dict[int, tuple[np.ndarray, np.ndarray]]  # By line: tokens and numbers. A repeat counts once.
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Pick]:
@@ -83,7 +83,7 @@ def _adjusted(logits: Tensor, sequences: dict[int, Sequence]) -> Tensor:
             biases[line] = np.fromiter(bias, np.int64), np.fromiter(bias.values(), float)
         written = np.fromiter(sequence.counts, np.int64)
         if sampling.repetition_penalty != 1:
-            seen = np.union1d(sequence.prompt_ids, written)
+            seen = np.concatenate([sequence.prompt_ids, written])
             repeats[line] = seen, np.full(len(seen), sampling.repetition_penalty)
         if sampling.frequency_penalty or sampling.presence_penalty:
             counts = np.fromiter(sequence.counts.values(), float)

@@ -19,6 +19,8 @@ from hisparse.server.worker import Job
 
 # Some clients break lines at these characters too, which JSON leaves as they are.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+# Tokens. A slow reader or a `stream_interval` makes longer pieces, whose logprobs can take seconds to shape.
+_LONG_PIECE = 64
 
 
 class Reply:
@@ -110,7 +112,11 @@ class Reply:
                 fields["usage"] = self._usage()
             if piece.finish_reason and not piece.choice:
                 fields |= self._transfer()
-            yield _event(self._head | {"choices": [self._shaped(piece)]} | fields)
+            if len(piece.token_ids) > _LONG_PIECE:
+                shaped = await run_in_threadpool(self._shaped, piece)
+            else:
+                shaped = self._shaped(piece)
+            yield _event(self._head | {"choices": [shaped]} | fields)
             fields = {}
             if self._due:
                 await asyncio.sleep(0)  # Sending does not wait for a fast client, and others must get a turn.

@@ -10,6 +10,7 @@ import pytest
 
 from hisparse import Engine, EngineSettings
 from hisparse.server import connections
+from hisparse.server.styles import CompletionStyle
 from tests.engines import without_layers
 from tests.server.clients import HEAD, answer, assert_closed, connect, in_a_long_step, metric, post
 from tests.servers import COMPLETIONS, serving, token_ids
@@ -92,6 +93,21 @@ def test_an_echo_is_decoded_once_and_away_from_the_event_loop(engine, monkeypatc
         choices = server.complete(prompt, n=128, echo=True, max_tokens=1)["choices"]
     assert [(c["index"], c["text"][:100]) for c in choices] == [(n, decode(prompt)) for n in range(128)]
     assert threads == ["AnyIO worker thread"]
+
+
+def test_a_long_event_is_shaped_away_from_the_event_loop(engine, monkeypatch):
+    shape, threads = CompletionStyle.choice, {}
+
+    def noting(style, asked, prompt, piece):
+        threads[len(piece.token_ids)] = threading.current_thread().name
+        return shape(style, asked, prompt, piece)
+
+    monkeypatch.setattr(CompletionStyle, "choice", noting)
+    body = {"prompt": [5], "max_tokens": 200, "ignore_eos": True, "logprobs": 20, "stream_interval": 200}
+    with serving(engine) as server:
+        events = server.events(COMPLETIONS, body)
+    assert sum(len(event["choices"][0]["logprobs"]["tokens"]) for event in events) == 200
+    assert threads[max(threads)] == "AnyIO worker thread"
 
 
 def test_a_shutdown_answers_every_request_with_a_503_in_the_apis_form(engine):
