@@ -6,7 +6,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from typing import Self, cast
 
 import numpy as np
@@ -35,7 +35,7 @@ from hisparse.metrics.snapshot import Metrics
 from hisparse.progress import Track, silent
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.importer import Importer
-from hisparse.transport.settings import MIN_CHUNK_BYTES
+from hisparse.transport.keeper import Keeper
 from hisparse.transport.wire import Ticket
 from hisparse.units import next_power_of_two, round_up
 
@@ -88,9 +88,7 @@ class Engine:
             self.vocabulary.size,
             lambda: Importer(check_ring(transfer, device), identity, device),
         )
-        # Declining moves no bytes, so a worker that has imported nothing need not pay for a ring.
-        ringless = structs.replace(transfer, slots=1, chunk_bytes=MIN_CHUNK_BYTES)
-        self._decliner = cache(lambda: Importer(ringless, identity, device))
+        self._decliner = Keeper(transfer)  # Unlike an importer, it needs no ring and no NIXL.
         self._recorder = Recorder(settings, self.cache, self._scheduler, self._exports, self._imports)
         if settings.role != "both":
             (self._exports if settings.role == "prefill" else self._imports).open()
@@ -159,9 +157,8 @@ class Engine:
         return result
 
     def decline(self, ticket: Ticket) -> None:
-        """Tells a ticket's exporter that its request will not be submitted here."""
-        if self.settings.transfer.allows(ticket.host):
-            (self._imports.importer or self._decliner()).decline(ticket)
+        """Tells a ticket's exporter that its request will not be submitted here. Any thread may call it."""
+        self._decliner.decline(ticket)
 
     def revoke(self, ticket: Ticket) -> None:
         """Ends the lease of an export of this engine that nobody will import. A later step frees it."""
@@ -259,8 +256,7 @@ class Engine:
     def _close(self) -> None:
         self._exports.close()
         self._imports.close()
-        if self._decliner.cache_info().currsize:
-            self._decliner().close()
+        self._decliner.close()
         self.cache.close()
 
     def _add(self, sequence: Sequence, ticket: Ticket | None) -> None:

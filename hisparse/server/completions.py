@@ -58,7 +58,7 @@ class Completions:
             await worker.submit(job)
         except BaseException:
             if ticket:  # Or else the prefill worker would keep the prompt until its lease ran out.
-                worker.decline(ticket)
+                worker.engine.decline(ticket)
             raise
 
         def finished(choice: int, ending: str) -> None:

@@ -112,9 +112,6 @@ class Worker:
         """Frees one completion, or all. With all, also an export whose ticket was never sent."""
         self._inbox.put(lambda: self._abort(job, choice))
 
-    def decline(self, ticket: Ticket) -> None:
-        self._inbox.put(lambda: self._decline(ticket))
-
     def close(self) -> None:
         """Gives decoders a moment to fetch the last exports, then stops the thread."""
         self._stopping = True
@@ -125,7 +122,7 @@ class Worker:
             torch.cuda.set_device(self.engine.cache.device)
         while not self._stopping:
             self._turn()
-        self._turn()  # For the last aborts and declines.
+        self._turn()  # For the last aborts.
         end = time.monotonic() + _LEASE_GRACE_SECONDS
         while not self.failure and time.monotonic() < end and self.engine.status().exports.pending:
             self._turn()
@@ -177,15 +174,9 @@ class Worker:
                 if not self.failure:
                     self.engine.abort(result.id)
                 elif (ticket := job.submissions[owner[1]].ticket) and not result.token_ids:
-                    self._decline(ticket)
+                    self.engine.decline(ticket)
             if choice is None and result.ticket and not job.ticket_sent:
                 self.engine.revoke(result.ticket)
-
-    def _decline(self, ticket: Ticket) -> None:
-        try:
-            self.engine.decline(ticket)
-        except HisparseError as error:  # It must not end other requests.
-            _log.warning("A ticket could not be declined, so its lease will run out: %s", error)
 
     def _update(self, result: Completion) -> tuple[Job, Update]:
         job, choice = self._owners.pop(result.id) if result.finish_reason else self._owners[result.id]

@@ -116,10 +116,11 @@ class Importer:
 
     def close(self) -> None:
         self._closed.set()
-        self.keeper.close()
         for thread, pull in list(self._running.items()):
             pull.cancel()
-            thread.join()
+            if thread.is_alive():  # Ctrl-C may have come before its start.
+                thread.join()
+        self.keeper.close()
         self._agent.close()
 
     def _run(
@@ -139,6 +140,7 @@ class Importer:
                 greeting, grant = self._claim(pull, channel, ticket, label, wanted)
                 ready()
                 self._receive(pull, channel, reader, ticket, grant, targets, greeting.version)
+            reader.finish_copies()  # Here too, since a copy that fails must fail the pull.
         except TransferError as error:
             pull.error = error
         except Exception as error:  # Whoever waits for the pull must still get an answer.

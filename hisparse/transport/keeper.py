@@ -16,13 +16,14 @@ MAX_PEERS = 256  # At once. The leases of further ones are left to expire.
 SILENT_SECONDS = 0.25  # A peer that leaves a question unanswered for longer seems frozen.
 _ROUND_SECONDS = 0.1
 _RETRY_SECONDS = 1
+_POLL_SECONDS = 0.005
 
 
 @dataclass(eq=False)
 class _Peer:
     kept: set[str] = field(default_factory=set)
     fresh: set[str] = field(default_factory=set)  # Of `kept`, those not yet renewed.
-    declined: list[wire.Ticket] = field(default_factory=list)
+    declined: list[wire.Ticket] = field(default_factory=list)  # Until the peer has been told.
     pulls: int = 0
     renews: bool = True  # False if it speaks only version 1.
     renewal_due: float = 0
@@ -44,7 +45,7 @@ class _Question(Deadline):
 
 
 class Keeper:
-    """No call waits. Each peer has a thread while there is business with it, so none holds up another."""
+    """Only `close` waits. A peer has a thread while there is business with it, so none holds up another."""
 
     def __init__(self, settings: TransferSettings) -> None:
         self._settings = settings
@@ -93,10 +94,13 @@ class Keeper:
             return {at: peer.silence for at, peer in self._peers.items() if peer.silence > SILENT_SECONDS}
 
     def close(self) -> None:
-        """Renews nothing more. Declines still go out."""
+        """Renews nothing more. The process may end next, so it waits for declines to peers that answer."""
         with self._lock:
-            for peer in self._peers.values():
+            for peer in (peers := list(self._peers.values())):
                 peer.kept.clear()
+        end = time.monotonic() + self._settings.patience_seconds
+        while time.monotonic() < end and any(p.declined and p.silence <= SILENT_SECONDS for p in peers):
+            time.sleep(_POLL_SECONDS)
 
     @contextmanager
     def _attending(self, ticket: wire.Ticket) -> Iterator[_Peer]:
@@ -118,13 +122,11 @@ class Keeper:
                     self._peers.pop(address, None)
                     return
                 peer.wake.clear()
-                declined, peer.declined = peer.declined, []
                 due = time.monotonic() >= peer.renewal_due
                 leases = [*(peer.kept if due else peer.fresh)] if self.renewing else []
                 peer.fresh -= {*leases}
             try:
-                for ticket in declined:
-                    self._decline(peer, ticket)
+                self._send_declines(address, peer)
                 if peer.silence or (peer.renews and (leases or peer.pulls)):
                     seconds = self._renew(address, peer, leases)
                     if due and leases:
@@ -134,10 +136,16 @@ class Keeper:
                 peer.silence *= frozen
                 peer.renewal_due = time.monotonic() + (0 if frozen else _RETRY_SECONDS)
 
-    def _decline(self, peer: _Peer, ticket: wire.Ticket) -> None:
-        with self._asking(ticket.address, peer) as (channel, greeting), suppress(TransferError):
-            channel.send(wire.claim(self._settings, greeting, ticket))
-            channel.receive(wire.Done)
+    def _send_declines(self, address: wire.Address, peer: _Peer) -> None:
+        """If the peer cannot be reached, their leases are left to expire."""
+        tickets = peer.declined.copy()
+        try:
+            for ticket in tickets:
+                with self._asking(address, peer) as (channel, greeting), suppress(TransferError):
+                    channel.send(wire.claim(self._settings, greeting, ticket))
+                    channel.receive(wire.Done)
+        finally:
+            del peer.declined[: len(tickets)]
 
     def _renew(self, address: wire.Address, peer: _Peer, leases: list[str]) -> float:
         """Returns the seconds that the leases now have. With none, it only finds the peer awake."""

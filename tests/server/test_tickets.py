@@ -81,15 +81,15 @@ def test_so_does_a_refused_chat_and_a_full_queue(pair):
     params = exported(prefill, [5, 6])
     with in_a_long_step(decode):
         assert decode.request(COMPLETIONS, {"prompt": [5, 6], "n": 2} | params)[0] == 429
-    wait_until(lambda: not prefill.status()["exports"]["pending"], 20)
+        wait_until(lambda: not prefill.status()["exports"]["pending"], 20)  # Before the step has ended.
 
 
 @pytest.mark.parametrize("role", ["both", "prefill"])
-def test_so_does_a_worker_that_has_never_imported_for_its_pool_or_its_role(pair, folder, role):
+def test_so_does_a_worker_that_has_never_imported_for_its_pool_or_its_role(pair, folder, role, monkeypatch):
     with ExitStack() as stack:
         other = start(stack, folder, role, offload="always", host_bytes=2 * LAYOUT.host_page_bytes)
+        monkeypatch.setattr("hisparse.transport.importer.Agent", None)  # It starts no NIXL for that.
         assert_refused_and_freed(pair[0], other, 400, {"max_tokens": 1000} if role == "both" else {})
-        assert other.engine._imports.importer is None
 
 
 def test_so_does_a_worker_whose_engine_has_failed(pair, folder):

@@ -93,6 +93,11 @@ class Receiver:
 
         wire.Channel.receive = receive_and_hold
 
+    def decline_and_close(self, tickets):
+        for ticket in tickets:
+            self.importer.decline(ticket)
+        self.close()
+
     def go_on(self):
         self.held = False
 

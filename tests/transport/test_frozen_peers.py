@@ -167,3 +167,11 @@ def test_declines_to_a_frozen_peer_keep_none_from_a_healthy_one(ends, remote):
     wait_until(lambda: exporter.finished() == [own], 10)
     frozen.thaw()
     wait_until(frozen.is_idle)
+
+
+def test_declines_go_out_although_the_process_ends_right_after_closing(ends, remote):
+    (exporter, _), decoder = ends(), remote(Receiver, timeout_seconds=600)
+    tickets = [exporter.offer([Extents.of(noise(64))]) for _ in range(200)]
+    decoder.decline_and_close(tickets)
+    decoder.kill()
+    wait_until(lambda: not (exporter.finished() or exporter.stats().pending), 10)

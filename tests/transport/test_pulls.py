@@ -9,6 +9,7 @@ import torch
 from hisparse.errors import TransferError
 from hisparse.transport import agent
 from hisparse.transport.extents import Extents
+from hisparse.transport.ring import Slot
 from tests.transport.support import GUARD, assert_released, both_paths, noise
 
 
@@ -115,3 +116,29 @@ def test_a_lease_ends_once_and_cannot_be_read_afterwards(ends, ending):
     with pytest.raises(TransferError, match="has expired, or has been used"):
         importer.pull(ticket, target).wait()
     assert exporter.finished() == [] and ("expired" in exporter.stats().failures) == (ending == "expired")
+
+
+def test_a_last_copy_that_fails_fails_its_pull(ends, monkeypatch):
+    (exporter, importer), errors = ends(checksums=False), [RuntimeError("the copy broke")]
+
+    def wait():
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(Slot, "drain", lambda slot, chunk: setattr(slot, "wait", wait))
+    ticket = exporter.offer([Extents.of(noise(64))])
+    with pytest.raises(TransferError, match="the copy broke"):
+        importer.pull(ticket, [Extents.of(noise(64))]).wait()
+    assert_released(exporter, importer, ticket)
+
+
+def test_an_importer_closes_after_ctrl_c_at_the_start_of_a_pull(ends, monkeypatch):
+    def interrupt(thread):
+        raise KeyboardInterrupt
+
+    exporter, importer = ends()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupt)
+        importer.pull(exporter.offer([Extents.of(noise(64))]), [Extents.of(noise(64))])
+    importer.close()
+    assert importer._agent._agent is None
