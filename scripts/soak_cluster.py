@@ -1,6 +1,7 @@
 """Soaks two prefill and two decode workers on the CPU, which are frozen, killed and restarted at random.
 
-The clients do a router's work, some of them slowly. One decoder has only TCP. The figures go to standard
+The clients do a router's work, some of them slowly. One decoder has only TCP. One worker of each role, chosen
+by the seed, is never killed, since a restart would wipe out what it has leaked. The figures go to standard
 output as JSON. The exit status is 1 if `failures` lists anything.
 """
 
@@ -38,7 +39,7 @@ FLAGS = "--port 0 --device cpu --kv-format float32 --max-context 512 --max-reque
 FLAGS += f" --host-gib {16 * MIB / GIB} --chunk-mib 1 --max-queue 6"
 FLAGS += f" --transfer-seconds {TRANSFER_SECONDS} --lease-seconds {LEASE_SECONDS}"
 HABITS = {"brisk": 10, "dawdles": 2, "trickles": 2, "reads_slowly": 2, "leaves_midway": 2, "drops_ticket": 1}
-FAULTS = {"frozen": 4, "killed": 1, "frozen and killed": 1}
+FAULTS = {"frozen": 1, "killed": 1, "frozen and killed": 1}
 Case = tuple[list[int], list[int]]  # A prompt and its reply.
 
 
@@ -80,6 +81,7 @@ class Soak:
         self, workers: list[Worker], cases: list[Case], client: httpx.AsyncClient, seed: int
     ) -> None:
         self._workers, self._cases, self._client, self._rng = workers, cases, client, random.Random(seed)
+        self.spared = [self._rng.choice(role).name for role in (workers[:2], workers[2:])]
         self._handovers: asyncio.Queue[tuple[Worker, Worker]] = asyncio.Queue()
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
@@ -125,6 +127,7 @@ class Soak:
             if worker.disturbed:
                 continue
             worker.disturbed, fault = True, rng.choices(list(FAULTS), list(FAULTS.values()))[0]
+            fault = "frozen" if worker.name in self.spared else fault
             self.faults[f"{worker.name[:-1]} {fault}"] += 1
             if "frozen" in fault:
                 worker.process.send_signal(signal.SIGSTOP)
@@ -282,6 +285,7 @@ def main(
             "outcomes": soak.outcomes,
             "checked_tokens": soak.checked_tokens,
             "faults": soak.faults,
+            "never_killed": soak.spared,
             "recomputes": soak.causes,
             "held": held,
             "exit_status": {each.name: each.process.returncode for each in workers},
