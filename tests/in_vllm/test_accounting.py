@@ -23,7 +23,9 @@ from hisparse.layout.builder import build_layout
 from hisparse.layout.config import V4, V41, load_config
 from hisparse.layout.sharing import without_sharing
 from hisparse.layout.source import preset_names
+from hisparse.offload.guest import GuestSettings, Plan
 from hisparse.planner.capacity import make_plan
+from hisparse_vllm import groups
 
 # What the layers' weights need and a preset leaves out. None of it bears on the caches.
 WIDTHS = {
@@ -69,10 +71,10 @@ def caches(tmp_path, monkeypatch):
         config.model_config = SimpleNamespace(
             hf_config=model, hf_text_config=model, max_model_len=1024, dtype=torch.bfloat16
         )
-        config.kernel_config.enable_jit_warmup = False
+        caches.config, config.kernel_config.enable_jit_warmup = config, False
         config.attention_config.sparse_mla_prefill_workspace_factor = 1
         config.cache_config.block_size = 256 if family == V4 else 64
-        config.cache_config.cache_dtype = "fp8_ds_mla"
+        config.cache_config.cache_dtype, config.cache_config.kv_cache_layout = "fp8_ds_mla", "BLHNC"
         if kv_format == "fp4":  # As on Blackwell.
             monkeypatch.setattr(v41, "_use_v41_mxfp8_kv_record", lambda: True)
             monkeypatch.setattr(v41, "_indexer_uses_fp4", lambda config: True)
@@ -132,3 +134,24 @@ def test_vllm_lets_every_layer_of_v4_select_whatever_its_config_says(caches):
     config = load_config("deepseek-v4-flash").replace(**keys)
     assert len(build_layout(config).groups) == 6
     assert_same_caches(build_layout(without_sharing(config)), caches(config.values))
+
+
+@pytest.mark.parametrize("fp4", [False, True])
+@pytest.mark.parametrize("name", ["deepseek-v4-flash", "deepseek-v4-pro"])
+def test_the_scheduler_and_the_layers_cut_a_block_into_the_same_parts(caches, monkeypatch, name, fp4):
+    """Only Blackwell runs FP4 indexer keys, so this is as near to them as a CPU comes."""
+    monkeypatch.setattr(v4, "dsa_indexer_uses_fp4", lambda config: fp4)
+    layout, theirs = build_layout(load_config(name)), caches(load_config(name).values)
+    built = caches.config.compilation_config.static_forward_context
+    layers = {layer.index: built[f"model.layers.{layer.index}.attn"] for layer in layout.layers}
+    for index in layout.groups:
+        del theirs[layers[index].prefix]
+    plan = Plan.of(layout, GuestSettings(host_pool_gib=1), 1, 1024, 1)
+    history = groups.regroup(caches.config, plan, theirs)[0]
+    params, keys = history.manager_config.params, layers[min(layout.groups)].indexer.k_cache
+    groups.bind_in_parts(layers, layout, stages=1)
+    pool = torch.empty(3, params.block_bytes, dtype=torch.uint8)
+    keys.bind_kv_cache(pool[:, None, : 64 * keys.head_dim].unflatten(2, (64, -1)))
+    assert keys.kv_cache.shape == (3 * params.parts, 64, 68 if fp4 else 132)
+    assert keys.kv_cache.stride(0) % 576 == 0 and keys.kv_cache.stride(0) >= history.page_size_bytes
+    assert params.parts >= (6 if fp4 else 4)
