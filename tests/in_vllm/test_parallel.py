@@ -20,6 +20,7 @@ from tests.support import wait_until
 
 pytestmark = [cpu_only, pytest.mark.long]
 POOL_BYTES = HOST_PAGES * 2 * 64 * 592
+TWO_POOLS = {"host_pool_gib": 2 * POOL_BYTES / 2**30}
 EVICTING = 2 * 513 + 2000  # More misses than the hot buffers have slots.
 
 
@@ -84,12 +85,11 @@ def test_data_and_expert_parallel_ranks_have_their_own_pools_and_ports(model, tm
     with serving(model, tmp_path, None, **options) as (server,):
         stock = replies(server)
     port = free_port()
-    with serving(model, tmp_path, offload(transfer={"port": port, "chunk_bytes": 1 << 18}), **options) as (
-        server,
-    ):
+    connector = offload(transfer={"port": port, "chunk_bytes": 1 << 18}, **TWO_POOLS)
+    with serving(model, tmp_path, connector, **options) as (server,):
         assert replies(server) == stock
         for engine in "01":
-            assert server.metric("hisparse_pool_capacity_bytes", pool="host", engine=engine) == POOL_BYTES / 2
+            assert server.metric("hisparse_pool_capacity_bytes", pool="host", engine=engine) == POOL_BYTES
             wait_until(lambda own=engine: server.metric("hisparse_cache_misses_total", engine=own) > EVICTING)
         offers = [server.prefill(PROMPTS["short"], engine=rank) for rank in range(2)]
         assert [offer["hisparse_tickets"][0]["port"] for offer in offers] == [port, port + 1]
@@ -110,7 +110,7 @@ def test_data_parallel_ranks_that_are_each_split_by_tensor(model, tmp_path):
     }
     with serving(model, tmp_path, None, **options) as (server,):
         stock = server.reply("long", engine=1)
-    with serving(model, tmp_path, offload(), **options) as (server,):
+    with serving(model, tmp_path, offload(**TWO_POOLS), **options) as (server,):
         assert server.reply("long", engine=1) == stock
         assert len(pools(server)) == 4 and len(set(pools(server).values())) == 2
         wait_until(lambda: server.metric("hisparse_cache_misses_total", engine="1") > EVICTING)

@@ -12,6 +12,8 @@ def register():
 
     _allow_chunks_and_prefixes()
     _mend_interpreter()
+    _add_uneven_collectives()
+    _skip_experts_of_other_ranks()
     # Two Triton kernels take minutes in the interpreter. CPU attention never reads what the first one makes.
     type(sparse_swa._COMPUTE_SWA_INDICES_AND_LENS_KERNEL).__call__ = lambda *arguments, **options: None
     KVBlockZeroer.zero_block_ids = _zero_blocks
@@ -38,6 +40,37 @@ def _allow_chunks_and_prefixes():
 
     torch.cpu._is_amx_tile_supported = lambda: False
     CpuPlatform.check_and_update_config = staticmethod(as_if_with_amx)
+
+
+def _add_uneven_collectives():
+    """Experts need them across data-parallel ranks, and vLLM has none for the CPU."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def all_gatherv(group, tensors, dim, sizes):
+        each = [None] * group.world_size
+        torch.distributed.all_gather_object(each, [own.clone() for own in tensors], group.cpu_group)
+        return [torch.cat(parts, dim) for parts in zip(*each, strict=True)]
+
+    def reduce_scatterv(group, tensor, dim, sizes):
+        (every,) = all_gatherv(group, [tensor[None]], 0, None)
+        return every.double().sum(0).to(tensor.dtype).split(sizes, dim)[group.rank_in_group]
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+
+
+def _skip_experts_of_other_ranks():
+    """vLLM's CPU kernel takes every expert for a local one."""
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+    stock = CPUUnquantizedExperts.apply
+
+    def apply(experts, *, topk_ids, topk_weights, expert_map, **others):
+        if expert_map is not None:
+            local = expert_map[topk_ids.long()].to(topk_ids.dtype)
+            topk_ids, topk_weights = local.clamp_min(0), topk_weights * (local >= 0)
+        stock(experts, topk_ids=topk_ids, topk_weights=topk_weights, expert_map=None, **others)
+
+    CPUUnquantizedExperts.apply = apply
 
 
 def _mend_interpreter():
