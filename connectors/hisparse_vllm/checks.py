@@ -15,6 +15,7 @@ from hisparse_vllm.names import ARCHITECTURE, CONNECTOR
 from hisparse_vllm.plan import layout_of, plan_of, settings_of, stages_of
 
 _UNTESTED = "is untested with offload"
+_BLOCK_TOKENS = 256
 _VISION = "DeepseekV4ForConditionalGeneration"
 
 
@@ -66,6 +67,9 @@ def _modes(config: VllmConfig) -> list[str]:
         "vLLM's own HiSparse would own the same rows: drop hisparse_config": attention.hisparse_config,
         f"the attention back end {backend and backend.name} has other rows and calls: use FlashMLA": (
             backend is not None and backend.name not in ("FLASHMLA_SPARSE", "FLASHMLA_SPARSE_DSV4")
+        ),
+        f"a host page holds {_BLOCK_TOKENS} tokens: set --block-size to that, or drop it": (
+            cache.user_specified_block_size and cache.block_size != _BLOCK_TOKENS
         ),
         "context parallelism splits a request's rows between ranks: use tensor or data parallelism": (
             parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1

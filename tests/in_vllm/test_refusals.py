@@ -51,6 +51,7 @@ def config_of(model, kv_transfer_config=None, **options):
             {"kv_offloading_size": 1},
             "kv-offloading-size would not move our rows: drop it, since host_pool_gib",
         ),
+        ({"block_size": 512}, "a host page holds 256 tokens: set --block-size to that"),
         ({"pipeline_parallel_size": 4}, "pipeline stage 0 has no ratio-4 layer"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),
         ({"attention_backend": "FLASHINFER_MLA_SPARSE_DSV4"}, "back end FLASHINFER_MLA_SPARSE_DSV4"),
