@@ -3,14 +3,17 @@
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from msgspec import structs
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.config import VllmConfig
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.request import Request, RequestStatus
@@ -21,6 +24,13 @@ STAGGER = 256  # Prompts exceed the context by up to so many tokens.
 _WAVE = 32  # Requests that are added between two steps.
 
 
+def config_of(flags: Sequence[str], worker: str) -> VllmConfig:
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    arguments = EngineArgs.from_cli_args(parser.parse_args(list(flags)))
+    arguments.worker_cls = f"hisparse_vllm_bench.worker.{worker}"
+    return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
 class Rig:
     def __init__(self, config: VllmConfig) -> None:
         self.config = config
@@ -29,19 +39,25 @@ class Rig:
         self.history = self.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
         self.ledger = getattr(self.history, "ledger", None)
         self._names = itertools.count()
-        self._count_prompts_as_imported()
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """The first worker's answer."""
         return self.core.collective_rpc(method, args=arguments)[0]
 
-    def step(self) -> int:
-        """Returns the tokens that came out. A request that vLLM preempts is dropped, not prefilled again."""
+    def outputs(self) -> list[EngineCoreOutput]:
+        """Takes a step."""
         outputs, executed = self.core.step_fn()
         self.core.post_step(executed)
+        if not (executed or outputs or self.core.batch_queue):
+            time.sleep(0.001)  # As vLLM's own loop does while it waits for a copy.
+        return [one for some in (outputs or {}).values() for one in some.outputs]
+
+    def step(self) -> int:
+        """Returns the tokens that came out. A request that vLLM preempts is dropped, not prefilled again."""
+        outputs = self.outputs()
         if self.scheduler.waiting:
             self.core.abort_requests([r.request_id for r in self.scheduler.waiting if r.num_preemptions])
-        return sum(len(one.new_token_ids) for some in (outputs or {}).values() for one in some.outputs)
+        return sum(len(one.new_token_ids) for one in outputs)
 
     def fill(self, context: int, most: int, reply_tokens: int) -> None:
         """Starts up to `most` requests of about `context` tokens, as many as vLLM admits, without prefill."""
@@ -87,18 +103,24 @@ class Rig:
     def _add(self, prompt: list[int], reply_tokens: int) -> Request:
         """The prompt's hashes are random: no two share a prefix, and hashing them would take seconds."""
         count = len(prompt) // self.history.block_pool.hash_block_size * bool(self.core.request_block_hasher)
+        hashes = np.frombuffer(os.urandom(32 * count), "V32").tolist()
+        return self.add(f"bench-{next(self._names)}", prompt, reply_tokens, hashes)
+
+    def add(
+        self, name: str, prompt: list[int] | np.ndarray, reply_tokens: int, hashes: list[bytes]
+    ) -> Request:
         request = Request(
-            f"bench-{next(self._names)}",
+            name,
             prompt,
             SamplingParams(max_tokens=reply_tokens, ignore_eos=True, detokenize=False),
             pooling_params=None,
             block_hasher=self.core.request_block_hasher,
-            block_hashes=np.frombuffer(os.urandom(32 * count), "V32").tolist(),
+            block_hashes=hashes,
         )
         self.core.add_request(request)
         return request
 
-    def _count_prompts_as_imported(self) -> None:
+    def count_prompts_as_imported(self) -> None:
         """A new request that claims computed tokens gets its blocks as a connector's import would."""
         cache = self.scheduler.kv_cache_manager
         stock = cache.allocate_slots

@@ -1,6 +1,6 @@
 """Has a model's decodes read a trace's selections. The indexer and its top-k still run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 
+from hisparse.results.vllm import MOST_STEPS, RATIO
 from hisparse.traces.selections import Shape, check_trace, from_traces
 from hisparse.traces.trace import load_trace
+
+_STREAMS = 18  # As many as the built-in traces have layers.
 
 
 class TraceSelections:
@@ -22,19 +25,7 @@ class TraceSelections:
         self._layer = 0
         for layer, indexer in enumerate(indexers):
             indexer.register_forward_pre_hook(partial(self._enter, layer))
-            if not buffer.is_cuda:  # There, top-k is no module of its own.
-                indexer.indexer_op.register_forward_hook(
-                    lambda _, given, __: self._overwrite(buffer[: len(given[0])])
-                )
-        stock = SparseIndexerTopk.forward
-
-        def top_k(
-            module: object, logits: Tensor, lengths: Tensor, queries: int, out: Tensor, *others: Any
-        ) -> None:
-            stock(module, logits, lengths, queries, out, *others)
-            self._overwrite(out)
-
-        SparseIndexerTopk.forward = top_k
+        _after_top_k(indexers, self._overwrite)
 
     def follow(self, names: list[str], rows: int, steps: int) -> None:
         """Stretches the traces over histories of `rows` rows, for the next `steps` steps."""
@@ -56,7 +47,62 @@ class TraceSelections:
     def _enter(self, layer: int, *unused: object) -> None:
         self._layer = layer
 
-    def _overwrite(self, out: Tensor) -> None:
-        first = int(out.storage_offset()) // out.stride(0)
-        if len(chosen := self.chosen[self._layer, first : first + len(out)]) == len(out):
+    def _overwrite(self, out: Tensor, places: slice) -> None:
+        if len(chosen := self.chosen[self._layer, places]) == len(out):
             out.copy_(chosen)
+
+
+class PositionSelections:
+    """For batches that change: a token's position says which step of the traces it reads.
+
+    They are stretched by a whole factor, which seldom changes. A shorter history keeps its own selections.
+    """
+
+    def __init__(self, indexers: list[Any], requests: int) -> None:
+        buffer = indexers[0].topk_indices_buffer
+        self._table = buffer.new_zeros((len(indexers), _STREAMS * MOST_STEPS, buffer.shape[1]))
+        self._span = buffer.new_ones(())  # The traces' history, in tokens.
+        # One for all layers: a piecewise graph replays `_choose` without Python, and calls `_overwrite`.
+        self._chosen = buffer.new_zeros((requests, buffer.shape[1]))
+        for table, indexer in zip(self._table, indexers, strict=True):
+            indexer.register_forward_pre_hook(partial(self._choose, table))
+        _after_top_k(indexers, self._overwrite)
+
+    def follow(self, names: list[str]) -> None:
+        layers, _, k = self._table.shape
+        traces = [load_trace(name) for name in names]
+        rows = max(int(trace.rows[-1]) for trace in traces)
+        for name, trace in zip(names, traces, strict=True):
+            check_trace(name, trace, k, rows, MOST_STEPS)
+        steps = from_traces(traces, Shape(layers, _STREAMS, k, rows, self._table.device), MOST_STEPS)
+        self._table.copy_(torch.stack([*steps], 2).flatten(1, 2))
+        self._span.fill_(rows * RATIO)
+
+    def _choose(self, table: Tensor, indexer: object, arguments: tuple[Tensor, ...]) -> None:
+        positions = arguments[4][: len(self._chosen)]
+        stretch = (positions // self._span).int()[:, None]
+        torch.mul(table[positions % len(table)], stretch, out=self._chosen[: len(positions)])
+
+    def _overwrite(self, out: Tensor, places: slice) -> None:
+        if len(chosen := self._chosen[places]) == len(out):
+            out.copy_(torch.where(chosen[:, -1:] > 0, chosen, out))
+
+
+def _after_top_k(indexers: list[Any], overwrite: Callable[[Tensor, slice], None]) -> None:
+    """`overwrite` gets the rows that were selected, and their tokens' places in the batch."""
+    buffer, stock = indexers[0].topk_indices_buffer, SparseIndexerTopk.forward
+
+    def finish(out: Tensor) -> None:
+        first = int(out.storage_offset()) // out.stride(0)
+        overwrite(out, slice(first, first + len(out)))
+
+    def top_k(
+        module: object, logits: Tensor, lengths: Tensor, queries: int, out: Tensor, *others: Any
+    ) -> None:
+        stock(module, logits, lengths, queries, out, *others)
+        finish(out)
+
+    SparseIndexerTopk.forward = top_k
+    if not buffer.is_cuda:  # There, top-k is no module of its own.
+        for indexer in indexers:
+            indexer.indexer_op.register_forward_hook(lambda _, given, __: finish(buffer[: len(given[0])]))

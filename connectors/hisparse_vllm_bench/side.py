@@ -16,6 +16,7 @@ def measure(rig: Rig, settings: VllmSettings) -> Side:
     main, limit = settings.main_context, rig.config.model_config.max_model_len
     if (longest := max(settings.contexts)) + STAGGER + MOST_STEPS > limit:
         raise ConfigError(f"a context of {longest:,} tokens and a reply exceed the model's length, {limit:,}")
+    rig.count_prompts_as_imported()
     points = [decode(rig, settings, context, None) for context in settings.contexts]
     first_token: dict[str, float] = {}
     for mode in _modes(rig):

@@ -12,7 +12,7 @@ from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.stats import ReadCounts
 from hisparse.units import GIB, ceil_div
 from hisparse_vllm.groups import whole_blocks
-from hisparse_vllm_bench.selections import TraceSelections
+from hisparse_vllm_bench.selections import PositionSelections, TraceSelections
 from hisparse_vllm_bench.weights import enliven_dummy_weights
 
 if current_platform.is_cpu():
@@ -24,17 +24,52 @@ _CHECKED_REQUESTS = 16
 _FINITE_BYTES = (0x20, 0x40)  # In every number format of the caches.
 
 
-class BenchWorker(Worker):
+class _Measured(Worker):
     def load_model(self, *arguments: Any, **options: Any) -> None:
         enliven_dummy_weights()
         super().load_model(*arguments, **options)
         layers = [layer.attn for layer in self.model_runner.model.model.layers if layer.attn.indexer]
-        self._first_layer = layers[0]
-        self._selections = TraceSelections(
-            [layer.indexer for layer in layers], self.scheduler_config.max_num_seqs
-        )
-        self._selections.stop()
+        self._first_layer, self._indexers = layers[0], [layer.indexer for layer in layers]
         self._rows: GuestRows | None = layers[0].shared.rows if hasattr(layers[0], "shared") else None
+
+    def describe(self) -> dict[str, Any]:
+        card = torch.cuda.get_device_properties(self.device) if self.device.type == "cuda" else None
+        return {
+            "device": card.name if card else "cpu",
+            "card_bytes": card.total_memory if card else 0,
+            "weights_bytes": int(self.model_runner.model_memory_usage),
+            "pool_bytes": self._pool().nbytes,
+        }
+
+    def reads(self) -> ReadCounts:
+        if not self._rows:
+            return ReadCounts()
+        with torch.inference_mode():
+            self._rows.meter.publish()
+        self._rows.meter.wait()
+        return sum(self._rows.meter.reads().values(), ReadCounts())
+
+    def _pool(self) -> Tensor:
+        return whole_blocks(self._first_layer.swa_cache_layer.kv_cache)
+
+
+class ReplayWorker(_Measured):
+    """Its prefills are real."""
+
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        super().load_model(*arguments, **options)
+        self._selections = PositionSelections(self._indexers, self.scheduler_config.max_num_seqs)
+
+    def follow_traces(self, names: list[str]) -> None:
+        with torch.inference_mode():
+            self._selections.follow(names)
+
+
+class BenchWorker(_Measured):
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        super().load_model(*arguments, **options)
+        self._selections = TraceSelections(self._indexers, self.scheduler_config.max_num_seqs)
+        self._selections.stop()
         self._filling, self._checked_rows = False, 0
         if self._rows:
             memory = self._rows.host.memory
@@ -51,29 +86,12 @@ class BenchWorker(Worker):
                 step.new_block_ids_to_zero = None
         return super().execute_model(step)
 
-    def describe(self) -> dict[str, Any]:
-        card = torch.cuda.get_device_properties(self.device) if self.device.type == "cuda" else None
-        return {
-            "device": card.name if card else "cpu",
-            "card_bytes": card.total_memory if card else 0,
-            "weights_bytes": int(self.model_runner.model_memory_usage),
-            "pool_bytes": self._pool().nbytes,
-        }
-
     def fill_new_blocks(self, filling: bool) -> None:
         self._filling = filling
 
     def follow_traces(self, names: list[str], rows: int, steps: int) -> None:
         with torch.inference_mode():
             self._selections.follow(names, rows, steps) if steps else self._selections.stop()
-
-    def reads(self) -> ReadCounts:
-        if not self._rows:
-            return ReadCounts()
-        with torch.inference_mode():
-            self._rows.meter.publish()
-        self._rows.meter.wait()
-        return sum(self._rows.meter.reads().values(), ReadCounts())
 
     def check_next_step(self) -> None:
         """Has the next step end with a comparison of rows that it read with their host copies."""
@@ -103,9 +121,6 @@ class BenchWorker(Worker):
             if not torch.equal(pages.read(slots).cpu(), host.read(on_host)) or self.reads().misses != misses:
                 raise HisparseError(f"layer {layer} read wrong rows at batch {requests}")
             self._checked_rows += int((slots >= 0).sum())
-
-    def _pool(self) -> Tensor:
-        return whole_blocks(self._first_layer.swa_cache_layer.kv_cache)
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randint(*_FINITE_BYTES, shape, dtype=torch.uint8, device=self.device)

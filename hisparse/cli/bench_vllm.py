@@ -7,17 +7,24 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
+from hisparse.bench.vllm import turns
 from hisparse.bench.vllm.bench import run
 from hisparse.cli import options
+from hisparse.cli.bench_turns import print_turns
 from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
+from hisparse.errors import ConfigError
+from hisparse.results.turns import TurnSettings
 from hisparse.results.vllm import Point, VllmResult, VllmSettings
 from hisparse.units import GIB, format_bytes, format_tokens
 
 _H100_GIB = 79.6
+_ONLY_DECODE = ("context", "batch", "gpu_bytes", "steps", "first_token", "plot")
+_ONLY_REPLAY = ("layers", "pool_bytes", "seconds")
 
 
 def vllm(
+    command: typer.Context,
     flags: Annotated[
         list[str] | None, typer.Argument(help="After --: flags of vllm serve, for both sides.")
     ] = None,
@@ -51,11 +58,52 @@ def vllm(
         int, typer.Option(min=2, max=64, help="Timed steps of a point. Twice as many come first.")
     ] = 32,
     first_token: Annotated[bool, typer.Option(help="Also time the prefill of a whole context.")] = True,
+    workload: Annotated[
+        Path | None, typer.Option(help="Instead replay these turns, in Mooncake's trace format.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Instead replay agents' traffic, generated from this seed.")
+    ] = None,
+    layers: Annotated[
+        int | None,
+        typer.Option(
+            min=2, max=43, help="Of a replay. Budgets shrink in proportion.", show_default=str(turns.LAYERS)
+        ),
+    ] = None,
+    pool_bytes: Annotated[
+        int | None,
+        typer.Option(
+            "--pool-gib",
+            parser=options.parse_gib,
+            metavar="GIB",
+            help="GPU memory for a replay's cache.",
+            show_default=f"{turns.POOL_GIB}; with --model, what is free",
+        ),
+    ] = None,
+    seconds: Annotated[int, typer.Option(min=1, help="The longest replay of a side.")] = 60,
     log: Annotated[Path | None, typer.Option(help="Keep vLLM's output in this file.")] = None,
     plot: PlotFile = None,
     json: options.Json = False,
 ) -> None:
     """Time stock vLLM and vLLM with the connector, at the defaults of vllm serve."""
+    replays = workload is not None or seed is not None
+    _refuse_unused(command, replays)
+    if workload and seed is not None:
+        raise ConfigError("--seed generates traffic, and --workload reads it: give one")
+    if replays:
+        asked = TurnSettings(
+            workload=str(workload) if workload else None,
+            seed=seed,
+            model=model,
+            layers=layers,
+            pool_bytes=pool_bytes,
+            host_bytes=host_bytes,
+            seconds=seconds,
+            traces=tuple(trace or TurnSettings().traces),
+            flags=tuple(flags or ()),
+        )
+        (print_json if json else print_turns)(turns.run(asked, track, log))
+        return
     check_plot(plot)
     settings = VllmSettings(
         model=model,
@@ -76,6 +124,14 @@ def vllm(
 
         with writing(plot):
             plot_vllm(result, plot)
+
+
+def _refuse_unused(command: typer.Context, replays: bool) -> None:
+    unused, why = (_ONLY_DECODE, "does not go with") if replays else (_ONLY_REPLAY, "needs")
+    for option in command.command.params:
+        source = command.get_parameter_source(option.name or "")
+        if option.name in unused and source and source.name != "DEFAULT":
+            raise ConfigError(f"{'/'.join(option.opts + option.secondary_opts)} {why} --workload or --seed")
 
 
 def print_result(result: VllmResult) -> None:

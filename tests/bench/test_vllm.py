@@ -20,6 +20,13 @@ PUBLISHED = ROOT / "docs/results/vllm.json"
         (["--trace", "sample"], "needs 400 steps"),
         (["--", "--kv_transfer_config.kv_role=kv_both"], "cannot pass --kv_transfer_config.kv_role"),
         (["--plot", "gain.doc"], ".png"),
+        (["--seed", "0"], "needs vLLM"),
+        (["--seed", "0", "--workload", "turns"], "give one"),
+        (["--workload", "missing.jsonl"], "missing.jsonl: No such file"),
+        (["--seed", "0", "--steps", "32"], "--steps does not go with --workload or --seed"),
+        (["--seconds", "60"], "--seconds needs --workload or --seed"),
+        (["--seed", "0", "--layers", "4", "--model", "own"], "only the default model"),
+        (["--seed", "0", "--", "--kv-offloading-size=4"], "cannot pass --kv-offloading-size"),
     ],
 )
 def test_what_cannot_run_is_refused_before_an_engine_starts(run, arguments, cause):

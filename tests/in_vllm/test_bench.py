@@ -6,7 +6,9 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
+from hisparse_vllm_bench import selections
 from tests.in_vllm.engines import ENGINE, ON_GPU
 
 
@@ -57,3 +59,49 @@ def test_both_sides_fill_their_pools_and_ours_reads_the_right_rows(model, tmp_pa
         0.25, abs=0.02
     )
     assert spilled["checked_rows"] == 2 * 2 * 512
+
+
+def write_sliding_trace(path):
+    """Each step keeps all but 8 of the last one's rows."""
+    topk = (np.arange(400)[:, None, None] * 8 + np.arange(512)) % 640
+    np.savez(path, topk=topk, rows=np.full(400, 640))
+
+
+def test_a_token_reads_the_step_of_its_position_stretched_over_its_history(tmp_path, monkeypatch):
+    indexer, top_k = torch.nn.Module(), torch.nn.Identity()
+    buffer = indexer.topk_indices_buffer = torch.full((4, 512), -7, dtype=torch.int32)
+    indexer.indexer_op, indexer.forward = top_k, lambda *given: top_k(given[4])
+    monkeypatch.setattr(selections, "SparseIndexerTopk", torch.nn.Module())
+    write_sliding_trace(tmp_path / "trace.npz")
+    selections.PositionSelections([indexer], 4).follow([str(tmp_path / "trace.npz")])
+    indexer(None, None, None, None, torch.tensor([2559, 2801, 8002]))
+    assert buffer[0].tolist() == buffer[3].tolist() == [-7] * 512
+    assert buffer[1].tolist() == [*range(8, 520)] and buffer[2].tolist() == [*range(3 * 16, 3 * 528, 3)]
+
+
+@pytest.mark.long
+def test_a_replay_reuses_the_whole_pages_of_the_last_prompt_on_every_side(model, tmp_path):
+    write_sliding_trace(tmp_path / "trace.npz")
+    first = {"timestamp": 0, "input_length": 2900, "output_length": 3, "hash_ids": [1, 2, 3, 4, 5, 6]}
+    other = first | {"input_length": 300, "hash_ids": [9]}
+    second = first | {"timestamp": 1, "input_length": 3000, "hash_ids": [1, 2, 3, 4, 5, 7]}
+    (tmp_path / "turns").write_text("\n".join(map(json.dumps, [first, other, second])))
+    flags = ["--max-num-seqs=2", "--max-num-batched-tokens=256"]
+    flags += [
+        f"--{name.replace('_', '-')}={json.dumps(ENGINE[name])}"
+        for name in ("kernel_config", "gpu_memory_utilization")
+    ]
+    flags += ["--load-format=dummy", "--max-cudagraph-capture-size=8"] if ON_GPU else ["--enforce-eager"]
+    command = [sys.executable, "-m", "hisparse", "bench", "vllm", f"--model={model}", "--json"]
+    command += [f"--workload={tmp_path / 'turns'}", f"--trace={tmp_path / 'trace.npz'}", "--seconds=900"]
+    command += ["--pool-gib=0.125", "--host-gib=0.03", f"--log={tmp_path / 'log'}"]
+    done = subprocess.run([*command, "--", *flags], capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stderr + (tmp_path / "log").read_text()[-6000:]
+    result = json.loads(done.stdout)
+    assert (result["version"], result["scale"], result["flags"][-len(flags) :]) == (1, 1, flags)
+    for name in ["stock", "offloaded"] + ["stock_offload"] * ON_GPU:
+        served = result[name]["served"]
+        assert (served["turns"], served["prompt_tokens"]) == (3, 6200)
+        assert (served["reused"], served["ideal_reuse"]) == (2816 / 6200, 2900 / 6200)
+        assert 0.1 < result[name]["pool_bytes"] / 2**30 <= 0.125
+    assert ON_GPU or "only supported on CUDA" in result["stock_offload_failure"]

@@ -37,8 +37,8 @@ class Traffic(NamedTuple):
         prompts, replies = np.array([(one.input_length, one.output_length) for one in arrivals]).T
         if not replies.any():
             raise TraceError("the workload has no output token")
-        chances, blocks = replies / replies.sum(), list(_number_blocks(arrivals))
-        conversations = np.array(list(_conversations(arrivals, blocks)))
+        chances, blocks = replies / replies.sum(), list(number_blocks(arrivals))
+        conversations = np.array(list(number_conversations(arrivals, blocks)))
         reuse = _reuse(blocks, len(arrivals))
         return cls(
             tokens=float(chances @ (prompts + replies / 2)),
@@ -55,7 +55,7 @@ class Traffic(NamedTuple):
         return BLOCK_TOKENS * float(blocks @ (requests * chances - 1 + (1 - chances) ** requests))
 
 
-def _number_blocks(arrivals: Sequence[Arrival]) -> Iterator[np.ndarray]:
+def number_blocks(arrivals: Sequence[Arrival]) -> Iterator[np.ndarray]:
     """Each prompt's whole blocks. Two get one number only if all before them are alike too."""
     numbers: dict[tuple[int, int], int] = {}
     for arrival in arrivals:
@@ -65,7 +65,7 @@ def _number_blocks(arrivals: Sequence[Arrival]) -> Iterator[np.ndarray]:
         yield np.array(own[1:], np.int64)
 
 
-def _conversations(arrivals: Sequence[Arrival], blocks: list[np.ndarray]) -> Iterator[int]:
+def number_conversations(arrivals: Sequence[Arrival], blocks: list[np.ndarray]) -> Iterator[int]:
     """Without a session, a prompt continues one whose blocks it has, if it has room for that one's reply."""
     numbers: dict[Hashable, int] = defaultdict(lambda: len(numbers))
     ends: dict[int, tuple[Hashable, int]] = {}  # By a request's last block: its conversation and length.

@@ -1,0 +1,85 @@
+"""Replays a workload on stock vLLM, on stock with its own offload, and with the connector."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+
+from hisparse.bench.vllm import sides
+from hisparse.bench.vllm.model import rank_config
+from hisparse.bench.vllm.traffic import generate
+from hisparse.errors import ConfigError, HisparseError
+from hisparse.progress import Track
+from hisparse.results.turns import TurnResult, TurnSettings, TurnSide
+from hisparse.results.vllm import MOST_STEPS, RATIO
+from hisparse.traces.selections import check_trace
+from hisparse.traces.trace import load_trace
+from hisparse.traces.workload import BLOCK_TOKENS, load_workload
+from hisparse.units import GIB, round_up
+
+LAYERS = 2
+POOL_GIB = 24.56  # What the default model's weights leave of an H100.
+
+
+def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnResult:
+    """vLLM's output goes to `log`."""
+    sides.refuse_own_flags(settings.flags, "--kv-offloading-size", "--kv-cache-memory-bytes")
+    arrivals = load_workload(Path(settings.workload)) if settings.workload else generate(settings.seed or 0)
+    for name in settings.traces:
+        check_trace(name, trace := load_trace(name), 1, trace.rows[-1], MOST_STEPS)
+    settings, config, scale = _scaled(settings)
+    version, host_bytes = sides.vllm_version(), int((settings.host_bytes or 0) * scale)
+    longest = max(one.input_length + one.output_length for one in arrivals)
+    flags = [*sides.common_flags(settings.model), f"--max-model-len={round_up(longest + 1, BLOCK_TOKENS)}"]
+    if settings.pool_bytes:
+        flags.append(f"--kv-cache-memory-bytes={int(settings.pool_bytes * scale)}")
+    flags += settings.flags
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        (job := folder / "job").write_bytes(msgspec.json.encode((settings, arrivals, scale)))
+        (output := log or folder / "log").write_text("")
+
+        def run_side(label: str, own: list[str]) -> TurnSide:
+            given = ["--model", settings.model or name, *flags, *own]
+            return sides.run(label, ["hisparse_vllm_bench.turns", str(job)], given, TurnSide, output, track)
+
+        stock, stock_offload, failure = run_side("stock vLLM", []), None, None
+        try:
+            stock_offload = run_side(
+                "vLLM with its own offload", [f"--kv-offloading-size={host_bytes / GIB}"]
+            )
+        except HisparseError as error:  # It needs a GPU, and room in /dev/shm.
+            failure = str(error)
+        offloaded = run_side("vLLM with hisparse", sides.connector_flags(host_bytes))
+    return TurnResult(
+        vllm_version=version,
+        settings=settings,
+        scale=scale,
+        turns=len(arrivals),
+        flags=flags,
+        environment=sides.environment(),
+        stock=stock,
+        stock_offload=stock_offload,
+        stock_offload_failure=failure,
+        offloaded=offloaded,
+    )
+
+
+def _scaled(settings: TurnSettings) -> tuple[TurnSettings, dict[str, object], float]:
+    """The settings with their defaults, the model's config, and its share of the whole one's cache."""
+    settings = structs.replace(settings, host_bytes=settings.host_bytes or sides.default_host_bytes())
+    if settings.model:
+        if settings.layers:
+            raise ConfigError("--layers cuts only the default model: drop it, or --model")
+        return settings, {}, 1.0
+    config, layers = rank_config(), settings.layers or LAYERS
+    ratios = config["compress_ratios"]
+    kept = ratios[-layers:]  # The first two have no history, and the others take turns.
+    return (
+        structs.replace(settings, layers=layers, pool_bytes=settings.pool_bytes or int(POOL_GIB * GIB)),
+        config | {"num_hidden_layers": layers, "compress_ratios": kept},
+        kept.count(RATIO) / ratios.count(RATIO),
+    )
