@@ -1,4 +1,4 @@
-"""`hisparse bench vllm --workload` on stand-ins for vLLM. t tests/in_vllm/test_bench.py runs it."""
+"""`hisparse bench vllm --workload` on stand-ins for vLLM. tests/in_vllm/test_bench.py runs it."""
 
 import json
 from itertools import pairwise

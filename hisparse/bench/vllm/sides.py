@@ -80,6 +80,6 @@ def run(
         if result.exists():
             return msgspec.json.decode(result.read_bytes(), type=kind)
     said = log.read_bytes()[start:].decode(errors="replace")
-    errors = re.findall(r"(?im)^.*error[:,] .*$|^Exception: .*$", said)
+    errors = re.findall(r"(?im)^.*error[:,] .*$|^(?:\[rank\d+\]: )?Exception: .*$", said)
     cause = errors[-1] if errors else f"exit status {status}"
     raise HisparseError(f"{label} failed: {cause.strip()} (--log keeps all of vLLM's output)")
