@@ -63,9 +63,9 @@ def warm_up(rig: Rig, longest: int) -> None:
     most = min(rig.config.scheduler_config.max_num_batched_tokens, longest)
     for number, tokens in enumerate(range(most, 0, -_TILE)):
         serve(rng.permutation(text[: max(tokens - number % 2, 1)]))
-    for mode in [nullcontext(), *([rig.spilling_all()] if rig.ledger else [])]:
+    for spilled in (False, True) if rig.ledger else (False,):
         text = rng.permutation(text)
-        with mode:
+        with rig.spilling_all() if spilled else nullcontext():
             for tokens in (max(longest - most, 1), max(longest - _WARM_REPLY, 1)):
                 serve(text[:2], text[:tokens])
                 rig.clear()
