@@ -99,6 +99,13 @@ def engine(folder, device):
 
 
 @pytest.fixture
+def reads_in_one_process(monkeypatch):
+    """CUDA IPC serves only other processes, so two ends in this one need UCX's emulated READs."""
+    if HAS_GPU:
+        monkeypatch.setenv("UCX_PROTOS", "*")
+
+
+@pytest.fixture
 def run(capsys):
     """Runs the command line in this process: its exit status, standard output and standard error."""
     from hisparse.cli.main import main

@@ -22,6 +22,7 @@ from tests.faults.attending import LAYOUT, Attending
 from tests.faults.link import Link
 from tests.support import random_tokens, wait_until
 
+pytestmark = pytest.mark.usefixtures("reads_in_one_process")
 NO_REUSE = EXACT | {"prefix_interval": 0}
 
 

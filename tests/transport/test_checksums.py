@@ -9,6 +9,8 @@ from hisparse.transport.extents import Extents
 from hisparse.transport.ring import Checksums, Slot
 from tests.transport.support import assert_released, both_paths, noise
 
+pytestmark = pytest.mark.usefixtures("reads_in_one_process")
+
 
 def test_the_hash_kernel_agrees_with_its_twin(triton_device):
     words = torch.randint(-(1 << 63), (1 << 63) - 1, (2 * TILE_WORDS + 5,))

@@ -12,6 +12,8 @@ from hisparse.transport.extents import Extents
 from hisparse.transport.ring import Slot
 from tests.transport.support import GUARD, assert_released, both_paths, noise
 
+pytestmark = pytest.mark.usefixtures("reads_in_one_process")
+
 
 @pytest.mark.parametrize("path", ["staged", "direct", "auto"])
 @pytest.mark.parametrize("slots", [1, 4])
