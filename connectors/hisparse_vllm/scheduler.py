@@ -3,9 +3,11 @@
 import logging
 from typing import Any
 
+import msgspec
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
@@ -14,6 +16,7 @@ from hisparse.metrics.tally import PoolTally, Values
 from hisparse.units import format_bytes
 from hisparse_vllm.capacity import capacity
 from hisparse_vllm.handoff import Receiver, Sender, warn_of_wrong_role
+from hisparse_vllm.journal import Journal
 from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.messages import Orders
 from hisparse_vllm.plan import ranks_of, readers_of, settings_of
@@ -32,6 +35,9 @@ class SchedulerSide:
         self._sender = Sender(cache, readers_of(config)) if role.is_kv_producer else None
         self._receiver = Receiver(cache, ranks_of(config), transfer) if role.is_kv_consumer else None
         self._recall = Recall(cache) if cache.enable_caching and settings_of(config).remember else None
+        self._journal = Journal(ranks_of(config).stages) if settings_of(config).explain else None
+        if self._journal:  # The route's way in.
+            EngineCore.hisparse_requests = lambda core: core.scheduler.connector.listed_requests()
         self._lent = self._imported = 0  # Tokens, as of the last lookup.
         self._pool = cache.block_pool
         self._pool_tally = PoolTally(self._history.ledger, self._history.conversations)
@@ -48,7 +54,15 @@ class SchedulerSide:
             fit.by_host,
         )
 
+    def listed_requests(self) -> tuple[str, Any]:
+        """With the data-parallel rank, as metrics name it."""
+        assert self._journal
+        rank = self._vllm_config.parallel_config.data_parallel_index
+        return str(rank), msgspec.to_builtins(self._journal.listed())
+
     def on_new_request(self, request: Request) -> None:
+        if self._journal:
+            self._journal.arrived(request)
         if self._receiver:
             self._receiver.arrived(request)
         else:
@@ -75,6 +89,8 @@ class SchedulerSide:
 
     def update_state_after_alloc(self, request: Request, blocks: object, num_external_tokens: int) -> None:
         lent = self._recall.admitted(request, num_external_tokens) if self._recall else 0
+        if self._journal and num_external_tokens and self._imported:
+            self._journal.importing(request)
         if self._sender:
             self._sender.admitted(request)
         if self._receiver:
@@ -88,6 +104,8 @@ class SchedulerSide:
         )
         starts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True)) | new
         orders = Orders.for_step(self._history.ledger, starts, step.num_scheduled_tokens, new)
+        if self._journal:
+            self._journal.scheduled(new, step.preempted_req_ids or ())
         if self._recall:
             self._recall.add_orders(orders, new)
         if self._sender:
@@ -97,12 +115,16 @@ class SchedulerSide:
         return orders
 
     def update_connector_output(self, output: KVConnectorOutput) -> None:
+        if self._journal:
+            self._journal.hear(output)
         if self._sender and output.kv_connector_worker_meta:
             self._sender.hear(output.kv_connector_worker_meta)
 
     def request_finished_all_groups(
         self, request: Request, block_ids: object
     ) -> tuple[bool, dict[str, Any] | None]:
+        if self._journal:
+            self._journal.finished(request)
         if self._recall:
             self._recall.finished(request)
         if self._receiver:

@@ -12,11 +12,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from hisparse.errors import LayoutError
 from hisparse.metrics.tally import Tally, Values
 from hisparse.offload.guest.blocks import tables_per_block
+from hisparse.offload.guest.misses import Misses
 from hisparse.offload.guest.rows import Lengths
 from hisparse.offload.guest.transfers import Transfers
 from hisparse.traces.guest import GuestRecorder
 from hisparse_vllm.attention import Offloaded
 from hisparse_vllm.messages import Orders, Report
+from hisparse_vllm.plan import settings_of
 from hisparse_vllm.startup import refuse
 
 
@@ -26,6 +28,7 @@ class WorkerSide:
     _connector_metadata: Orders
     _transfers: Transfers
     _recorder: GuestRecorder | None = None
+    _misses: Misses | None = None
 
     def register_kv_caches(self, kv_caches: object) -> None:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
@@ -38,6 +41,9 @@ class WorkerSide:
             get_tp_group().rank_in_group,
             logging.getLogger("vllm.hisparse"),
         )
+        self._finished: set[str] = set()
+        if settings_of(self._vllm_config).explain and get_tp_group().rank_in_group == 0:
+            self._misses = Misses(self._rows.hot.counters)
         params = self._kv_cache_config.kv_cache_groups[0].manager_config.params
         self._check_against_scheduler(params)
         self._rows.parts = params.parts
@@ -85,22 +91,28 @@ class WorkerSide:
         self._rows.save(self._connector_metadata.saves)
         if self._recorder:
             self._recorder.collect({name: self._connector_metadata.members[name] for name in self._decodes})
+        if self._misses and self._decodes:
+            self._misses.after_step(self._connector_metadata.members)
         self._rows.end()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         if self._recorder:
             self._recorder.finished(finished_req_ids)
+        if self._misses:
+            self._finished |= finished_req_ids
         ended = self._transfers.ended_pulls(finished_req_ids)
         failed = {request for request, succeeded in ended.items() if not succeeded}
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Report | None:
         """It follows the forward pass, so this step's offers are made here."""
-        tickets, ended = (
-            self._transfers.offer(self._connector_metadata.offers),
-            self._transfers.ended_offers(),
+        report = Report(
+            self._transfers.offer(self._connector_metadata.offers), self._transfers.ended_offers()
         )
-        return Report(tickets, ended) if tickets or ended else None
+        if self._misses:
+            report.misses, report.counted = self._misses.take(self._finished), [*self._finished]
+            self._finished.clear()
+        return report if any(vars(report).values()) else None
 
     def increases(self) -> Values:
         return self._tally.increases(wait=self._idle)

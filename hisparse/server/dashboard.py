@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from hisparse.metrics.dashboard.routes import dashboard_routes
-from hisparse.metrics.dashboard.watch import Watch, polling
+from hisparse.metrics.dashboard.watch import RANK, Watch, polling
 from hisparse.metrics.requests import RequestList
 from hisparse.server.app import front_page, guarded_app
 from hisparse.server.http import HttpServer, url_of
@@ -26,16 +26,17 @@ def serving(
     watches: Sequence[Watch],
     listener: socket.socket,
     api_key: str | None = None,
-    lists: Mapping[str, Callable[[], RequestList | None]] | None = None,
+    lists: Mapping[str, Callable[[str], RequestList | None]] | None = None,
 ) -> Iterator[threading.Event]:
     """Serves from other threads. Use it on the main one; SIGINT and SIGTERM set the event that it yields.
 
-    `lists` fetch the workers' requests, by their names.
+    `lists` fetch the requests of a worker's rank, by the worker's name.
     """
 
     def requests(request: Request) -> Response:  # It waits for a worker, so Starlette gives it a thread.
-        fetch = (lists or {}).get(request.query_params.get("worker", ""))
-        return json_response(fetch() if fetch else None)
+        name, _, rank = request.query_params.get("worker", "").partition(RANK)
+        fetch = (lists or {}).get(name)
+        return json_response(fetch(rank) if fetch else None)
 
     routes = [front_page(), Route("/requests", requests), *dashboard_routes(watches, bool(api_key))]
     server, stopped = HttpServer(guarded_app(routes, api_key)), threading.Event()

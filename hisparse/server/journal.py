@@ -1,19 +1,17 @@
-"""The running and recent requests. Each that ends also goes to the log and to OpenTelemetry."""
+"""The server's running and recent requests."""
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
 from typing import NamedTuple
 
 from msgspec import structs
 
-from hisparse.metrics.requests import MAX_LISTED, RequestList, RequestReport
+from hisparse.metrics.journal import Finished
+from hisparse.metrics.requests import RequestList, RequestReport
 from hisparse.server.choice import Choice
 from hisparse.server.protocol import ApiError, ending_by
-from hisparse.server.tracing import span_writer
 from hisparse.server.worker import Job
 
 _ERROR_CHARACTERS = 200
@@ -53,13 +51,13 @@ class Journal:
     """Use it on the event loop. It never waits for the engine."""
 
     def __init__(self, logs: bool = True) -> None:
-        self._logs, self._write_span = logs, span_writer()
         self._unfinished: dict[Choice, _Entry] = {}
-        self._finished: deque[RequestReport] = deque(maxlen=MAX_LISTED)
+        self._finished = Finished(_log if logs else None)
 
     def listed(self) -> RequestList:
-        oldest = [entry.report() for entry in islice(self._unfinished.values(), MAX_LISTED)]
-        return RequestList(unfinished=len(self._unfinished), requests=[*oldest, *reversed(self._finished)])
+        return self._finished.listed_after(
+            map(_Entry.report, self._unfinished.values()), len(self._unfinished)
+        )
 
     @contextmanager
     def following(
@@ -70,7 +68,7 @@ class Journal:
 
         def end(index: int, ending: str) -> None:
             if entry := self._unfinished.pop(choices[index], None):
-                self._record(entry.report(ending), headers)
+                self._finished.add(entry.report(ending), headers)
 
         self._unfinished |= {choice: _Entry(request_id, arrived, job, choice) for choice in choices}
         try:
@@ -81,14 +79,3 @@ class Journal:
         finally:
             for choice in choices:
                 end(choice.index, ending)
-
-    def _record(self, report: RequestReport, headers: Mapping[str, str]) -> None:
-        self._finished.append(report)
-        figures: dict[str, float] = {f"{phase}_seconds": spent for phase, spent in report.seconds.items()}
-        for name in ("prompt_tokens", "cached_tokens", "generated_tokens", "fetched_rows", "preemptions"):
-            figures[name] = getattr(report, name)
-        if self._logs:
-            words = " ".join(f"{name}={round(value, 4)}" for name, value in figures.items())
-            _log.info("Request %r choice %d ended: %s %s", report.id, report.choice, report.state, words)
-        if self._write_span:
-            self._write_span(report, figures, headers)

@@ -12,6 +12,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.in_vllm.engines import ASYNC, ENGINE, FAR, NEW_TOKENS, PROMPTS
+from tests.support import wait_until
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 
@@ -39,9 +40,9 @@ class Server:
                 text = value if isinstance(value, str) else json.dumps(value)
                 command += [flag] if value is True else [flag, text]
         with log.open("w") as file:
-            environment = (
-                os.environ | {"UCX_NET_DEVICES": "lo"} | ({} if connector else {"VLLM_PLUGINS": "adapter"})
-            )
+            environment = os.environ | {"UCX_NET_DEVICES": "lo"}
+            if not connector or connector["kv_connector_extra_config"].get("explain"):
+                environment["VLLM_PLUGINS"] = "adapter,hisparse" if connector else "adapter"
             self.process = subprocess.Popen(
                 command, stdout=file, stderr=file, env=environment, process_group=0
             )
@@ -77,6 +78,16 @@ class Server:
         families = text_string_to_metric_families(requests.get(f"{self.url}/metrics", timeout=60).text)
         samples = (sample for family in families for sample in family.samples if sample.name == name)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def explained(self, reply):
+        """The report on a reply's request, once it has ended."""
+
+        def find():
+            listed = requests.get(f"{self.url}/v1/hisparse/requests", timeout=60).json()
+            return [own for own in listed["requests"][listed["unfinished"] :] if reply["id"] in own["id"]]
+
+        wait_until(find)
+        return find()[0]
 
     def is_empty(self):
         return self.metric("hisparse_pool_used_bytes") == 0 < self.metric("hisparse_pool_capacity_bytes")

@@ -27,7 +27,11 @@ def tagged(run):
 
 
 class TestConversations(OneEngine):
-    SETTINGS = (("offload", "auto"), ("host_pool_gib", (1024 if ON_GPU else 96) * HOST_PAGE_GIB))
+    SETTINGS = (
+        ("offload", "auto"),
+        ("host_pool_gib", (1024 if ON_GPU else 96) * HOST_PAGE_GIB),
+        ("explain", True),
+    )
 
     def test_turns_resume_from_the_ends_of_a_prompt_and_of_a_reply(self, run):
         run.add("long")
@@ -108,6 +112,21 @@ class TestConversations(OneEngine):
         with run.crowded():
             assert run.scheduler.kv_cache_manager.usage == 1
 
+    def test_a_preempted_and_an_aborted_request_are_explained(self, run, tagged):
+        tagged.add("a", random_tokens(600), 6)
+        run.until_decoding("a")
+        run.preempt_last()
+        tagged.add("b", random_tokens(3), 50)
+        run.until_decoding("b")
+        listed = run.scheduler.connector.listed_requests()[1]
+        assert listed["unfinished"] == 2
+        run.abort("b")
+        run.drain()
+        listed = run.scheduler.connector.listed_requests()[1]
+        a, b = listed["requests"][:2]
+        assert (listed["unfinished"], a["state"], a["preemptions"], b["state"]) == (0, "length", 1, "abort")
+        assert [phase for phase, spent in a["seconds"].items() if not spent] == ["import"]
+
     TURN = st.tuples(
         st.just("turn"),
         st.integers(0, 30),  # Which earlier text it continues,
@@ -139,6 +158,9 @@ class TestConversations(OneEngine):
                 for _ in range(which if event == "steps" else 0):
                     run.step()
             run.assert_nothing_held()
-            assert run.llm.reset_prefix_cache()
+            assert (
+                run.llm.reset_prefix_cache()
+                and not run.scheduler.connector.listed_requests()[1]["unfinished"]
+            )
             assert run.history.ledger.host.free_pages == run.history.plan.host_pages
             assert not run.history.ledger.host.references.any()

@@ -15,6 +15,8 @@ import psutil
 import pytest
 import requests
 
+from hisparse.metrics.dashboard.remote import Remote
+from hisparse.metrics.dashboard.watch import Watch
 from tests.in_vllm.engines import HOST_PAGES, PROMPTS, cpu_only, offload
 from tests.in_vllm.servers import Server, free_port
 from tests.support import wait_until
@@ -86,12 +88,21 @@ def test_data_and_expert_parallel_ranks_have_their_own_pools_and_ports(model, tm
     with serving(model, tmp_path, None, **options) as (server,):
         stock = replies(server)
     port = free_port()
-    connector = offload(transfer={"port": port, "chunk_bytes": 1 << 18}, **TWO_POOLS)
+    connector = offload(transfer={"port": port, "chunk_bytes": 1 << 18}, explain=True, **TWO_POOLS)
     with serving(model, tmp_path, connector, **options) as (server,):
         assert replies(server) == stock
         for engine in "01":
             assert server.metric("hisparse_pool_capacity_bytes", pool="host", engine=engine) == POOL_BYTES
             wait_until(lambda own=engine: server.metric("hisparse_cache_misses_total", engine=own) > EVICTING)
+        watch = Watch("vllm", remote := Remote(server.url))
+        watch.poll(), watch.poll()
+        assert [(card.name, card.verdict.kind) for card, _ in watch.cards()] == [
+            (f"vllm rank {rank}", "idle") for rank in "01"
+        ]
+        for rank, names in (("0", ["edge", "long"]), ("1", ["whole"])):
+            wait_until(lambda own=rank: not remote.requests(own).unfinished)
+            reports = remote.requests(rank).requests
+            assert [report.prompt_tokens for report in reports] == [len(PROMPTS[name]) for name in names]
         offers = [server.prefill(PROMPTS["short"], engine=rank) for rank in range(2)]
         assert [offer["hisparse_tickets"][0]["port"] for offer in offers] == [port, port + 1]
         workers = [
@@ -136,9 +147,11 @@ def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
 
     with serving(model, tmp_path, None, pipeline_parallel_size=2) as (server,):
         stock = replies(server)
-    with serving(model, tmp_path, offload(), pipeline_parallel_size=2) as (server,):
+    with serving(model, tmp_path, offload(explain=True), pipeline_parallel_size=2) as (server,):
         assert replies(server) == stock
         wait_until(lambda: server.metric("hisparse_resumes_total"))
+        report = server.explained(server.complete(PROMPTS["short"]))
+        assert report["fetched_rows"] == 2 * (259 // 4)  # Each row once, in each stage.
         for layer in "13":
             wait_until(lambda own=layer: server.metric("hisparse_cache_misses_total", layer=own) > EVICTING)
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,7 +33,7 @@ def servers(model, tmp_path_factory):
         {"chunk_bytes": 1 << 18, "allowed_peers": ["127.0.0.1"]},
     )
     record = {"folder": str(logs), "requests": 1, "steps": 6}
-    decoder = offload("kv_consumer", transfer=transfer, record=record) | {
+    decoder = offload("kv_consumer", transfer=transfer, record=record, explain=True) | {
         "kv_load_failure_policy": "recompute"
     }
     with (
@@ -71,6 +72,26 @@ def test_the_decoder_imports_a_prompt_and_gives_the_stock_reply(servers, stock):
     wait_until(lambda: decode.metric("hisparse_cache_misses_total") > 2 * 513 + 2000)
     assert decode.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0
     wait_until(lambda: prefill.is_empty() and decode.is_empty())
+
+
+def test_an_imported_request_is_explained(servers):
+    prefill, decode = servers
+    params, misses = prefill.prefill(PROMPTS["short"]), decode.metric("hisparse_cache_misses_total")
+    began, reply = time.time(), decode.complete(PROMPTS["short"], params)
+    took, report = time.time() - began, decode.explained(reply)
+    assert [report[name] for name in ("state", "prompt_tokens", "cached_tokens", "generated_tokens")] == [
+        "length", 250, 249, NEW_TOKENS,
+    ]  # fmt: skip
+    assert {phase for phase, spent in report["seconds"].items() if spent} == {
+        "queue",
+        "import",
+        "prefill",
+        "decode",
+    }
+    assert began < report["arrived"] and sum(report["seconds"].values()) < took
+    assert report["fetched_rows"] == 2 * ((250 + NEW_TOKENS - 1) // 4)  # Each row of two layers, once.
+    wait_until(lambda: decode.metric("hisparse_cache_misses_total") == misses + report["fetched_rows"])
+    assert f"{report['id']}' choice 0 ended: length queue_seconds=" in decode.log.read_text()
 
 
 def test_a_server_records_the_selections_of_a_request(servers):

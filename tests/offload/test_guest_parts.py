@@ -11,6 +11,7 @@ from hisparse.kernels.backend import kernels_for
 from hisparse.metrics.tally import Tally
 from hisparse.offload.guest import transfers
 from hisparse.offload.guest.handoff import Offers, Tickets
+from hisparse.offload.guest.misses import Misses
 from hisparse.offload.guest.orders import Cargo, Member, Orders, Report
 from hisparse.offload.guest.plan import Plan
 from hisparse.offload.guest.ranks import Rank, Ranks
@@ -39,6 +40,17 @@ def test_the_tally_reports_each_read_once(device):
     assert not tally.increases(wait=True)
     second_rank = Tally(engine.rows.meter, None, rank=1).increases(wait=True)
     assert second_rank.keys() == {"hisparse_verified_rows_total", "hisparse_wrong_rows_total"}
+
+
+def test_a_line_that_is_used_again_gives_each_request_its_own_misses(device):
+    engine = HostEngine(LAYOUT, device, kernels_for(device), hot_rows=64, requests=1)
+    misses = Misses(engine.rows.hot.counters)
+    for name, tokens in (("a", 32), ("b", 12)):
+        for count in (tokens, 1, 1):
+            assert engine.is_exact({name: count}, decodes=int(count == 1))
+            misses.after_step({name: Member(0, count, engine.length[name])})
+        engine.release(name)
+    assert misses.take(["b"]) == {"a": 2 * 8, "b": 2 * 3} and not misses.take([])
 
 
 class Servers:

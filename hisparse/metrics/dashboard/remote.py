@@ -26,6 +26,7 @@ class Remote:
     def __init__(self, address: str, api_key: str | None = None) -> None:
         self.url = _metrics_url(address)
         self.name = str(self.url).removeprefix("http://").removesuffix("/metrics")
+        self._is_vllm = False  # As of the last scrape.
         headers = {"Accept": "text/plain; version=0.0.4", "Accept-Encoding": "identity"}
         headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         transport = (
@@ -41,14 +42,19 @@ class Remote:
         except httpx.HTTPError as error:
             raise Unreadable(first_line(error).split("] ")[-1]) from error
         try:
-            return list(text_string_to_metric_families(body.decode()))
+            families = list(text_string_to_metric_families(body.decode()))
         except (ValueError, IndexError) as error:
             raise Unreadable("its reply is not in Prometheus's text format") from error
+        self._is_vllm = all(family.name != "hisparse_requests_running" for family in families)
+        return families
 
-    def requests(self) -> RequestList | None:
+    def requests(self, rank: str) -> RequestList | None:
         """None if it gives no such list. Its card says why, if it is unreachable."""
+        url = self.url.join("requests")
+        if self._is_vllm:
+            url = self.url.join("v1/hisparse/requests").copy_set_param("rank", rank)
         try:
-            return msgspec.json.decode(self._get(self.url.join("requests")), type=RequestList)
+            return msgspec.json.decode(self._get(url), type=RequestList)
         except (httpx.HTTPError, Unreadable, msgspec.DecodeError, UnicodeError, RecursionError):
             return None
 

@@ -17,6 +17,7 @@ from hisparse.metrics.dashboard.verdict import Verdict
 
 Source = Callable[[], Iterable[Metric]]
 PERIOD_SECONDS = 1
+RANK = " rank "  # In a card's name, between its worker's and its rank's.
 _SILENT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Watch:
         instead = _unreachable(f"no whole reply for {silence:.0f} s") if silence > _SILENT_SECONDS else None
         return [
             Card(
-                own.summary(f"{self._name} rank {rank}" if len(ranks) > 1 else self._name, instead),
+                own.summary(self._name + RANK + rank if len(ranks) > 1 else self._name, instead),
                 own.history,
             )
             for rank, own in ranks.items()

@@ -1,5 +1,6 @@
 """What an engine's scheduler and its ranks tell each other in a step."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -71,6 +72,8 @@ class Orders:
 class Report:
     tickets: list[tuple[int, int, Ticket]]  # Offer, reader, ticket.
     ended: list[int]  # An offer is listed once for each reader.
+    misses: Counter[str] = field(default_factory=Counter)  # By request, if they are asked for.
+    counted: list[str] = field(default_factory=list)  # Finished ones that get no more, once for each stage.
 
     def aggregate(self, other: Self) -> Self:
-        return type(self)(self.tickets + other.tickets, self.ended + other.ended)
+        return type(self)(**{name: value + vars(other)[name] for name, value in vars(self).items()})

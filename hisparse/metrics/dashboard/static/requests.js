@@ -41,7 +41,7 @@ function draw() {
   });
 }
 
-// A worker that keeps no such list, as vLLM does not, gets no table.
+// A worker that keeps no such list gets no table.
 export async function showRequests(worker, headers) {
   if (worker !== shown.worker) [shown, panel.hidden] = [{ worker, reports: [], fetching: false }, true];
   const own = shown;
