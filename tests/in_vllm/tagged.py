@@ -11,7 +11,7 @@ from concurrent.futures import Future
 import torch
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer import get_kv_transfer_group
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
 from tests.in_vllm.stepped import name_of, schedule_of
 
@@ -66,9 +66,11 @@ class Tagged:
             sampled.append(text[start + count :][:1] if self._samples(request) else [])
         self._check(step, self._read[1:])  # vLLM lets a request read windows that its step writes.
         connector.finish_forward()
+        connector.get_transfer_results(step.finished_req_ids)
+        report = KVConnectorOutput(kv_connector_worker_meta=connector.build_connector_worker_meta())
         connector.clear_connector_metadata()
-        self._output = ModelRunnerOutput(ids, sampled_token_ids=sampled)
-        return _done(None if ids else EMPTY_MODEL_RUNNER_OUTPUT)
+        self._output = ModelRunnerOutput(ids, sampled_token_ids=sampled, kv_connector_output=report)
+        return _done(None if ids else self._output)
 
     def _check(self, step, groups):
         for new in step.scheduled_new_reqs:

@@ -96,7 +96,7 @@ def test_data_and_expert_parallel_ranks_have_their_own_pools_and_ports(model, tm
             wait_until(lambda own=engine: server.metric("hisparse_cache_misses_total", engine=own) > EVICTING)
         watch = Watch("vllm", remote := Remote(server.url))
         watch.poll(), watch.poll()
-        assert [(card.name, card.verdict.kind) for card, _ in watch.cards()] == [
+        assert [(card.name, card.state) for card, _ in watch.cards()] == [
             (f"vllm rank {rank}", "idle") for rank in "01"
         ]
         for rank, names in (("0", ["edge", "long"]), ("1", ["whole"])):
@@ -151,7 +151,7 @@ def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
         assert replies(server) == stock
         wait_until(lambda: server.metric("hisparse_resumes_total"))
         report = server.explained(server.complete(PROMPTS["short"]))
-        assert report["fetched_rows"] == 2 * (259 // 4)  # Each row once, in each stage.
+        assert report["fetched_rows"] == 2 * 62  # Each of the prompt's rows once, in each stage.
         for layer in "13":
             wait_until(lambda own=layer: server.metric("hisparse_cache_misses_total", layer=own) > EVICTING)
 

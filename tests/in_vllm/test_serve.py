@@ -89,7 +89,7 @@ def test_an_imported_request_is_explained(servers):
         "decode",
     }
     assert began < report["arrived"] and sum(report["seconds"].values()) < took
-    assert report["fetched_rows"] == 2 * ((250 + NEW_TOKENS - 1) // 4)  # Each row of two layers, once.
+    assert report["fetched_rows"] == 2 * 62  # Each imported row of two layers, once.
     wait_until(lambda: decode.metric("hisparse_cache_misses_total") == misses + report["fetched_rows"])
     assert f"{report['id']}' choice 0 ended: length queue_seconds=" in decode.log.read_text()
 
