@@ -22,6 +22,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("long_except")) and not any(
+            part in f"[{item.callspec.id}]" for part in quick.args
+        ):
+            item.add_marker("long")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or else every full collection walks all of torch and transformers.
 

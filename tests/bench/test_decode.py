@@ -31,6 +31,7 @@ def small(files, **changes):
     return DecodeSettings(model=str(files[0]), traces=(str(files[1]),), **given | changes)
 
 
+@pytest.mark.long
 def test_decode_reports_every_figure_and_draws_a_plot(run, files, tmp_path, device, monkeypatch):
     monkeypatch.setattr("hisparse.cli.bench_decode.DecodeSettings", partial(DecodeSettings, samples=3))
     flags = ["--trace", files[1], "--context", "2K", "--gpu-gib", 0.0008, "--host-gib", 0.02, "--experts", 4]

@@ -7,6 +7,7 @@ from tests.caches import GLM, V4, read_everything, tight_cache
 from tests.driver import Driver
 
 
+@pytest.mark.long_except("auto-local", "always-nixl-v4")
 @pytest.mark.parametrize("layout", [V4, GLM], ids=["v4", "glm"])
 @pytest.mark.parametrize(
     ("offload", "transport"),

@@ -21,15 +21,9 @@ from tests.driver import Driver
 from tests.support import ints, small_layout
 
 
-@pytest.mark.parametrize(
-    ("layout", "offload"),
-    [
-        pytest.param(layout, offload, id=f"{offload}-{name}", marks=[pytest.mark.long] * slow)
-        for name, layout in LAYOUTS.items()
-        for offload in ("auto", "always", "never")
-        for slow in [offload != "auto" and name in ("v4-fp8", "v4-bfloat16")]
-    ],
-)
+@pytest.mark.long_except("auto-v4-fp8", "always-glm-fp8", "never-glm-fp8")
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("offload", ["auto", "always", "never"])
 def test_every_row_is_right_under_churn_and_nothing_leaks(device, layout, offload):
     tokens = 5 * layout.page_tokens
     cache = tight_cache(

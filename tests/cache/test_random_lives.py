@@ -43,6 +43,7 @@ def explore(story, layout, offload, transport):
     return seen
 
 
+@pytest.mark.long_except("v4")
 @pytest.mark.parametrize("story", [1, 2], ids=["v4", "glm by nixl"])
 def test_every_row_is_right_every_page_is_owned_and_nothing_leaks(story):
     assert {"misses", "spills", "rollbacks"} <= set(explore(story, *MODES[story]))

@@ -47,6 +47,7 @@ def wipe_host_page(cache, page):
         store.pages[page * 64 :][:64] = 0
 
 
+@pytest.mark.long_except("torch", "base0")
 @pytest.mark.parametrize(
     ("base", "kv_format"), [(SMALL_V4, "fp8"), (SMALL_GLM, "fp8"), (SMALL_GLM, "float32")]
 )

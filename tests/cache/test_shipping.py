@@ -78,6 +78,7 @@ def test_an_import_that_the_host_pool_cannot_take_changes_nothing():
     assert cache.stats().pools["host"].used == 0
 
 
+@pytest.mark.long_except("auto-glm", "always-v4")
 @both_models
 @pytest.mark.parametrize("offload", ["auto", "always"])
 def test_rows_are_exact_when_nixl_spills_the_pages(device, layout, offload):

@@ -41,6 +41,7 @@ def lru_miss_rates(trace, k, hot_rows):
     return rates
 
 
+@pytest.mark.long_except("flash", "glm")
 @pytest.mark.parametrize(
     ("model", "k", "hot_rows"),
     [
@@ -95,6 +96,7 @@ def test_replay_and_demo_fail_if_the_fetch_is_broken(run, broken_fetch):
     assert status == 1 and "OUTPUTS DIFFER" in out and "differs" in error
 
 
+@pytest.mark.long
 def test_the_demo_needs_no_arguments_and_prints_only_json():
     process = run_python("-m", "hisparse", "demo", "--json")
     result = json.loads(process.stdout)

@@ -55,6 +55,7 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(generate, folder,
     assert lines(generate(folder, saved)) == lines(generate(folder, ["a\u2028b", [3, 4]]))
 
 
+@pytest.mark.long_except("flags0")
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_replies_are_printed_in_utf_8_whatever_the_locale(run, folder, flags):
     arguments = ["generate", folder, "--prompt", "a", "--device", "cpu", *EXACT, *flags]

@@ -74,6 +74,7 @@ def test_without_the_fetch_the_logits_differ(folder, model, monkeypatch):
     assert not largest_difference(load_reference(folder), PROMPTS, *generate(model, PROMPTS)) < 1e-3
 
 
+@pytest.mark.long_except("fp8")
 @pytest.mark.parametrize("kv_format", [None, "fp8"])
 def test_offloaded_and_resident_logits_have_the_same_bits(model, device, kv_format):
     model.to(device, torch.bfloat16)

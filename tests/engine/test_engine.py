@@ -33,6 +33,7 @@ def test_chunked_and_mixed_batches_give_transformers_tokens(make_engine, referen
     assert_nothing_leaked(engine)
 
 
+@pytest.mark.long_except("fp8")
 @pytest.mark.parametrize(
     ("dtype", "kv_format"), [("bfloat16", "fp8"), ("bfloat16", "bfloat16"), ("float32", "float32")]
 )
@@ -47,6 +48,7 @@ def test_tokens_do_not_depend_on_the_offload_mode(make_engine, dtype, kv_format)
     assert [result.cached_tokens for result in results[0]] == [0, 512, 0]
 
 
+@pytest.mark.long_except("auto")
 @every_mode
 def test_a_continued_prompt_recomputes_at_most_a_page_and_gives_the_same_tokens(make_engine, offload):
     first = random_tokens(4000)

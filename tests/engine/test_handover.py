@@ -21,6 +21,7 @@ def hand_over(first, second, prompt, sampling):
     return decode(second, prompt, sampling, prefill(first, prompt, sampling))
 
 
+@pytest.mark.long_except("theirs0", "theirs1")
 @pytest.mark.parametrize(
     ("theirs", "ours", "dtype"),
     [

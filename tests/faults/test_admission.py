@@ -50,6 +50,7 @@ def test_a_preempted_request_resumes_without_recomputing(make_engine, resident_r
     assert_nothing_leaked(engine)
 
 
+@pytest.mark.long_except("always-9", "auto-60", "never-12")
 @pytest.mark.parametrize(
     ("offload", "host_pages"),
     [("always", 9), ("always", 60), ("auto", 9), ("auto", 60), ("never", 0), ("never", 12)],

@@ -35,6 +35,7 @@ def test_rows_written_by_decode_survive_a_spill_and_come_back(device):
     assert runner.replays == (341 if device.type == "cuda" else 0)
 
 
+@pytest.mark.long_except("torch", "1-v4", "8-glm")
 @pytest.mark.parametrize("layout", [V4, GLM], ids=["v4", "glm"])
 @pytest.mark.parametrize("queries", [1, 8])
 def test_the_smallest_hot_buffer_returns_no_stale_draft_row(backend, layout, queries):

@@ -163,6 +163,7 @@ class TestResidency(OneEngine):
 
 
 class TestControls:
+    @pytest.mark.long
     def test_stock_equals_stock(self, model):
         """Through the same steps, in another process."""
         with Stock(model, **ASYNC) as other, running(model, **ASYNC) as llm, Stepped(llm) as run:

@@ -49,6 +49,7 @@ def test_a_planned_command_passes_the_check_at_the_start(command, model, flags):
     assert "--kv-transfer-config" in arguments and judge(arguments).command == []
 
 
+@pytest.mark.long
 def test_vllm_takes_the_command_that_drafts_instead_and_the_connector_would_not(command):
     arguments = command(FLASH, "--gpu b300 --context 32K --max-requests 8 --speculative-tokens 2")
     missing, drafts = judge(arguments).command

@@ -1,10 +1,13 @@
 """Tensor parallelism. Two ranks round differently from one, so the oracle has two as well."""
 
+import pytest
+
 from tests.in_vllm.engines import counters, cpu_only, generate, offload, running
 
 TWO_RANKS = {"tensor_parallel_size": 2}
 
 
+@pytest.mark.long
 @cpu_only
 def test_two_ranks_share_one_host_pool_and_agree(model):
     with running(model, **TWO_RANKS) as llm:

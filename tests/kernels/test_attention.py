@@ -20,6 +20,7 @@ def filled_store(format, slots, page_rows, device):
     return store, dict(zip(slots, codec.gather(store, ints(slots, device)).cpu().double(), strict=True))
 
 
+@pytest.mark.long_except("listed", "v4-dtype0", "3-5-paged")
 @pytest.mark.parametrize("history", ["none", "listed", "paged"])
 @pytest.mark.parametrize(
     ("name", "dtype", "heads", "copies"),

@@ -28,6 +28,7 @@ def test_every_kernel_compiles_for_sm_90():
     assert kernels_that_fit(90, "kernels") == all_kernels()
 
 
+@pytest.mark.long
 def test_attention_fits_sm_100():
     assert "_attention_kernel" in kernels_that_fit(100, "attention")
 

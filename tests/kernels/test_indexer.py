@@ -59,6 +59,7 @@ SCORES = {
 }
 
 
+@pytest.mark.long_except("torch", "-5-3", "-512-", "-2048-")
 @pytest.mark.parametrize("draw", SCORES.values(), ids=SCORES)
 @pytest.mark.parametrize(("k", "width"), [(5, 3), (13, 9000), (512, 9000), (2048, 5000)])
 def test_top_k_takes_the_best_rows_and_the_lowest_of_equals(backend, draw, k, width):

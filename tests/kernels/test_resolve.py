@@ -39,6 +39,7 @@ def fetches(out):
     return [lines[:count].tolist() for lines, count in zip(pairs, out.counts.tolist(), strict=True)]
 
 
+@pytest.mark.long_except("False-8-", "True-13-1", "False-13-3", "16-8", "True-512", "False-2048")
 @pytest.mark.parametrize(
     ("k", "queries", "hot_rows", "groups"),
     [

@@ -7,6 +7,7 @@ from hisparse.kernels.rows.paging import ListedRows, PagedRows
 from tests.support import ROW_FORMATS, host_store, ints, poisoned_store
 
 
+@pytest.mark.long_except("wrong0-v4", "wrong1-small")
 @pytest.mark.parametrize("name", ["v4", "v3.2", "bfloat16", "small-v3.2"])
 @pytest.mark.parametrize(
     ("samples", "checked", "wrong"), [(7, [5, 0, 4], [1, 0, 2]), (2, [2, 0, 2], [0, 0, 1])]

@@ -158,6 +158,7 @@ def test_an_unknown_model_or_format_is_refused(tmp_path):
         load_layout("glm-5.2").only([3, 4])
 
 
+@pytest.mark.long
 def test_a_hub_name_is_downloaded(tmp_path):
     (tmp_path / "model").mkdir()
     with hub_serving(written(tmp_path / "model", SMALL_V4).parent, tmp_path) as environment:

@@ -83,6 +83,7 @@ def test_a_resident_request_fetches_nothing(make_engine, device, offload):
     assert result.fetched_rows == sum(engine.metrics().link.host_to_device_bytes.values()) == 0
 
 
+@pytest.mark.long_except("auto-local")
 @pytest.mark.parametrize(("offload", "spill"), [("always", "local"), ("auto", "local"), ("auto", "nixl")])
 def test_link_bytes_equal_those_that_the_copies_move(make_engine, monkeypatch, offload, spill):
     moved, real, real_copy = Counter(), backend.TORCH, snapshots.copy

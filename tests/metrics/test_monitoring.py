@@ -146,6 +146,7 @@ def test_a_servers_page_asks_for_the_key_and_draws_every_chart(servers):
         assert problems == []
 
 
+@pytest.mark.long
 def test_the_demo_runs_more_of_one_load_offloaded_than_resident_and_ends_on_sigterm(tmp_path):
     port = free_port()
     command = [sys.executable, "-m", "hisparse", "demo", "--dashboard", "--port", port, "--device", "cpu"]

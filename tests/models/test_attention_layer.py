@@ -107,6 +107,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.long_except("small-", "wide-cpu-always-uneven")
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 @pytest.mark.parametrize("offload", ["always", "never"])
 def test_the_layer_matches_transformers_in_float32(reference, device, schedule, offload):
@@ -171,6 +172,7 @@ FORMATS = [
 ]
 
 
+@pytest.mark.long_except("fp8-dtype0")
 @pytest.mark.parametrize(("formats", "dtype"), FORMATS)
 def test_offloaded_output_is_bit_identical_to_resident(device, formats, dtype):
     resident = decode_outputs(formats, dtype, device, "never")

@@ -45,6 +45,7 @@ def assert_matches(folder, reference, device=CPU, backend="auto"):
     assert (logits_of(folder, tokens, device, backend) - expected).abs().max() < 1e-4
 
 
+@pytest.mark.long_except("quantised", "tiny-plain")
 @pytest.mark.parametrize("quantised", [False, True], ids=["plain", "quantised"])
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_logits_and_greedy_tokens_match_transformers(tmp_path, device, shape, quantised):

@@ -92,6 +92,7 @@ def test_only_one_rank_writes_to_the_host_and_no_other_waits_for_it_within_a_ste
         assert torch.equal(engine.host.memory.tensor, before) == bool(rank)
 
 
+@pytest.mark.long_except("[1]")
 @pytest.mark.parametrize("seed", range(4))
 def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
     rng, queries = random.Random(seed), 1 + seed % 2 * 2

@@ -87,6 +87,7 @@ def pair(cluster):
     return cluster.revive()[::2]
 
 
+@pytest.mark.long
 def test_two_prefill_and_two_decode_workers_give_a_single_servers_tokens(cluster):
     workers = cluster.revive()
     before = [worker.status() for worker in workers]
@@ -251,6 +252,7 @@ def test_a_request_that_the_decoder_refuses_ends_its_lease(cluster):
     assert "expired" not in prefill.status()["exports"]["failures"]
 
 
+@pytest.mark.long
 def test_the_launch_script_serves_drains_and_stops_everything(cluster):
     port, prompt, late = free_port(), cluster.new_prompt(300), cluster.new_prompt(1000)
     command = [ROOT / "scripts/serve-split.sh", cluster.model, *COMMON, "--max-context", "1K"]

@@ -6,6 +6,7 @@ import typer
 from scripts import soak_server
 
 
+@pytest.mark.long
 def test_a_short_soak_passes_and_its_judge_notices_each_fault(capsys):
     with pytest.raises(typer.Exit) as ended:
         soak_server.main(requests=30)
