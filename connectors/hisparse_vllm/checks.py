@@ -61,8 +61,12 @@ def _modes(config: VllmConfig) -> list[str]:
     attention, allocator = config.attention_config, os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     backend, ranks, on_node = attention.backend, parallel.tensor_parallel_size, parallel.local_world_size
     refused = {
-        "--kv-offloading-size would not move our rows: drop it, since host_pool_gib remembers prefixes too": (
+        "--kv-offloading-size would not move our rows: set remember instead, and add it to host_pool_gib": (
             cache.kv_offloading_size is not None
+        ),
+        "remember finds conversations by the prefix cache's hashes: drop it, or --no-enable-prefix-caching": (
+            config.kv_transfer_config.get_from_extra_config("remember", False)
+            and not cache.enable_prefix_caching
         ),
         "vLLM's own HiSparse would own the same rows: drop hisparse_config": attention.hisparse_config,
         f"the attention back end {backend and backend.name} has other rows and calls: use FlashMLA": (

@@ -34,7 +34,7 @@ class SchedulerSide:
         self._history: HistoryManager = cache.coordinator.single_type_managers[0]
         self._sender = Sender(cache, readers_of(config)) if role.is_kv_producer else None
         self._receiver = Receiver(cache, ranks_of(config), transfer) if role.is_kv_consumer else None
-        self._recall = Recall(cache) if cache.enable_caching and settings_of(config).remember else None
+        self._recall = Recall(cache) if settings_of(config).remember else None
         self._journal = Journal(ranks_of(config).stages) if settings_of(config).explain else None
         if self._journal:  # The route's way in.
             EngineCore.hisparse_requests = lambda core: core.scheduler.connector.listed_requests()

@@ -24,7 +24,7 @@ class StagedTransfers(TransferSettings, frozen=True, kw_only=True, forbid_unknow
 
 class Settings(GuestSettings, frozen=True, forbid_unknown_fields=True):
     transfer: StagedTransfers = StagedTransfers()
-    remember: bool = True
+    remember: bool = False
     explain: bool = False
     record: Recording | None = None
     try_untested_vllm: bool = False

@@ -113,7 +113,8 @@ def test_every_side_gets_the_same_scaled_budgets(run, monkeypatch, fails):
     status, table, _ = run(*command)
     stock, offload, ours = given
     assert f"--kv-cache-memory-bytes={2 << 30}" in stock and offload == [*stock, "--kv-offloading-size=10.0"]
-    assert ours[:-2] == stock and json.loads(ours[-1])["kv_connector_extra_config"] == {"host_pool_gib": 10}
+    assert json.loads(ours[-1])["kv_connector_extra_config"] == {"host_pool_gib": 10, "remember": True}
+    assert ours[:-2] == stock
     assert status == 0 and "3.00x stock's" in table and "cut to 6 layers" in table and "14.3%" in table
     assert ("no room in /dev/shm" in table, "1.50x its offload's" in table) == (fails, not fails)
     result = json.loads(run(*command, "--json")[1])

@@ -29,8 +29,9 @@ def tagged(run):
 class TestConversations(OneEngine):
     SETTINGS = (
         ("offload", "auto"),
-        ("host_pool_gib", (1024 if ON_GPU else 96) * HOST_PAGE_GIB),
+        ("host_pool_gib", (256 if ON_GPU else 96) * HOST_PAGE_GIB),
         ("explain", True),
+        ("remember", True),
     )
 
     def test_turns_resume_from_the_ends_of_a_prompt_and_of_a_reply(self, run):

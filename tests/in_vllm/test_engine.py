@@ -196,8 +196,10 @@ class TestWithoutFetch:
 
 
 class TestSmallHostPool:
-    def test_requests_wait_or_are_preempted_and_prefixes_are_forgotten(self, model, oracle):
-        with offloaded(model, oracle, {"host_pool_gib": 17 * HOST_PAGE_GIB}) as begin, begin() as run:
+    @pytest.mark.parametrize("remember", [False, pytest.param(True, marks=pytest.mark.long)])
+    def test_requests_wait_or_are_preempted_and_prefixes_are_forgotten(self, model, oracle, remember):
+        settings = {"host_pool_gib": 17 * HOST_PAGE_GIB, "remember": remember}
+        with offloaded(model, oracle, settings) as begin, begin() as run:
             run.add(
                 "long", "other", "short", "tiny"
             )  # 12, 4, 1 and 1 pages, and each but the last will grow.

@@ -132,7 +132,7 @@ def test_data_parallel_ranks_that_are_each_split_by_tensor(model, tmp_path):
 def test_two_nodes_have_a_pool_each_and_the_loss_of_one_ends_the_server(model, tmp_path):
     with serving(model, tmp_path, None, nodes=2, tensor_parallel_size=2) as (server, _):
         stock = two_turns(server)
-    with serving(model, tmp_path, offload(), nodes=2, tensor_parallel_size=2) as (server, other):
+    with serving(model, tmp_path, offload(remember=True), nodes=2, tensor_parallel_size=2) as (server, other):
         assert two_turns(server) == stock
         wait_until(lambda: server.metric("hisparse_resumes_total"))
         assert not pools(server) and not pools(other)
@@ -147,7 +147,9 @@ def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
 
     with serving(model, tmp_path, None, pipeline_parallel_size=2) as (server,):
         stock = replies(server)
-    with serving(model, tmp_path, offload(explain=True), pipeline_parallel_size=2) as (server,):
+    with serving(model, tmp_path, offload(explain=True, remember=True), pipeline_parallel_size=2) as (
+        server,
+    ):
         assert replies(server) == stock
         wait_until(lambda: server.metric("hisparse_resumes_total"))
         report = server.explained(server.complete(PROMPTS["short"]))

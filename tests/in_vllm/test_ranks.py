@@ -14,7 +14,7 @@ def test_two_ranks_share_one_host_pool_and_agree(model):
         stock, resumed = generate(llm, "long", "edge"), generate(llm, "branch")
         # Installed but not asked for, the plugin leaves vLLM's own class in place and loads nothing.
         assert llm.collective_rpc("describe") == [("DeepseekV4ForCausalLM", False, [])] * 2
-    with running(model, kv_transfer_config=offload(), **TWO_RANKS) as llm:
+    with running(model, kv_transfer_config=offload(remember=True), **TWO_RANKS) as llm:
         assert generate(llm, "long", "edge") == stock
         first, second = llm.collective_rpc("describe")
         assert first == second and len(first[2]) == 1

@@ -49,8 +49,9 @@ def config_of(model, kv_transfer_config=None, **options):
         ({"kv_transfer_config": BOTH}, "second KV connector would not move the rows"),
         (
             {"kv_offloading_size": 1},
-            "kv-offloading-size would not move our rows: drop it, since host_pool_gib",
+            "kv-offloading-size would not move our rows: set remember instead",
         ),
+        ({"kv_transfer_config": offload(remember=True), "enable_prefix_caching": False}, "remember finds"),
         ({"block_size": 512}, "a host page holds 256 tokens: set --block-size to that"),
         ({"pipeline_parallel_size": 4}, "pipeline stage 0 has no ratio-4 layer"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),

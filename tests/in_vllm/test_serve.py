@@ -33,7 +33,7 @@ def servers(model, tmp_path_factory):
         {"chunk_bytes": 1 << 18, "allowed_peers": ["127.0.0.1"]},
     )
     record = {"folder": str(logs), "requests": 1, "steps": 6}
-    decoder = offload("kv_consumer", transfer=transfer, record=record, explain=True) | {
+    decoder = offload("kv_consumer", transfer=transfer, record=record, explain=True, remember=True) | {
         "kv_load_failure_policy": "recompute"
     }
     with (

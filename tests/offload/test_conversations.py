@@ -17,7 +17,10 @@ class Remembering(HostEngine):
         super().__init__(LAYOUT, device, kernels_for(device), tokens=4096, hot_rows=64)
         self.rows.parts = PARTS
         self.conversations = Conversations(
-            self.ledger, self.block_bytes, PARTS, lambda pages, kept: self.ledger.host.free_pages >= pages
+            self.ledger,
+            self.block_bytes,
+            PARTS,
+            lambda pages, kept: self.conversations.index.make_room(pages),
         )
         self.text = random_tokens(4096)
 
@@ -84,3 +87,20 @@ def test_a_snapshot_for_which_there_is_no_room_leaves_nothing(device):
     assert engine.conversations.index.conversations == 0
     engine.release("a"), engine.ledger.host.free(taken)
     assert not engine.ledger.host.references.any()
+
+
+def test_a_snapshot_that_is_evicted_within_its_step_is_not_saved(device):
+    engine = Remembering(device)
+    assert engine.is_exact({"a": 512, "b": 512}, 0)
+    engine.save("a", engine.new_blocks(2))
+    host, conversations = engine.ledger.host, engine.conversations
+    host.allocate(host.free_pages)
+    conversations.forget_all()  # So there is room for just one.
+    for seed, name in enumerate("ab"):
+        engine.text, blocks = random_tokens(512, seed), engine.new_blocks(2)
+        conversations.begin(name, engine.hashes(2), 0)
+        conversations.save(name, engine.hashes(2), blocks)
+    assert {block for save in conversations.take_copies()[1] for block in save.blocks} == {
+        *blocks.history,
+        *blocks.windows,
+    }

@@ -53,7 +53,7 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
             )
         except HisparseError as error:  # It needs a GPU, and room in /dev/shm.
             failure = str(error)
-        offloaded = run_side("vLLM with hisparse", sides.connector_flags(host_bytes))
+        offloaded = run_side("vLLM with hisparse", sides.connector_flags(host_bytes, remember=True))
     return TurnResult(
         vllm_version=version,
         settings=settings,

@@ -93,9 +93,15 @@ class Conversations:
                 turn.replaceable = None if self._lasts(turn, len(hashes)) else hashes[-1]
 
     def take_copies(self) -> tuple[list[Stretch], list[Stretch]]:
-        """The step's restores and saves."""
-        copies, self._restores, self._saves = (self._restores, self._saves), [], []
-        return copies
+        """The step's restores and saves. No two write the same bytes, since a GPU copies in no order."""
+        saves: list[Stretch] = []
+        taken: set[int] = set()
+        for save in reversed(self._saves):  # A later one may have evicted its snapshot, and got its pages.
+            if taken.isdisjoint(pages := save.host_pages.tolist()):
+                saves.append(save)
+                taken.update(pages)
+        restores, self._restores, self._saves = self._restores, [], []
+        return restores, saves
 
     def forget_all(self) -> None:
         while self.index.evict():

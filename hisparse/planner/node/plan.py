@@ -121,6 +121,7 @@ class NodePlanner:
         settings = {"host_pool_gib": pool_gib} | (
             {} if rows == _SELECTIONS[0] * layout.top_k else {"hot_rows": rows}
         )
+        settings |= {"remember": True} if traffic.prompts else {}
         return NodePlan(
             model=layout.name,
             node=node,
