@@ -85,7 +85,11 @@ def oracle(request, model):
 
     @contextmanager
     def oracle(**options):
-        if torch.cuda.is_available() or os.environ.get("HISPARSE_FOLLOW_STEPS"):
+        if (
+            torch.cuda.is_available()
+            or "speculative_config" in options
+            or "HISPARSE_FOLLOW_STEPS" in os.environ
+        ):
             with Stock(model, prefix_cache_retention_interval=256, **options) as engine:
                 yield engine.follow
         else:

@@ -50,7 +50,8 @@ def _stop():
 
 def _alone():
     llm, replies = _process["llm"], {}
-    for names in ([name] for name in PROMPTS) if ON_GPU else [PROMPTS]:
+    every = [name for name in PROMPTS if name not in ("far", "echo")]  # Those are for drafts, which follow.
+    for names in ([name] for name in every) if ON_GPU else [every]:
         llm.reset_prefix_cache()
         replies |= generate(llm, *names)
     return replies

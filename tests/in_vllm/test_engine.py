@@ -214,6 +214,7 @@ class TestSmallHostPool:
             assert run.outputs["branch"].num_cached_tokens < 2816 and run.evictions() > 1000
 
 
+@pytest.mark.long
 class TestSpeculation:
     def test_ngram_drafts_accepted_and_rejected(self, model, oracle):
         drafts = {
