@@ -47,6 +47,7 @@ def ship(sender, receiver, request, *lent):
     return blank.snapshot, importer.stats().bytes
 
 
+@pytest.mark.long_except("never-always-v4", "always-auto-glm", "auto-never-glm")
 @both_models
 @pytest.mark.parametrize(("theirs", "ours"), [("never", "always"), ("always", "auto"), ("auto", "never")])
 def test_an_import_is_exact_whatever_the_modes_and_page_numbers(device, layout, theirs, ours):
@@ -112,6 +113,7 @@ def test_under_nixl_a_prompt_reaches_the_host_by_nixl_alone(device, monkeypatch,
 SMALL_BENCH = ("bench", "transfer", "--context", "3001", "--layers", 4, "--repeats", 1, "--chunk-mib", 1)
 
 
+@pytest.mark.long
 def test_the_benchmark_reports_every_route_and_the_cost_to_decode(run):
     status, out, _ = run(*SMALL_BENCH, "--steps", 2, "--device", "cpu", "--json")
     result = json.loads(out)

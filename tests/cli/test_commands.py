@@ -107,6 +107,7 @@ def test_the_demo_needs_no_arguments_and_prints_only_json():
     assert 0.5 < offloaded["hit_rate"] < 1 and offloaded["tokens_per_second"] > 0
 
 
+@pytest.mark.long_except("table")
 @pytest.mark.parametrize("flags", [["--json"], []], ids=["json", "table"])
 def test_a_full_disk_under_the_output_gets_one_line(flags):
     with open("/dev/full", "w") as full:

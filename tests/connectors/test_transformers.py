@@ -52,6 +52,7 @@ def largest_difference(reference, prompts, replies, logits):
     )
 
 
+@pytest.mark.long_except("left-101", "right")
 @pytest.mark.parametrize(("side", "step_tokens"), [("left", 2048), ("left", 101), ("right", 300)])
 def test_a_padded_batch_has_the_logits_of_the_stock_model(folder, model, device, side, step_tokens):
     offload = enable(model.to(device), step_tokens=step_tokens)

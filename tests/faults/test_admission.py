@@ -33,6 +33,7 @@ def resident_replies(make_engine, known_replies, device):
     return resident_replies
 
 
+@pytest.mark.long_except("-5-", "1-always")
 @every_mode
 @pytest.mark.parametrize("steps", [1, 5, 6])
 def test_a_preempted_request_resumes_without_recomputing(make_engine, resident_replies, offload, steps):

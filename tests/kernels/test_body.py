@@ -68,6 +68,7 @@ def test_a_quantised_product_is_that_of_the_exact_weights(
         assert_near(kernels.linear(x.to(triton_device), weight, groups), expected, dtype)
 
 
+@pytest.mark.long_except("-1-False", "45-True-mxfp4", "45-False-fp8")
 @every_type
 @pytest.mark.parametrize("encoding", ["mxfp4", "nvfp4", "fp8", "dense"])
 @pytest.mark.parametrize(("tokens", "per_pair"), [(1, False), (45, False), (45, True)])

@@ -51,6 +51,7 @@ class Remembering(HostEngine):
         return snapshot
 
 
+@pytest.mark.long_except("-3")
 @pytest.mark.parametrize("held", [0, 3, 10])
 def test_a_conversation_comes_back_from_two_snapshots_into_other_blocks(device, held):
     engine = Remembering(device)

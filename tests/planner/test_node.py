@@ -295,7 +295,7 @@ def test_the_host_pool_remembers_conversations_whose_keys_overflow_the_gpu(plann
     flags = ("--gpu", "h100", "--workload", tmp_path / "w.jsonl")
     roomy, only_rows = planned(*flags, model=rank), planned(*flags, "--host-gib", 320 * 0.4, model=rank)
     assert roomy["offloaded"]["reused_share"] == pytest.approx(0.5, abs=0.01) and roomy["pays"]
-    assert '"remember": true' in str(roomy["command"])
+    assert '"remember": true' in " ".join(roomy["arguments"])
     assert 0.48 < roomy["host_pool_bytes"] / GIB / 320 < 0.6
     assert (only_rows["offloaded"]["reused_share"], only_rows["pays"]) == (0, False)
     advised = planned(*flags, "--host-gib", roomy["host_pool_bytes"] / GIB, model=rank)
