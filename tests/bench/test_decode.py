@@ -54,6 +54,7 @@ def test_decode_reports_every_figure_and_draws_a_plot(run, files, tmp_path, devi
     assert "Concurrent requests" in (tmp_path / "d.svg").read_text()
 
 
+@pytest.mark.long
 def test_decode_runs_the_largest_batches_that_the_planner_allows(run, files):
     result = DecodeBench(small(files, host_bytes=1 << 20, first_token=False, device="cpu")).run()
     (comparison,) = result.comparisons

@@ -132,6 +132,7 @@ def test_the_benchmark_moves_fp4_keys_and_folded_groups(run):
     assert status == 0 and json.loads(out)["bytes"] == pytest.approx(expected, rel=0.005)
 
 
+@pytest.mark.long
 def test_the_benchmark_fails_if_bytes_do_not_arrive(run, monkeypatch):
     monkeypatch.setattr(Slot, "drain", lambda *arguments: None)
     assert_one_line(run(*SMALL_BENCH, "--steps", 0, "--device", "cpu"), "differs from its original")

@@ -47,6 +47,7 @@ def test_requests_from_one_snapshot_see_its_rows_and_not_each_others(device, lay
     assert [pool.used for pool in cache.stats().pools.values()] == [0, 0, 0]
 
 
+@pytest.mark.long
 def test_a_long_request_shares_its_rows_and_earlier_blocks_between_snapshots(device):
     driver = driver_for(small_layout(kv_format="fp8"), device, "always", 500)
     cache = driver.cache

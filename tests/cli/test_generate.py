@@ -55,7 +55,7 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(generate, folder,
     assert lines(generate(folder, saved)) == lines(generate(folder, ["a\u2028b", [3, 4]]))
 
 
-@pytest.mark.long_except("flags0")
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_replies_are_printed_in_utf_8_whatever_the_locale(run, folder, flags):
     arguments = ["generate", folder, "--prompt", "a", "--device", "cpu", *EXACT, *flags]
@@ -139,6 +139,7 @@ def test_the_length_of_a_reply_may_end_in_k(run, folder):
     assert_one_line(run("generate", folder, "--prompt", "a", "--max-tokens", "8192K"), "8,388,608 new ones")
 
 
+@pytest.mark.long
 def test_a_checkpoint_is_downloaded_by_its_hub_name(generate, folder, tmp_path):
     with hub_serving(folder, tmp_path / "home") as environment:
         process = run_python(

@@ -67,6 +67,7 @@ def test_a_continued_prompt_recomputes_at_most_a_page_and_gives_the_same_tokens(
     assert_nothing_leaked(engine)
 
 
+@pytest.mark.long
 def test_a_conversation_resumes_from_the_last_page_of_the_reply(make_engine, reference):
     engine, prompt = make_engine(offload="always"), random_tokens(250)
     (first,) = engine.generate([prompt], tokens(270))
@@ -145,6 +146,7 @@ def test_prefixes_stay_when_evicting_them_would_not_help(make_engine):
     assert engine.generate([known], tokens(1))[0].cached_tokens == 256
 
 
+@pytest.mark.long
 def test_a_reply_does_not_replace_a_snapshot_that_another_prompt_ends_at(make_engine):
     engine, prompt = make_engine(), random_tokens(250)
     first = engine.submit(prompt, tokens(270))

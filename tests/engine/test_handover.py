@@ -44,6 +44,7 @@ def test_the_tokens_are_those_of_one_engine_whatever_the_settings(engine, theirs
     assert_settled(first, second)
 
 
+@pytest.mark.long_except("float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_tokens_would_show_a_lost_chunk(engine, monkeypatch, dtype):
     """The chunk holds every offloaded row: losing a third of one layer's does not always change a token."""
@@ -54,6 +55,7 @@ def test_the_tokens_would_show_a_lost_chunk(engine, monkeypatch, dtype):
     assert found.cached_tokens == 700 and found.token_ids != first.generate([prompt], tokens(12))[0].token_ids
 
 
+@pytest.mark.long
 def test_pages_that_the_decoder_holds_are_not_sent(engine):
     first, second = (engine(role, dtype="float32") for role in ("prefill", "decode"))
     single = engine(dtype="float32", offload="never")
@@ -73,6 +75,7 @@ def test_pages_that_the_decoder_holds_are_not_sent(engine):
     assert_settled(first, second)
 
 
+@pytest.mark.long_except("prompt", "weights")
 @pytest.mark.parametrize("difference", ["prompt", "seed", "weights", "dtype", "config"])
 def test_a_ticket_for_anything_else_ends_in_a_recompute(engine, tmp_path, difference):
     prompt, sampling = random_tokens(300), tokens(5, temperature=1.0, seed=1)
@@ -101,6 +104,7 @@ def test_a_ticket_for_anything_else_ends_in_a_recompute(engine, tmp_path, differ
     assert_settled(first, second)
 
 
+@pytest.mark.long
 def test_tight_host_pools_make_hand_overs_wait_their_turn(engine):
     tight = {"host_bytes": 40 * FP8_PAGE_BYTES, "dtype": "float32", "max_requests": 3}
     first, second = engine("prefill", offload="auto", **tight), engine("decode", **tight)

@@ -51,7 +51,7 @@ def test_a_preempted_request_resumes_without_recomputing(make_engine, resident_r
     assert_nothing_leaked(engine)
 
 
-@pytest.mark.long_except("always-9", "auto-60", "never-12")
+@pytest.mark.long_except("auto-60", "never-12")
 @pytest.mark.parametrize(
     ("offload", "host_pages"),
     [("always", 9), ("always", 60), ("auto", 9), ("auto", 60), ("never", 0), ("never", 12)],
@@ -85,6 +85,7 @@ def test_overload_with_priorities_and_aborts_queues_and_ends_right(
     assert_nothing_leaked(engine)
 
 
+@pytest.mark.long
 def test_a_hundred_long_requests_pass_through_a_host_pool_that_holds_two(engine, tmp_path):
     one_layer = {"num_hidden_layers": 1, "compress_ratios": [4]}
     model = write_model(tmp_path, True, **TINY_MODEL | one_layer)

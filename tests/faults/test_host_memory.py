@@ -210,6 +210,7 @@ def segments_of(pid):
     return [line for line in lines if line.split()[4] == str(pid)]
 
 
+@pytest.mark.long
 def test_sigterm_in_the_middle_of_a_transfer_drains_and_leaves_no_shared_memory(
     folder, tmp_path, make_engine, device
 ):

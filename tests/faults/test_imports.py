@@ -155,6 +155,7 @@ def host_and_gpu_bytes(device):
     return process_bytes("VmRSS"), torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
 
+@pytest.mark.long
 def test_a_decoder_lives_through_steady_imports_finishes_and_reused_slots(engine, device):
     first, second = engine("prefill", **NO_REUSE), engine("decode", max_requests=3, **NO_REUSE)
     cases = [

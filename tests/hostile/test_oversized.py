@@ -255,6 +255,7 @@ def test_a_reply_gets_no_more_memory_than_it_fills(refused, tmp_path, content, c
     refused(cause, "replay", tmp_path / "reply.json")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("models", [1, 1200])
 def test_a_benchmark_result_of_thousands_of_points(refused, tmp_path, models):
     result = json.loads((ROOT / "docs/results/swap.json").read_text())

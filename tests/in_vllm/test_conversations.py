@@ -51,7 +51,7 @@ class TestConversations(OneEngine):
         assert [run.outputs[name].num_cached_tokens for name in ("long+7", "edge")] == [3072, 2816]
         assert run.bytes_in("state") > 2 * 11 * run.history.block_bytes // run.rows.parts
 
-    @pytest.mark.parametrize("damaged", ["blocks", "windows"])
+    @pytest.mark.parametrize("damaged", ["blocks", pytest.param("windows", marks=pytest.mark.long)])
     def test_control_other_bytes_in_a_snapshot_change_the_reply(self, run, damaged):
         run.add("other")
         empty_the_gpu(run)

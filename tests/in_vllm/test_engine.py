@@ -121,6 +121,7 @@ class TestResidency(OneEngine):
         run.assert_stock("long", "edge")
         assert run.history.ledger.residency.promoted_pages >= 24
 
+    @pytest.mark.long
     def test_a_prompt_that_is_spilled_halfway_copies_each_row_at_most_once_a_chunk(self, run):
         run.add("whole")
         while not (run.history.ledger.requests and run.request("whole").tokens > 2304):
@@ -195,8 +196,9 @@ class TestWithoutFetch:
             assert found[0] == stock[0] and found != stock
 
 
+@pytest.mark.long
 class TestSmallHostPool:
-    @pytest.mark.parametrize("remember", [False, pytest.param(True, marks=pytest.mark.long)])
+    @pytest.mark.parametrize("remember", [False, True])
     def test_requests_wait_or_are_preempted_and_prefixes_are_forgotten(self, model, oracle, remember):
         settings = {"host_pool_gib": 17 * HOST_PAGE_GIB, "remember": remember}
         with offloaded(model, oracle, settings) as begin, begin() as run:

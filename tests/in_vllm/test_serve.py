@@ -104,6 +104,7 @@ def test_a_server_records_the_selections_of_a_request(servers):
     assert len({frozenset(rows) for step in trace.topk.tolist() for rows in step}) == 12
 
 
+@pytest.mark.long
 @cpu_only
 def test_the_decoder_imports_only_what_it_lacks(servers, stock):
     """vLLM holds a prefix only if its import ends on a page edge. The host pool lends any."""

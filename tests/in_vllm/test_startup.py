@@ -27,6 +27,7 @@ def admit_until_full(scheduler, tokens):
             return count
 
 
+@pytest.mark.long
 @cpu_only
 def test_v4_flash_keeps_its_groups_and_has_over_three_times_the_room(
     once, model, tmp_path, monkeypatch, caplog_vllm

@@ -107,7 +107,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.long_except("small-", "wide-cpu-always-uneven")
+@pytest.mark.long_except("small-cpu-always", "wide-cpu-always-uneven")
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 @pytest.mark.parametrize("offload", ["always", "never"])
 def test_the_layer_matches_transformers_in_float32(reference, device, schedule, offload):

@@ -164,6 +164,7 @@ def test_a_corrupted_chunk_ends_in_a_recompute(cluster, pair):
     cluster.assert_works(prefill, decode)
 
 
+@pytest.mark.long
 def test_an_unread_lease_frees_its_pages_and_ends_in_a_recompute(cluster, pair):
     (prefill, decode), prompt = pair, cluster.new_prompt(300)
     params = exported(prefill, prompt)
@@ -187,6 +188,7 @@ def test_a_frozen_prefill_worker_ends_in_a_recompute_and_fails_no_other_import(c
     cluster.assert_works(prefill, decode)
 
 
+@pytest.mark.long
 def test_a_killed_and_then_restarted_prefill_worker_ends_in_a_recompute(cluster, pair):
     (prefill, decode), prompt, stale = pair, cluster.new_prompt(), cluster.new_prompt(300)
     stale_params, params = exported(prefill, stale), exported(prefill, prompt)
@@ -234,6 +236,7 @@ def test_a_decoder_killed_mid_transfer_leaves_nothing_behind(cluster, pair):
     cluster.assert_works(prefill, cluster.workers[3])
 
 
+@pytest.mark.long
 def test_a_different_layout_is_named_and_ends_in_a_recompute(cluster):
     decode, prompt = cluster.workers[3].ready(), cluster.new_prompt(300)
     with cluster.start("--kv-format", "fp8") as prefill:

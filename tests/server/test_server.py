@@ -211,6 +211,7 @@ def test_a_client_that_leaves_before_it_has_its_ticket_ends_the_lease(server):
     assert server.status()["exports"]["failures"] == {}
 
 
+@pytest.mark.long
 def test_sigterm_lets_requests_finish_and_a_model_needs_no_tokenizer(tmp_path, engine):
     (write_model(tmp_path / "toy", True, **TINY_MODEL) / "tokenizer.json").unlink()
     with Server(tmp_path / "toy", tmp_path, "--device", "cpu", "--max-tokens", 100, "--ignore-eos") as server:

@@ -37,6 +37,7 @@ def generate(run, folder):
     return lambda *flags: run("generate", folder, "--prompts", folder / "prompts.jsonl", *exact, *flags)
 
 
+@pytest.mark.long_except("always")
 @pytest.mark.parametrize(("offload", "requests"), [("never", 3), ("always", 3), ("auto", 1)])
 def test_a_recording_holds_what_transformers_selects_and_changes_no_token(
     generate, run, folder, tmp_path, device, offload, requests
