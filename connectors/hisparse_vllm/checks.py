@@ -90,8 +90,11 @@ def _modes(config: VllmConfig) -> list[str]:
         "micro-batches would share one step's buffers: drop --enable-dbo and --ubatch-size": (
             parallel.use_ubatching
         ),
-        f"speculation by {speculation and speculation.method} {_UNTESTED}: use ngram, or none": (
-            speculation is not None and speculation.method not in ("ngram", "ngram_gpu")
+        f"speculation by {speculation and speculation.method} {_UNTESTED}: use mtp, dspark, ngram or none": (
+            speculation is not None and speculation.method not in ("mtp", "dspark", "ngram", "ngram_gpu")
+        ),
+        "the scheduler must know how many drafts a step verifies: drop enable_adaptive_verification": (
+            speculation is not None and speculation.enable_adaptive_verification
         ),
         f"a hot buffer serves no more than {MAX_QUERIES - 1} speculative tokens: lower their number": (
             config.num_speculative_tokens >= MAX_QUERIES
@@ -100,7 +103,6 @@ def _modes(config: VllmConfig) -> list[str]:
             config.scheduler_config.disable_hybrid_kv_cache_manager
         ),
         "--kv-sharing-fast-prefill would skip the offloaded layers: drop it": cache.kv_sharing_fast_prefill,
-        f"sleep mode {_UNTESTED}: drop --enable-sleep-mode": config.model_config.enable_sleep_mode,
         "vLLM allows no connector under expandable_segments: take that out of PYTORCH_CUDA_ALLOC_CONF": (
             "expandable_segments:True" in allocator and not config.model_config.enable_cumem_allocator
         ),

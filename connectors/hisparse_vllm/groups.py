@@ -54,7 +54,7 @@ def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup
         open_groups=tuple(number for number, group in enumerate(others, 1) if _is_open(layout, group)),
     )
     for stage, width in zip(stages, widths, strict=True):
-        for name, spec in _specs_in(history, stage).items():
+        for name, spec in _specs_in(history, stage, layout).items():
             history.kv_cache_specs[name] = replace(spec, block_stride_alignment=width)
     return [history, *others]
 
@@ -74,7 +74,7 @@ def _stage_widths(
 
     def least(stage: range) -> int:
         own, *windows = (
-            sum(spec.page_size_bytes for spec in _specs_in(group, stage).values())
+            sum(spec.page_size_bytes for spec in _specs_in(group, stage, layout).values())
             for group in (history, *others)
         )
         return max(layout.only(stage).page_bytes, _PIPELINE_PARTS * own, *windows)
@@ -85,8 +85,10 @@ def _stage_widths(
     return [unit * count for count in layers]
 
 
-def _specs_in(group: KVCacheGroup, stage: range) -> dict[str, Any]:
-    return {name: spec for name, spec in group.kv_cache_specs.items() if extract_layer_index(name) in stage}
+def _specs_in(group: KVCacheGroup, stage: range, layout: Layout) -> dict[str, Any]:
+    """A draft model's layers follow the last one, in its stage."""
+    last, specs = len(layout.layers) - 1, group.kv_cache_specs.items()
+    return {name: spec for name, spec in specs if min(extract_layer_index(name), last) in stage}
 
 
 def whole_blocks(cache: Tensor) -> Tensor:

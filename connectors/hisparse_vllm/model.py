@@ -78,6 +78,8 @@ def _transfers(config: VllmConfig, rows: GuestRows, rank: Rank) -> Transfers:
         "model": config.model_config.served_model_name,
         "indexer keys": str(config.attention_config.indexer_kv_dtype),
     }
+    if (drafts := config.speculative_config) and drafts.method in ("mtp", "dspark"):
+        identity["draft model"] = drafts.method  # Its windows travel too.
     readers = readers_of(config).per_stage
     transfers = Transfers(rows, structs.replace(settings, **changes), identity, rank, readers, _log)
     if expected and connector.is_kv_producer:

@@ -2,7 +2,7 @@
 
 The last top-k, resolve and fetch go to an urgent stream, beside the layer's projections. A large batch is
 scanned in parts, and each one's misses cross the link while the next is scanned. Scores and top-k are per
-request, so no bit changes.
+token, so no bit changes.
 """
 
 from typing import Any
@@ -19,16 +19,16 @@ from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.lane import Lane
 from hisparse.units import round_up
 
-_LARGE_BATCH = 96  # Below this, a further top-k costs more than the fetch that it hides.
-_WAVE = 128  # The requests that top-k takes at once.
+_LARGE_BATCH = 96  # With fewer tokens, a further top-k costs more than the fetch that it hides.
+_WAVE = 128  # The tokens that top-k takes at once.
 _SPARED_MULTIPROCESSORS = 8  # A scan fills each one that it gets, so the later ones leave the fetch its own.
 
 
-def parts_of(requests: int) -> list[slice]:
+def parts_of(requests: int, queries: int) -> list[slice]:
     """At most three. The last is the smallest, since only its fetch is waited for."""
-    if requests < _LARGE_BATCH:
+    if requests * queries < _LARGE_BATCH:
         return [slice(0, requests)]
-    size = round_up(max(min(_WAVE, requests * 3 // 4), requests * 2 // 5), 4)
+    size = round_up(max(min(_WAVE // queries, requests * 3 // 4), requests * 2 // 5), 4)
     return [slice(first, min(first + size, requests)) for first in range(0, requests, size)]
 
 
@@ -37,7 +37,7 @@ class Selector:
         self._rows = rows
         self._early_lane, self._lane = Lane(rows.device, urgent=True), Lane(rows.device, urgent=True)
         self._on_hopper = rows.device.type == "cuda" and torch.cuda.get_device_capability(rows.device)[0] == 9
-        self._schedules: dict[int, Tensor] = {}  # Of this step's scans, by their first request.
+        self._schedules: dict[int, Tensor] = {}  # Of this step's scans, by their first token.
 
     def can_overlap(self, batch: Any) -> bool:
         """A piecewise graph is cut where the indexer begins, so no stream may be forked across that."""
@@ -47,17 +47,17 @@ class Selector:
         self, layer: Any, batch: Any, hidden: Tensor, q: Tensor | None, scales: Tensor | None, weights: Tensor
     ) -> Tensor:
         """Takes what the indexer returned. The slots are valid after `join`."""
-        op, requests = layer.indexer.indexer_op, batch.num_decodes
+        op, requests, tokens = layer.indexer.indexer_op, batch.num_decodes, batch.num_decode_tokens
         keys = get_forward_context().attn_metadata[layer.indexer.k_cache.prefix]
-        one_query = self._rows.geometry.settings.max_queries == 1
+        is_even = tokens == requests * batch.max_decode_query_len and not keys.num_prefills
         if (
             q is not None
             and scales is None
-            and one_query
+            and is_even
             and self._on_hopper
             and op.logits_dtype == torch.float32
         ):
-            return self._in_parts(layer.index, op, keys, q[:requests, None], weights[:requests])
+            return self._in_parts(layer.index, op, keys, requests, q[:tokens], weights[:tokens])
         if q is not None:  # Otherwise every history is so short that the indexer has selected all of it.
             op(hidden, q if scales is None else (q, scales), None, weights)
         with self._lane.fork():
@@ -67,45 +67,46 @@ class Selector:
         self._early_lane.join()
         self._lane.join()
 
-    def _in_parts(self, layer: int, op: Any, keys: Any, q: Tensor, weights: Tensor) -> Tensor:
+    def _in_parts(self, layer: int, op: Any, keys: Any, requests: int, q: Tensor, weights: Tensor) -> Tensor:
         """The decode branch of vLLM's `sparse_attn_indexer`, with its two kernels called apart."""
-        rows, requests, multiprocessors = self._rows, len(q), deep_gemm.get_num_sms()
+        rows, count, multiprocessors = self._rows, len(q), deep_gemm.get_num_sms()
         lengths, table, selected = keys.decode.seq_lens, keys.decode.block_table, op.topk_indices_buffer
-        *early, last = parts_of(requests)
+        together = count // len(keys.decode.decode_lens)  # A scan takes a request's tokens, or only one.
+        *early, last = parts_of(requests, count // requests)
 
-        def scan(part: slice) -> Tensor:
-            given = multiprocessors - _SPARED_MULTIPROCESSORS * bool(part.start)
+        def scans(tokens: slice) -> slice:
+            return slice(tokens.start // together, tokens.stop // together)
+
+        def scan(tokens: slice) -> Tensor:
+            own, given = scans(tokens), multiprocessors - _SPARED_MULTIPROCESSORS * bool(tokens.start)
             if not early:
                 self._schedules[0] = keys.decode.schedule_metadata
             elif layer == next(iter(rows.layers)):
-                self._schedules[part.start] = deep_gemm.get_paged_mqa_logits_metadata(
-                    lengths[part], PAGE_ROWS, given
+                self._schedules[tokens.start] = deep_gemm.get_paged_mqa_logits_metadata(
+                    lengths[own], PAGE_ROWS, given
                 )
-            probes, cache, schedule = (
-                (q[part], None),
-                op.k_cache.kv_cache.unsqueeze(-2),
-                self._schedules[part.start],
-            )
+            probes, cache = (q[tokens].unflatten(0, (-1, together)), None), op.k_cache.kv_cache.unsqueeze(-2)
+            schedule = self._schedules[tokens.start]
             deep_gemm.set_num_sms(given)
             try:
                 return deep_gemm.fp8_fp4_paged_mqa_logits(
-                    probes, cache, weights[part], lengths[part], table[part], schedule, op.max_model_len
+                    probes, cache, weights[tokens], lengths[own], table[own], schedule, op.max_model_len
                 )
             finally:
                 deep_gemm.set_num_sms(multiprocessors)
 
-        def top_k(scores: Tensor, part: slice) -> Tensor:
+        def top_k(scores: Tensor, tokens: slice) -> Tensor:
             get_indexer_topk(op.topk_backend)(
-                scores, lengths[part], 1, selected[part], op.topk_tokens, keys.max_seq_len
+                scores, lengths[scans(tokens)], together, selected[tokens], op.topk_tokens, keys.max_seq_len
             )
-            return selected[part]
+            return selected[tokens]
 
-        selected[:requests] = -1
+        selected[:count] = -1
         # An early top-k stays on this stream: beside the next scan it would get no multiprocessor.
         return rows.select_beside(
-            rows.decodes(requests, requests),
+            rows.decodes(requests, count),
             layer,
             [*((part, self._early_lane) for part in early), (last, self._lane)],
-            score=lambda part: scan(part) if part is last else top_k(scan(part), part),
-            choose=lambda found, part: top_k(found, part) if part is last else found,
+            score=lambda tokens: scan(tokens) if tokens.stop == count else top_k(scan(tokens), tokens),
+            choose=lambda found, tokens: top_k(found, tokens) if tokens.stop == count else found,
         )

@@ -88,12 +88,16 @@ class WorkerSide:
             group.all_reduce(torch.zeros(16, device=self._rows.device))
 
     def finish_forward(self) -> None:
-        self._rows.save(self._connector_metadata.saves)
         if self._recorder:
             self._recorder.collect({name: self._connector_metadata.members[name] for name in self._decodes})
         if self._misses and self._decodes:
             self._misses.after_step(self._connector_metadata.members)
         self._rows.end()
+
+    def wait_for_save(self) -> None:
+        """It follows any draft model, whose windows are saved and offered with the others."""
+        self._rows.save(self._connector_metadata.saves)
+        self._transfers.written()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         if self._recorder:
@@ -128,6 +132,3 @@ class WorkerSide:
 
     def save_kv_layer(self, *arguments: Any, **options: Any) -> None:
         """As above."""
-
-    def wait_for_save(self) -> None:
-        """The layers have written their rows to the host already."""

@@ -16,11 +16,15 @@ _STREAMS = 18  # As many as the built-in traces have layers.
 
 
 class TraceSelections:
-    """`chosen` [layers, requests, k] has what each place in the batch reads in this step."""
+    """`chosen` [layers, tokens, k] has what each place in the batch reads in this step.
 
-    def __init__(self, indexers: list[Any], requests: int) -> None:
+    Each of a request's `queries` takes a step of the traces, so a rejected draft misses as any token does.
+    """
+
+    def __init__(self, indexers: list[Any], requests: int, queries: int) -> None:
         buffer = indexers[0].topk_indices_buffer
-        self.chosen = buffer.new_full((len(indexers), requests, buffer.shape[1]), -1)
+        self.chosen = buffer.new_full((len(indexers), requests * queries, buffer.shape[1]), -1)
+        self._by_query = self.chosen.unflatten(1, (requests, queries)).unbind(2)
         self._steps: Iterator[Tensor] = iter(())
         self._layer = 0
         for layer, indexer in enumerate(indexers):
@@ -29,7 +33,7 @@ class TraceSelections:
 
     def follow(self, names: list[str], rows: int, steps: int) -> None:
         """Stretches the traces over histories of `rows` rows, for the next `steps` steps."""
-        layers, requests, k = self.chosen.shape
+        layers, requests, k = self._by_query[0].shape
         traces = [load_trace(name) for name in names]
         for name, trace in zip(names, traces, strict=True):
             check_trace(name, trace, k, rows, steps)
@@ -37,8 +41,8 @@ class TraceSelections:
         self.advance()
 
     def advance(self) -> None:
-        if (rows := next(self._steps, None)) is not None:
-            self.chosen.copy_(rows)
+        for chosen, rows in zip(self._by_query, self._steps, strict=False):
+            chosen.copy_(rows)
 
     def stop(self) -> None:
         self._steps = iter(())

@@ -9,8 +9,6 @@ from hisparse.results.vllm import MOST_STEPS, RATIO, Point, Side, VllmSettings
 from hisparse.units import format_tokens
 from hisparse_vllm_bench.rig import STAGGER, Rig
 
-_ADMISSION_STEPS = 40
-
 
 def measure(rig: Rig, settings: VllmSettings) -> Side:
     main, limit = settings.main_context, rig.config.model_config.max_model_len
@@ -52,10 +50,9 @@ def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, sp
     print(f"hisparse: {batch or 'the most'} requests of {format_tokens(context)} tokens", flush=True)
     rig.ask("follow_traces", list(settings.traces), context // RATIO, MOST_STEPS)
     rig.fill(context, batch or rig.config.scheduler_config.max_num_seqs, MOST_STEPS)
-    for _ in range(settings.warm_steps):
+    for _ in range(settings.warm_steps // (1 + settings.speculative_tokens)):
         rig.step()
-    tries = (MOST_STEPS - _ADMISSION_STEPS - settings.warm_steps) // (settings.timed_steps + 2)
-    for _ in range(tries):  # Requests grow, so vLLM may still preempt one.
+    for _ in range(settings.tries):  # Requests grow, so vLLM may still preempt one.
         running, before, seconds = len(rig.scheduler.running), rig.ask("reads"), []
         rig.step(), rig.step()  # Reading the counters has emptied the GPU's queue.
         for _ in range(settings.timed_steps):

@@ -20,7 +20,7 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
-_CHECKED_REQUESTS = 16
+_CHECKED_TOKENS = 16
 _FINITE_BYTES = (0x20, 0x40)  # In every number format of the caches.
 
 
@@ -68,7 +68,8 @@ class ReplayWorker(_Measured):
 class BenchWorker(_Measured):
     def load_model(self, *arguments: Any, **options: Any) -> None:
         super().load_model(*arguments, **options)
-        self._selections = TraceSelections(self._indexers, self.scheduler_config.max_num_seqs)
+        self._queries = 1 + self.vllm_config.num_speculative_tokens
+        self._selections = TraceSelections(self._indexers, self.scheduler_config.max_num_seqs, self._queries)
         self._selections.stop()
         self._filling, self._checked_rows = False, 0
         if self._rows:
@@ -110,14 +111,15 @@ class BenchWorker(_Measured):
 
     def _check(self, rows: GuestRows, requests: int) -> None:
         """Selects the step's rows again. That must fetch nothing, and gives the slots that attention read."""
-        batch, misses = rows.decodes(requests, requests), self.reads().misses
-        sample = slice(None, None, ceil_div(requests, _CHECKED_REQUESTS))
+        tokens = requests * self._queries
+        batch, misses = rows.decodes(requests, tokens), self.reads().misses
+        sample = slice(None, None, ceil_div(tokens, _CHECKED_TOKENS))
         for (layer, (_, pages, host)), chosen in zip(
             rows.layers.items(), self._selections.chosen, strict=True
         ):
             assert host
-            slots = rows.select(batch, layer, chosen[:requests])[sample]
-            on_host = translate(rows.tables.host, batch.tokens.line[sample], chosen[:requests][sample])
+            slots = rows.select(batch, layer, chosen[:tokens])[sample]
+            on_host = translate(rows.tables.host, batch.tokens.line[sample], chosen[:tokens][sample])
             if not torch.equal(pages.read(slots).cpu(), host.read(on_host)) or self.reads().misses != misses:
                 raise HisparseError(f"layer {layer} read wrong rows at batch {requests}")
             self._checked_rows += int((slots >= 0).sum())

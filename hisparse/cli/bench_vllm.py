@@ -15,11 +15,20 @@ from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
 from hisparse.errors import ConfigError
 from hisparse.results.turns import TurnSettings
-from hisparse.results.vllm import Point, VllmResult, VllmSettings
+from hisparse.results.vllm import ACCEPTANCE, Point, VllmResult, VllmSettings
 from hisparse.units import GIB, format_bytes, format_tokens
 
 _H100_GIB = 79.6
-_ONLY_DECODE = ("context", "batch", "gpu_bytes", "steps", "first_token", "plot")
+_ONLY_DECODE = (
+    "context",
+    "batch",
+    "gpu_bytes",
+    "steps",
+    "first_token",
+    "speculative_tokens",
+    "acceptance",
+    "plot",
+)
 _ONLY_REPLAY = ("layers", "pool_bytes", "seconds")
 
 
@@ -58,6 +67,13 @@ def vllm(
         int, typer.Option(min=2, max=64, help="Timed steps of a point. Twice as many come first.")
     ] = 32,
     first_token: Annotated[bool, typer.Option(help="Also time the prefill of a whole context.")] = True,
+    speculative_tokens: Annotated[
+        int, typer.Option(min=0, max=3, help="Drafts for each step, by MTP on both sides.")
+    ] = 0,
+    acceptance: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="The chance that a draft is accepted.", show_default=str(ACCEPTANCE)),
+    ] = None,
     workload: Annotated[
         Path | None, typer.Option(help="Instead replay these turns, in Mooncake's trace format.")
     ] = None,
@@ -105,6 +121,8 @@ def vllm(
         (print_json if json else print_turns)(turns.run(asked, track, log))
         return
     check_plot(plot)
+    if acceptance is not None and not speculative_tokens:
+        raise ConfigError("--acceptance needs --speculative-tokens")
     settings = VllmSettings(
         model=model,
         gpu_bytes=gpu_bytes,
@@ -112,6 +130,8 @@ def vllm(
         first_token=first_token,
         warm_steps=2 * steps,
         timed_steps=steps,
+        speculative_tokens=speculative_tokens,
+        acceptance=ACCEPTANCE if acceptance is None else acceptance,
         flags=tuple(flags or ()),
     )
     given = {"contexts": sorted(set(context or ())), "batches": sorted(set(batch or ())), "traces": trace}
@@ -155,9 +175,10 @@ def print_result(result: VllmResult) -> None:
         notes.append(
             f"The gain depends on what the weights leave. For an H100's memory, add --gpu-gib {_H100_GIB}."
         )
+    per = "step" if settings.speculative_tokens else "token"
     print_report(
         f"Decode in vLLM {result.vllm_version} on {stock.device}",
-        ("Tokens", "Batch", "Limit", "ms/token", "Tokens/s", "Gain", "Misses"),
+        ("Tokens", "Batch", "Limit", f"ms/{per}", "Tokens/s", "Gain", "Misses"),
         [_row(*pair) for pair in result.pairs()],
         notes,
     )

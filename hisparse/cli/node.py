@@ -28,7 +28,6 @@ def print_node(plan: NodePlan) -> None:
         f"Each GPU holds {format_bytes(plan.weights_bytes)} of weights and {format_bytes(plan.cache_bytes)} "
         f"of cache. Offload needs {format_bytes(plan.host_pool_bytes)} of host memory, "
         f"and its {plan.hot_rows:,} hot rows miss {plan.miss_rate:.1%}.",
-        *plan.refused,
         _verdict(plan),
         "",
         shlex.join(["vllm", "serve", *plan.arguments]),

@@ -22,8 +22,9 @@ from hisparse.planner.costs import CostFlags, gather_costs
 from hisparse.planner.forecast import DEFAULT_GPU_BYTES, MOST_REQUESTS, Forecast, Planner
 from hisparse.planner.node.hardware import GPUS, Gpu, Node
 from hisparse.planner.node.plan import NodePlanner
-from hisparse.planner.node.sides import ACCEPTANCE, Service
+from hisparse.planner.node.sides import Service
 from hisparse.planner.node.traffic import Traffic
+from hisparse.results.vllm import ACCEPTANCE
 from hisparse.traces.replies import load_traces
 from hisparse.traces.trace import Trace
 from hisparse.traces.workload import load_workload
@@ -83,9 +84,7 @@ def plan(
     plot: PlotFile = None,
     speculative_tokens: Annotated[
         int,
-        typer.Option(
-            min=0, max=MAX_QUERIES - 1, help="Drafts for each step; with --gpu, by MTP in stock vLLM."
-        ),
+        typer.Option(min=0, max=MAX_QUERIES - 1, help="Drafts for each step; with --gpu, by MTP."),
     ] = 0,
     gpu: Annotated[
         Gpu | None, _of_node(f"{', '.join(GPUS)}, or a size in GiB.", parser=_parse_gpu, metavar="GPU")

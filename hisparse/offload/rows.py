@@ -169,23 +169,26 @@ class RowCache:
         score: Callable[[slice], Tensor],
         choose: Callable[[Tensor, slice], Tensor],
     ) -> Tensor:
-        """`select` for decodes of one token, in parts, whose entries are valid once their lanes are joined.
+        """`select` for equally long decodes, in parts, whose entries are valid once their lanes are joined.
 
-        Each part is scored on the current stream. Its top-k, resolve and fetch run in its lane, beside
-        whatever comes next. Where nothing is ever offloaded, `choose` gives slots.
+        The tokens of each part's requests are scored on the current stream. Their top-k, resolve and fetch
+        run in its lane, beside whatever comes next. Where nothing is ever offloaded, `choose` gives slots.
         """
-        shape = (len(batch.tokens.line), self.geometry.layout.top_k)
-        entries = torch.empty(shape, dtype=torch.int32, device=self.device)
+        count, queries = len(batch.tokens.line), batch.chunks[0].queries
+        each = count // len(batch.segments.line)
+        entries = torch.empty((count, self.geometry.layout.top_k), dtype=torch.int32, device=self.device)
         for part, lane in parts:
-            scores = score(part)
+            scores = score(tokens := slice(part.start * each, part.stop * each))
             with lane.fork(scores, entries):
-                found = choose(scores, part)
+                found = choose(scores, tokens)
                 if self.geometry.offloads:
-                    found = self._resolve(batch, Chunk(part, part, 1, True), group, found, lane.in_line)
-                if len(found) == len(entries):
+                    found = self._resolve(
+                        batch, Chunk(part, tokens, queries, True), group, found, lane.in_line
+                    )
+                if len(found) == count:
                     entries = found
                 else:
-                    entries[part] = found
+                    entries[tokens] = found
         return entries
 
     def read(self, batch: Batch, layer: int, entries: Tensor) -> Iterator[Part]:

@@ -6,6 +6,8 @@ from hisparse.results.timing import Timing
 
 MOST_STEPS = 400  # Of one point, with admission and repeats. A trace must have so many.
 RATIO = 4  # Tokens for each row that can be selected.
+ACCEPTANCE = 0.7  # The chance that a draft is right, if those before it are.
+_ADMISSION_STEPS = 40
 
 
 class VllmSettings(Struct, frozen=True, kw_only=True):
@@ -18,7 +20,15 @@ class VllmSettings(Struct, frozen=True, kw_only=True):
     first_token: bool = True
     warm_steps: int = 64
     timed_steps: int = 32
+    speculative_tokens: int = 0  # By MTP.
+    acceptance: float = ACCEPTANCE
     flags: tuple[str, ...] = ()  # The user's, for both sides.
+
+    @property
+    def tries(self) -> int:
+        """How often a point can be timed before the traces end. Every query takes a step of them."""
+        steps = (MOST_STEPS - self.warm_steps) // (1 + self.speculative_tokens) - _ADMISSION_STEPS
+        return steps // (self.timed_steps + 2)
 
     @property
     def main_context(self) -> int:

@@ -20,7 +20,7 @@ from hisparse.transport.agent import Agent
 from hisparse.transport.deadline import Deadline
 from hisparse.transport.extents import Extents, chunks
 from hisparse.transport.leases import Lease, Leases
-from hisparse.transport.ring import Checksums, Ring, Slot, fence
+from hisparse.transport.ring import Checksums, Fence, Ring, Slot
 from hisparse.transport.settings import TransferSettings, is_loopback
 from hisparse.transport.shares import Borrower, Shares
 from hisparse.transport.stats import Tally, TransferStats
@@ -56,13 +56,15 @@ class Exporter:
         self._acceptor = threading.Thread(target=self._accept, name="hisparse-side-channel", daemon=True)
         self._acceptor.start()
 
-    def offer(self, parts: Sequence[Extents], label: bytes = b"", note: bytes = b"") -> wire.Ticket:
-        """Leases out the parts, as they will be once the current stream's work so far is done.
+    def offer(
+        self, parts: Sequence[Extents], label: bytes = b"", note: bytes = b"", after: Fence | None = None
+    ) -> wire.Ticket:
+        """Leases out the parts, as they will be `after` a fence, or else the current stream's work so far.
 
         They must not change until `finished` returns the ticket. The importer must give the same
         `label`, which says what the bytes are, and receives the `note`.
         """
-        name = self._leases.add(Lease(list(parts), label, note, fence(self._device)))
+        name = self._leases.add(Lease(list(parts), label, note, after or Fence(self._device)))
         return self._ticket(name)
 
     def revoke(self, ticket: wire.Ticket) -> None:

@@ -19,7 +19,7 @@ from hisparse.transport.extents import Extents, chunks
 from hisparse.transport.keeper import Keeper
 from hisparse.transport.paths import PathChooser
 from hisparse.transport.reader import PathError, Reader
-from hisparse.transport.ring import Ring, fence
+from hisparse.transport.ring import Fence, Ring
 from hisparse.transport.settings import Path, TransferSettings
 from hisparse.transport.stats import Tally, TransferStats
 from hisparse.transport.turns import Turns
@@ -94,7 +94,7 @@ class Importer:
         if skip and len(skip) != len(targets):
             raise LayoutError(f"skip has {len(skip)} entries for {len(targets)} targets")
         wanted = [(int(held), t.nbytes) for held, t in zip(skip or [0] * len(targets), targets, strict=True)]
-        pull, ready = Pull(Deadline(self.settings.timeout_seconds)), fence(self._device)
+        pull, ready = Pull(Deadline(self.settings.timeout_seconds)), Fence(self._device)
         arguments = (pull, ticket, list(targets), label, wanted, ready)
         thread = threading.Thread(target=self._run, args=arguments, name="hisparse-import", daemon=True)
         self.keeper.release(ticket)

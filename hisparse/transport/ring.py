@@ -2,7 +2,7 @@
 
 import queue
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ class Ring:
         except torch.OutOfMemoryError as error:
             message = f"the staging ring of {format_bytes(slots * slot_bytes)} could not be allocated"
             raise CapacityError(message, "gpu", permanent=True) from error
-        fence(device)()
+        Fence(device)()
         self._slots = [Slot(number, memory) for number, memory in enumerate(self.memory.split(slot_bytes))]
         self._free: queue.Queue[Slot] = queue.Queue()
         for slot in self._slots:
@@ -107,10 +107,18 @@ class Ring:
         self._free.put(slot)
 
 
-def fence(device: torch.device) -> Callable[[], None]:
-    """A function with which any thread can wait for what the current stream has been given so far."""
-    if device.type != "cuda":
-        return lambda: None
-    event = torch.cuda.Event(blocking=True)
-    event.record(torch.cuda.current_stream(device))
-    return event.synchronize
+class Fence:
+    """By calling it, any thread can wait for what the current stream has been given so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._event = device, torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+        self.advance()
+
+    def advance(self) -> None:
+        """Later calls also wait for what it has been given since."""
+        if self._event:
+            self._event.record(torch.cuda.current_stream(self._device))
+
+    def __call__(self) -> None:
+        if self._event:
+            self._event.synchronize()

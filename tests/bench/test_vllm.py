@@ -19,6 +19,8 @@ PUBLISHED = ROOT / "docs/results/vllm.json"
         (["--context", "16K"], "do not fit a context of 4,096 rows"),
         (["--trace", "sample"], "needs 400 steps"),
         (["--", "--kv_transfer_config.kv_role=kv_both"], "cannot pass --kv_transfer_config.kv_role"),
+        (["--acceptance", "0.5"], "--acceptance needs --speculative-tokens"),
+        (["--speculative-tokens", "3", "--steps", "64"], "outrun a trace's 400 steps"),
         (["--plot", "gain.doc"], ".png"),
         (["--seed", "0"], "needs vLLM"),
         (["--seed", "0", "--workload", "turns"], "give one"),

@@ -137,7 +137,7 @@ class LateWrites:
     def __init__(self, device, monkeypatch):
         self._on_gpu, self._held = device.type == "cuda", []
         if not self._on_gpu:
-            monkeypatch.setattr(importer, "fence", lambda device: self.land)
+            monkeypatch.setattr(importer, "Fence", lambda device: self.land)
 
     def append(self, layer, step, rows):
         if self._on_gpu:

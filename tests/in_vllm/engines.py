@@ -89,6 +89,10 @@ def write(folder):
             "compress_ratios": [0, 4, 128, 4],
             "vocab_size": 512,
             "moe_intermediate_size": 256,
+            "dspark_block_size": 5,
+            "dspark_noise_token_id": 511,
+            "dspark_target_layer_ids": [1, 2, 3],
+            "dspark_markov_rank": 256,
         }
         (folder / "config.json").write_text(
             json.dumps(rank_config() | small | {"max_position_embeddings": 1 << 14})
@@ -114,7 +118,7 @@ def running(model, **options):
 
 def sampling(name, tokens=NEW_TOKENS):
     """A reply of only two tokens makes drafts right about half the time."""
-    options = {"max_tokens": tokens, "logprobs": 0, "ignore_eos": True, "detokenize": False}
+    options = {"max_tokens": tokens, "logprobs": 0, "ignore_eos": True, "detokenize": False, "seed": 0}
     return SamplingParams(temperature=0, allowed_token_ids=[5, 6] if name == "echo" else None, **options)
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from functools import partial
 
 import pytest
+import torch
 from vllm.v1.request import Request
 
 from hisparse.kernels.bytes import extents
@@ -109,6 +110,12 @@ class Offloaded(Stepped):
             yield taken
         finally:
             self.pool.free_blocks(taken)
+
+    def empty_the_gpu(self):
+        """Every block that vLLM counts as free gets other bytes."""
+        self.drain()
+        with self.crowded() as blocks, torch.inference_mode():
+            self.rows.pool[[block.block_id for block in blocks]] = 0x3C
 
     def _all_reads(self):
         self.rows.meter.publish(), self.rows.meter.wait()

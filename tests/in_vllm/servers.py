@@ -56,6 +56,7 @@ class Server:
         body = {"model": "v4", "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0}
         body |= {
             "ignore_eos": True,
+            "seed": 0,
             "return_tokens_as_token_ids": True,
             "kv_transfer_params": params,
         } | options

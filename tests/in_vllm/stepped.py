@@ -1,6 +1,9 @@
 """Drives an engine a step at a time, and writes down what it was given and what it scheduled."""
 
 from typing import NamedTuple
+from unittest import mock
+
+import torch
 
 from tests.in_vllm.engines import CROWD, NEW_TOKENS, PROMPTS, reply, sampling
 
@@ -73,6 +76,22 @@ class Stepped:
     def abort(self, *names):
         self.script.append(("abort", *names))
         self.engine.abort_request(list(names))
+
+    def sleep(self, level):
+        """After level 2 the engine gets other weights, under which every earlier row is wrong."""
+        self.script.append(("sleep", level))
+        (weights,) = self.llm.apply_model(lambda model: [own.data for own in model.parameters()])
+        saved = [weight.cpu() for weight in weights]
+        # vLLM checks that the GPU has more free memory afterwards, but other tests use it too.
+        with mock.patch("torch.accelerator.get_memory_info", return_value=(0, 0)):
+            self.llm.sleep(level)
+        self.llm.wake_up(["weights"])
+        if level == 2:
+            saved[0] = saved[0].flip(0)  # The embedding.
+            with torch.inference_mode():
+                for weight, values in zip(weights, saved, strict=True):
+                    weight.copy_(values)
+        self.llm.wake_up(["kv_cache"])
 
     def step(self):
         assert len(self.script) < 1000, "the engine does not get there"

@@ -155,3 +155,17 @@ def test_the_scheduler_and_the_layers_cut_a_block_into_the_same_parts(caches, mo
     assert keys.kv_cache.shape == (3 * params.parts, 64, 68 if fp4 else 132)
     assert keys.kv_cache.stride(0) % 576 == 0 and keys.kv_cache.stride(0) >= history.page_size_bytes
     assert params.parts >= (6 if fp4 else 4)
+
+
+def test_the_last_pipeline_stage_has_room_for_the_windows_of_a_draft_model(caches, monkeypatch):
+    config = load_config("deepseek-v4-flash")
+    layout, theirs = build_layout(config), caches(config.values)
+    for index in layout.groups:
+        del theirs[f"model.layers.{index}.attn"]
+    theirs |= {
+        f"model.layers.{43 + n}.attn.swa_cache": theirs["model.layers.0.attn.swa_cache"] for n in range(9)
+    }
+    monkeypatch.setattr(groups, "stages_of", lambda config: [range(39), range(39, 43)])
+    found = groups.regroup(caches.config, Plan.of(layout, GuestSettings(host_pool_gib=1), 1, 1024, 1), theirs)
+    last = [[spec for name, spec in g.kv_cache_specs.items() if int(name.split(".")[2]) >= 39] for g in found]
+    assert last[0][0].block_stride_alignment >= max(sum(s.page_size_bytes for s in own) for own in last)

@@ -13,13 +13,6 @@ from tests.in_vllm.tagged import PAGE, Tagged
 from tests.support import random_tokens
 
 
-def empty_the_gpu(run):
-    """Every block that vLLM counts as free gets other bytes."""
-    run.drain()
-    with run.crowded() as blocks, torch.inference_mode():
-        run.rows.pool[[block.block_id for block in blocks]] = 0x3C
-
-
 @pytest.fixture
 def tagged(run):
     with Tagged(run).in_place() as model:
@@ -36,9 +29,9 @@ class TestConversations(OneEngine):
 
     def test_turns_resume_from_the_ends_of_a_prompt_and_of_a_reply(self, run):
         run.add("long")
-        empty_the_gpu(run)
+        run.empty_the_gpu()
         run.add_prompt("long+7", PROMPTS["long"] + run.outputs["long"].outputs[0].token_ids[:7], 3)
-        empty_the_gpu(run)
+        run.empty_the_gpu()
         run.add("edge")
         run.until_decoding("edge")
         run.preempt_last()
@@ -54,7 +47,7 @@ class TestConversations(OneEngine):
     @pytest.mark.parametrize("damaged", ["blocks", pytest.param("windows", marks=pytest.mark.long)])
     def test_control_other_bytes_in_a_snapshot_change_the_reply(self, run, damaged):
         run.add("other")
-        empty_the_gpu(run)
+        run.empty_the_gpu()
         snapshot, _ = run.history.conversations.index.lender(run.hashes("other"))
         pages = snapshot.state if damaged == "windows" else snapshot.runs[0].pages
         with torch.inference_mode():
@@ -66,7 +59,7 @@ class TestConversations(OneEngine):
     def test_salts_keep_conversations_apart_and_a_reset_forgets_them(self, run, tagged):
         for name, salt in (("first", "a"), ("again", "a"), ("other", "b"), ("none", None)):
             tagged.add(name, random_tokens(600), 1, salt)
-            empty_the_gpu(run)
+            run.empty_the_gpu()
         assert run.history.conversations.index.conversations == 3
         assert run.llm.reset_prefix_cache()
         assert run.history.ledger.host.free_pages == run.history.plan.host_pages
@@ -78,7 +71,7 @@ class TestConversations(OneEngine):
         index, sizes = run.history.conversations.index, [0]
         for number in range(4):
             tagged.add(f"user{number}", random_tokens(10 * PAGE) + random_tokens(300, 1 + number), 1)
-            empty_the_gpu(run)
+            run.empty_the_gpu()
             sizes.append(index.held_bytes // run.history.plan.geometry.layout.host_page_bytes)
         assert [*tagged.starts.values()] == [0, 0, 10 * PAGE, 10 * PAGE] and index.conversations == 4
         # The second adds windows where it parts from the first. Each adds a page, its block and windows.
@@ -87,7 +80,7 @@ class TestConversations(OneEngine):
 
     def test_a_long_reply_keeps_only_its_latest_snapshot(self, run, tagged):
         tagged.add("a", random_tokens(500), 300)
-        empty_the_gpu(run)
+        run.empty_the_gpu()
         tagged.add("next", tagged.texts["a"] + [7], 1)
         tagged.add("earlier", tagged.texts["a"][:600], 1)
         run.drain()
@@ -96,7 +89,7 @@ class TestConversations(OneEngine):
     def test_running_requests_get_the_whole_host_pool(self, run, tagged):
         for number in range(run.history.plan.host_pages // 12):
             tagged.add(f"idle{number}", random_tokens(12 * PAGE + 1, number), 1)
-        empty_the_gpu(run)
+        run.empty_the_gpu()
         host = run.history.ledger.host
         assert host.free_pages < host.pages // 4
         assert run.history.block_pool.make_host_room(host.pages, run.history.block_pool.host_pages([]))

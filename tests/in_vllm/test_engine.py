@@ -163,6 +163,26 @@ class TestResidency(OneEngine):
         assert run.rows.meter.checks().wrong > 0
 
 
+@pytest.mark.gpu
+class TestSleep(OneEngine):
+    SETTINGS = (("offload", "auto"), ("remember", True))
+    OPTIONS = (("enable_sleep_mode", True),)
+
+    def test_no_row_from_before_a_sleep_is_read_again(self, run):
+        for level in range(3):
+            if level:
+                run.sleep(level)
+            run.add_prompt(f"after{level}", PROMPTS["long"], 10)
+            run.until_decoding(f"after{level}")
+            with run.crowded():
+                run.step()
+            run.drain()
+        run.assert_stock("after0", "after1", "after2")
+        replies = run.replies()
+        assert replies["after0"] == replies["after1"] != replies["after2"] and run.evictions() > 2000
+        assert not any(output.num_cached_tokens for output in run.outputs.values())
+
+
 class TestControls:
     @pytest.mark.long
     def test_stock_equals_stock(self, model):

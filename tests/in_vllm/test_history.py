@@ -104,9 +104,10 @@ def test_a_session_that_resumes_loads_only_its_last_page_again():
     assert len(orders.placement.host_pages) == 1
 
 
-def test_a_batch_is_scanned_in_at_most_three_aligned_parts_and_the_last_is_the_smallest():
+@pytest.mark.parametrize("queries", [1, 2, 3, 8])
+def test_a_batch_is_scanned_in_at_most_three_aligned_parts_and_the_last_is_the_smallest(queries):
     for requests in range(1, 1025):
-        parts = [range(requests)[part] for part in parts_of(requests)]
+        parts = [range(requests)[part] for part in parts_of(requests, queries)]
         assert [request for part in parts for request in part] == [*range(requests)]
         assert len(parts) <= 3 and len(parts[-1]) == min(map(len, parts)) > 0
         assert not any(part.start % 4 for part in parts)

@@ -49,13 +49,6 @@ def test_a_planned_command_passes_the_check_at_the_start(command, model, flags):
     assert "--kv-transfer-config" in arguments and judge(arguments).command == []
 
 
-@pytest.mark.long
-def test_vllm_takes_the_command_that_drafts_instead_and_the_connector_would_not(command):
-    arguments = command(FLASH, "--gpu b300 --context 32K --max-requests 8 --speculative-tokens 2")
-    missing, drafts = judge(arguments).command
-    assert "does not ask for hisparse" in missing and "speculation by mtp" in drafts
-
-
 def test_each_data_parallel_rank_has_a_card_with_its_mode_and_its_own_work(model):
     """vLLM's own logger and our connector make the metrics, from the statistics of one step of rank 1."""
     logger, clock = (

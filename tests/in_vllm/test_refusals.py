@@ -62,6 +62,17 @@ def config_of(model, kv_transfer_config=None, **options):
             marks=pytest.mark.long,
         ),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 8}}, "more than 7 speculative"),
+        pytest.param(
+            {
+                "speculative_config": {
+                    "method": "mtp",
+                    "num_speculative_tokens": 1,
+                    "enable_adaptive_verification": True,
+                }
+            },
+            "drop enable_adaptive_verification",
+            marks=pytest.mark.long,
+        ),
         ({"compilation_config": {"cudagraph_mode": "FULL"}}, "cudagraph_mode FULL"),
         ({"disable_hybrid_kv_cache_manager": True}, "disable-hybrid"),
     ],
@@ -218,7 +229,7 @@ def test_the_doctor_gives_the_verdict_without_weights(published):
     command = [sys.executable, "-m", "hisparse", "doctor", "--vllm", "--json", "--", "vllm", "serve"]
     command += [
         str(published["deepseek-ai/DeepSeek-V4-Flash"]),
-        "--enable-sleep-mode",
+        "--kv-sharing-fast-prefill",
         "--kv-offloading-size=8",
     ]
     command += ["--kv-transfer-config", json.dumps(offload(host_pool_gib=16000))]
@@ -227,5 +238,5 @@ def test_the_doctor_gives_the_verdict_without_weights(published):
     assert done.returncode == 1 and "lower host_pool_gib" in found["vllm_machine"]["advice"]
     assert [line.split()[0] for line in found["vllm_command"]["advice"].splitlines()] == [
         "--kv-offloading-size",
-        "sleep",
+        "--kv-sharing-fast-prefill",
     ]

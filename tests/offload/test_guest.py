@@ -7,6 +7,7 @@ import torch
 
 from hisparse import LayoutError, RequestError, load_layout
 from hisparse.kernels.backend import TORCH, TRITON, kernels_for
+from hisparse.offload.lane import Lane
 from hisparse.offload.stats import ReadCounts
 from tests.offload.host_engine import HostEngine, read_slots
 from tests.support import REAL_ROWS, small_layout, without_fetches
@@ -40,6 +41,22 @@ def test_the_row_of_a_rejected_draft_is_not_read_again(backend):
     for rejected in (3, 2, 3, 0):
         assert engine.is_exact({"a": 4, "b": 2}, 2)
         engine.length["a"] -= rejected
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_decodes_that_select_in_parts_read_exact_rows(backend, tokens):
+    engine = HostEngine(LAYOUT, *backend, requests=5, queries=3)
+    assert engine.is_exact({name: 150 + number for number, name in enumerate("abcde")}, 0)
+    rows, lanes = engine.rows, [Lane(engine.device), Lane(engine.device)]
+    new, places = engine.begin(dict.fromkeys("abcde", tokens), 5)
+    selected = engine.select(places)[0]
+    engine.compress(rows, 1, new[0])
+    parts = zip((slice(0, 4), slice(4, 5)), lanes, strict=True)
+    choose = selected.to(engine.device).__getitem__
+    slots = rows.select_beside(rows.decodes(5, 5 * tokens), 1, parts, choose, lambda found, _: found)
+    for lane in lanes:
+        lane.join()
+    assert torch.equal(read_slots(rows.layers[1].pages, slots).cpu(), engine.expected(0, places, selected))
 
 
 def test_without_the_fetch_the_rows_differ():

@@ -136,6 +136,21 @@ def test_each_rank_gets_the_blocks_and_each_node_every_host_row(
     assert not any(any(rank.stats()["sent"].failures.values()) for rank in both.out)
 
 
+@pytest.mark.gpu
+def test_an_offer_includes_what_a_draft_model_writes_after_it(reads_in_one_process):
+    with ExitStack() as stack:
+        both = Servers(stack, torch.device("cuda", 0), 1, 1, 1)
+        both.tickets.accept("a", both.prefill())
+        assert both.import_prompt() == [True]  # The second one has nothing to set up.
+        wait_until(both.is_released)
+        both.tickets.accept("a", both.prefill())
+        with torch.cuda.stream(torch.cuda.Stream()):  # The importer waits for the default one.
+            torch.cuda._sleep(10**9)
+            both.source.pool[7].fill_(41)
+            both.out[0].written()
+        assert both.import_prompt() == [True] and (both.targets[0].pool[30] == 41).all()
+
+
 def test_too_few_tickets_name_the_setting(servers):
     both = servers(1, 1, 2)
     with pytest.raises(ValueError, match="the prefill server a decode_ranks of 2"):

@@ -162,12 +162,14 @@ def test_stock_drafts_where_that_pays_with_their_weights_and_their_tokens(planne
     assert ratio == pytest.approx(4 / (1 + 1 / 2 + 1 / 4 + 1 / 8))
 
 
-def test_mtp_is_never_put_beside_the_connector_and_the_plan_says_why(plan, planned):
-    flags, drafts = (*NODE, "--context", "512K"), ("--speculative-tokens", 1)
+def test_offload_drafts_too_with_a_hot_buffer_for_every_query(plan, planned):
+    flags, drafts = (*NODE, "--context", "512K"), ("--speculative-tokens", 2)
     plain, result = planned(*flags), planned(*flags, *drafts)
-    assert result["pays"] and 1 < result["speedup"] < plain["speedup"]
-    assert (result["offloaded"], result["arguments"]) == (plain["offloaded"], plain["arguments"])
-    assert "The connector refuses speculation by MTP" in plan(*flags, *drafts)[1]
+    assert result["pays"] and result["offloaded"]["requests"] < plain["offloaded"]["requests"]
+    assert result["offloaded"]["tokens_per_second"] > plain["offloaded"]["tokens_per_second"]
+    assert json.loads(flag(result, "--speculative-config")) == {"method": "mtp", "num_speculative_tokens": 2}
+    assert result["hot_rows"] == 4 * 512 and "hot_rows" not in flag(result, "--kv-transfer-config")
+    assert_one_line(plan(*flags, *drafts, "--hot-rows", 1024), "a step can select 1,536 rows")
 
 
 @pytest.mark.parametrize(

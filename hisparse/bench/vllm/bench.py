@@ -22,6 +22,8 @@ from hisparse.units import MIB, format_bytes
 def run(settings: VllmSettings, track: Track, log: Path | None = None) -> VllmResult:
     """vLLM's output goes to `log`."""
     sides.refuse_own_flags(settings.flags)
+    if settings.tries < 1:
+        raise ConfigError(f"so many steps and drafts outrun a trace's {MOST_STEPS} steps: lower --steps")
     for name in settings.traces:
         check_trace(name, load_trace(name), 1, min(settings.contexts) // RATIO, MOST_STEPS)
     version = sides.vllm_version()
@@ -47,6 +49,14 @@ def run(settings: VllmSettings, track: Track, log: Path | None = None) -> VllmRe
 
 def _changed_defaults(settings: VllmSettings) -> list[str]:
     flags = sides.common_flags(settings.model)
+    if drafts := settings.speculative_tokens:
+        speculation = {
+            "method": "mtp",
+            "num_speculative_tokens": drafts,
+            "rejection_sample_method": "synthetic",
+            "synthetic_acceptance_rates": [settings.acceptance**count for count in range(1, drafts + 1)],
+        }
+        flags.append(f"--speculative-config={json.dumps(speculation)}")
     if settings.gpu_bytes:
         card = _card_bytes()
         if settings.gpu_bytes > card:

@@ -22,6 +22,7 @@ def rank_config() -> dict[str, Any]:
         "architectures": ["DeepseekV4ForCausalLM"],
         "n_routed_experts": 32,
         "n_shared_experts": 1,
+        "num_nextn_predict_layers": 1,
         "expert_dtype": "fp8",
         "quantization_config": quantisation | {"weight_block_size": [128, 128]},
         "torch_dtype": "bfloat16",

@@ -17,6 +17,7 @@ from hisparse.offload.guest.rows import GuestRows
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.extents import Extents
 from hisparse.transport.importer import Importer, Pull
+from hisparse.transport.ring import Fence
 from hisparse.transport.settings import TransferSettings
 from hisparse.transport.stats import TransferStats
 from hisparse.transport.wire import Ticket
@@ -51,6 +52,7 @@ class Transfers:
         self._importer: Importer | None = None
         self._offers: dict[Ticket, int] = {}
         self._unmade: list[int] = []
+        self._fence: Fence | None = None  # Of this step's offers.
         self._pulls: dict[str, Pull | None] = {}  # None if it could not begin.
 
     @property
@@ -69,6 +71,7 @@ class Transfers:
 
     def start(self, orders: Orders) -> None:
         """Revokes and imports, before the step's forward pass."""
+        self._fence = None
         if orders.revoked:
             for ticket in [ticket for ticket, number in self._offers.items() if number in orders.revoked]:
                 self.exporter().revoke(ticket)
@@ -82,19 +85,26 @@ class Transfers:
 
     def offer(self, offers: Mapping[int, Cargo]) -> list[tuple[int, int, Ticket]]:
         """After the forward pass. Returns an offer's number, a reader and its ticket, for each it serves."""
-        made = []
+        made, self._fence = [], Fence(self._rows.device) if offers else None
         for number, cargo in offers.items():
             parts = self._blocks(cargo) + [
                 Extents.pages(layer, cargo.host_pages) for layer in self._host_layers
             ]
             for reader in self._readers:
                 try:
-                    made.append((number, reader, self.exporter().offer(parts, cargo.label)))
+                    made.append(
+                        (number, reader, self.exporter().offer(parts, cargo.label, after=self._fence))
+                    )
                 except HisparseError as error:
                     self._log.warning("A prompt cannot be offered to a decode server: %s", error)
                     self._unmade.append(number)
         self._offers |= {ticket: number for number, _, ticket in made}
         return made
+
+    def written(self) -> None:
+        """Has this step's offers include what it wrote after them. Their tickets must not have left yet."""
+        if self._fence:
+            self._fence.advance()
 
     def ended_offers(self) -> list[int]:
         ended, self._unmade = self._unmade, []

@@ -27,9 +27,12 @@ from hisparse.units import GIB, format_bytes, format_tokens
 LEAST_NODE_GAIN = 1.1  # A smaller one is within the error of the costs.
 _AS_GOOD = 0.97  # Of the best throughput. The smallest such hot buffer wins, the connector's default.
 _MOST_POOL_GIB = 1 << 14  # That the connector takes.
-_SELECTIONS = (2, 4, 8)  # That a hot buffer may hold. The first is the connector's default.
+_SELECTIONS = (
+    2,
+    4,
+    8,
+)  # That a hot buffer may hold beside its drafts'. The first is the connector's default.
 _USUAL_GPUS = 8  # Of a machine.
-_NO_MTP = "The connector refuses speculation by MTP, so offload is planned without drafts."
 
 
 class NodePlan(Struct, frozen=True, kw_only=True):
@@ -48,7 +51,6 @@ class NodePlan(Struct, frozen=True, kw_only=True):
     pays: bool
     speedup: float | None  # None if stock vLLM can run nothing.
     arguments: list[str]  # Of `vllm serve`: with the connector if it pays, or else without.
-    refused: list[str]  # A sentence for each thing asked for that the connector cannot do.
     fitted: str
     extrapolated: list[str]  # A sentence for each way in which this differs from what was measured.
     assumed: list[str]
@@ -66,10 +68,11 @@ class NodePlanner:
             raise config.error("it has no layer that selects rows, so nothing to offload")
         if service.speculative_tokens and any(key.startswith("dspark_") for key in config.values):
             raise config.error(
-                "it drafts with DSpark, which is not planned and which the connector refuses: "
-                "leave out --speculative-tokens"
+                "it drafts with DSpark, and only MTP is planned: leave out --speculative-tokens"
             )
         self._cache_bytes(service.speculative_tokens)
+        # Where drafts cost more than they gain, dropping them must not count as a gain of either side.
+        self._drafts = sorted({0, service.speculative_tokens})
 
     def plans(
         self,
@@ -83,43 +86,49 @@ class NodePlanner:
         k = self.layout.top_k
         # Only the operator's own traces can justify more than the connector's default.
         selections = _SELECTIONS if traces else _SELECTIONS[:1]
-        wanted = [hot_rows] if hot_rows else [min(count * k, MAX_HOT_ROWS) for count in selections]
         longest = max(traffic.longest_tokens for traffic in traffics)
-        sizes = sorted({self._geometry(longest, rows).hot_rows for rows in wanted})
+        buffers = {
+            (drafts, self._geometry(longest, hot_rows or self._hot_rows(count, drafts), drafts).hot_rows)
+            for drafts in self._drafts
+            for count in selections
+        }
         if traces and max(len(trace.rows) for trace in traces) < LEAST_STEPS:
             raise TraceError(f"a trace needs {LEAST_STEPS} steps to show the misses of steady decode")
+        sizes = sorted({rows for _, rows in buffers})
         rates = own_miss_rates(traces or [*map(load_trace, SHIPPED)], k, sizes, warmup, track)
-        return [self._plan(traffic, rates, traces) for traffic in traffics]
+        miss_rates = {(drafts, rows): rates[rows] for drafts, rows in buffers}
+        return [self._plan(traffic, miss_rates, traces) for traffic in traffics]
 
-    def _plan(self, traffic: Traffic, miss_rates: Mapping[int, float], traces: Sequence[Trace]) -> NodePlan:
+    def _plan(
+        self, traffic: Traffic, miss_rates: Mapping[tuple[int, int], float], traces: Sequence[Trace]
+    ) -> NodePlan:
+        """`miss_rates` are by drafts and hot rows."""
         node, service, layout, longest = self._node, self._service, self.layout, traffic.longest_tokens
-        plain = self._stock(traffic, 0)
         host_bytes = min(node.host_bytes or math.inf, _MOST_POOL_GIB * GIB) * 100 // GIB / 100 * GIB
         ways = {
-            rows: plain._replace(
-                pool=Pool.offloaded(self._geometry(longest, rows), self._cache_bytes(0)),
+            (drafts, rows): self._stock(traffic, drafts)._replace(
+                pool=Pool.offloaded(self._geometry(longest, rows, drafts), self._cache_bytes(drafts)),
                 miss_rate=rate,
                 host_pages=host_bytes // node.data_parallel_size // layout.host_page_bytes,
             )
-            for rows, rate in miss_rates.items()
+            for (drafts, rows), rate in miss_rates.items()
         }
-        # Where drafts cost more than they gain, dropping them must not count as a gain of offload.
-        stocks = (self._stock(traffic, drafts).best() for drafts in sorted({0, service.speculative_tokens}))
+        stocks = (self._stock(traffic, drafts).best() for drafts in self._drafts)
         stock = max(stocks, key=lambda side: side.tokens_per_second)
-        sides = {rows: way.best() for rows, way in ways.items()}
+        sides = {key: way.best() for key, way in ways.items()}
         most = max(side.tokens_per_second for side in sides.values())
-        rows = min(rows for rows, side in sides.items() if side.tokens_per_second >= _AS_GOOD * most)
-        offloaded = sides[rows]
+        drafts, rows = min(key for key, side in sides.items() if side.tokens_per_second >= _AS_GOOD * most)
+        offloaded, way = sides[drafts, rows], ways[drafts, rows]
         if not stock.requests and not offloaded.requests:
             raise self._nothing_runs(offloaded, longest)
-        pages = max(ways[rows].host_pages_wanted(offloaded.max_num_seqs), layout.pages(longest) + 1)
+        pages = max(way.host_pages_wanted(offloaded.max_num_seqs), layout.pages(longest) + 1)
         wanted_gib = math.ceil(pages * layout.host_page_bytes * node.data_parallel_size / GIB)
         pool_gib = min(wanted_gib, round(host_bytes / GIB, 2))
         pays = offloaded.tokens_per_second >= LEAST_NODE_GAIN * stock.tokens_per_second
         chosen = offloaded if pays else stock
-        # Left out, the hot buffer grows with any n-gram drafts that are added to the command.
+        # Left out, the hot buffer grows with any drafts that are added to the command.
         settings = {"host_pool_gib": pool_gib} | (
-            {} if rows == _SELECTIONS[0] * layout.top_k else {"hot_rows": rows}
+            {} if rows == self._hot_rows(_SELECTIONS[0], drafts) else {"hot_rows": rows}
         )
         settings |= {"remember": True} if traffic.prompts else {}
         return NodePlan(
@@ -132,7 +141,7 @@ class NodePlanner:
             stock=stock,
             offloaded=offloaded,
             hot_rows=rows,
-            miss_rate=miss_rates[rows],
+            miss_rate=way.miss_rate,
             host_pool_bytes=int(pool_gib * GIB),
             pays=pays,
             speedup=offloaded.tokens_per_second / stock.tokens_per_second if stock.requests else None,
@@ -144,7 +153,6 @@ class NodePlanner:
                 chosen.speculative_tokens,
                 settings if pays else None,
             ),
-            refused=[_NO_MTP] if service.speculative_tokens else [],
             fitted=f"Times and vLLM's own memory come from one run of one rank of {defaults.MODEL} "
             f"on an {self._costs.gpu}, with random weights.",
             extrapolated=list(self._extrapolations(traffic, max(stock.requests, offloaded.requests))),
@@ -172,9 +180,16 @@ class NodePlanner:
             )
         return size
 
-    def _geometry(self, tokens: int, hot_rows: int) -> Geometry:
+    def _hot_rows(self, selections: int, drafts: int) -> int:
+        return min((selections + drafts) * self.layout.top_k, MAX_HOT_ROWS)
+
+    def _geometry(self, tokens: int, hot_rows: int, drafts: int) -> Geometry:
         settings = CacheSettings(
-            max_requests=MOST_SEQUENCES, max_tokens=tokens, offload="always", hot_rows=hot_rows
+            max_requests=MOST_SEQUENCES,
+            max_tokens=tokens,
+            offload="always",
+            hot_rows=hot_rows,
+            max_queries=1 + drafts,
         )
         return Geometry.of(self.layout, settings)
 

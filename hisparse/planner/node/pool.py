@@ -54,7 +54,7 @@ class Pool(Struct, frozen=True, kw_only=True):
         widest = max(layout.page_bytes, *(window.block_bytes for window in windows))
         parts = max(round(widest / history), 1)
         block_bytes = parts * _aligned(max(history, ceil_div(widest, parts)))
-        pool = cls._of(size - _fixed_bytes(geometry), block_bytes, windows, 1)
+        pool = cls._of(size - _fixed_bytes(geometry), block_bytes, windows, geometry.settings.max_queries)
         tables = tables_per_block(layout, block_bytes)
         return structs.replace(pool, parts=parts, hot_blocks=geometry.hot_pages, tables=tables)
 

@@ -10,9 +10,9 @@ from hisparse.planner.node.hardware import Node
 from hisparse.planner.node.pool import Pool
 from hisparse.planner.node.traffic import Traffic
 from hisparse.planner.node.weights import Weights
+from hisparse.results.vllm import ACCEPTANCE
 from hisparse.units import ceil_div
 
-ACCEPTANCE = 0.7
 MOST_SEQUENCES = 1024  # Of a rank: vLLM's default for --max-num-seqs.
 _PREFIX_SHARE = 4  # The connector's resident pages leave one block in so many to cached prefixes.
 Limit = Literal["gpu", "host", "latency", "prefixes", "requests", "sequences"]
@@ -24,7 +24,7 @@ class Service(Struct, frozen=True, kw_only=True):
     max_requests: int | None = None
     max_ms_per_token: float | None = None
     speculative_tokens: int = 0
-    acceptance: float = ACCEPTANCE  # The chance that a draft is right, if those before it are.
+    acceptance: float = ACCEPTANCE
 
     @property
     def tokens_per_step(self) -> float:
