@@ -80,17 +80,17 @@ class Stepped:
     def sleep(self, level):
         """After level 2 the engine gets other weights, under which every earlier row is wrong."""
         self.script.append(("sleep", level))
-        (weights,) = self.llm.apply_model(lambda model: [own.data for own in model.parameters()])
-        saved = [weight.cpu() for weight in weights]
+        (weights,) = self.llm.apply_model(lambda model: dict(model.named_parameters()))
+        saved = {name: weight.data.cpu() for name, weight in weights.items()}
         # vLLM checks that the GPU has more free memory afterwards, but other tests use it too.
         with mock.patch("torch.accelerator.get_memory_info", return_value=(0, 0)):
             self.llm.sleep(level)
         self.llm.wake_up(["weights"])
         if level == 2:
-            saved[0] = saved[0].flip(0)  # The embedding.
+            saved["model.embed_tokens.weight"] = saved["model.embed_tokens.weight"].flip(0)
             with torch.inference_mode():
-                for weight, values in zip(weights, saved, strict=True):
-                    weight.copy_(values)
+                for name, weight in weights.items():
+                    weight.data.copy_(saved[name])
         self.llm.wake_up(["kv_cache"])
 
     def step(self):
