@@ -58,7 +58,7 @@ def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, sp
         for _ in range(settings.timed_steps):
             start = time.perf_counter()
             seconds.append((rig.step(), time.perf_counter() - start))
-        if steady := running and all(tokens >= running for tokens, _ in seconds):
+        if steady := 0 < running == len(rig.scheduler.running) <= min(tokens for tokens, _ in seconds):
             break
     if not steady:
         raise HisparseError(

@@ -10,7 +10,7 @@ from hisparse.errors import HisparseError
 from hisparse.kernels.rows.paging import translate
 from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.stats import ReadCounts
-from hisparse.units import GIB, ceil_div
+from hisparse.units import GIB
 from hisparse_vllm.groups import whole_blocks
 from hisparse_vllm_bench.selections import PositionSelections, TraceSelections
 from hisparse_vllm_bench.weights import enliven_dummy_weights
@@ -20,7 +20,7 @@ if current_platform.is_cpu():
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
-_CHECKED_TOKENS = 16
+_CHECKED_TOKENS = 16  # About so many, and from each place in a request.
 _FINITE_BYTES = (0x20, 0x40)  # In every number format of the caches.
 
 
@@ -113,7 +113,7 @@ class BenchWorker(_Measured):
         """Selects the step's rows again. That must fetch nothing, and gives the slots that attention read."""
         tokens = requests * self._queries
         batch, misses = rows.decodes(requests, tokens), self.reads().misses
-        sample = slice(None, None, ceil_div(tokens, _CHECKED_TOKENS))
+        sample = slice(None, None, tokens // _CHECKED_TOKENS // self._queries * self._queries + 1)
         for (layer, (_, pages, host)), chosen in zip(
             rows.layers.items(), self._selections.chosen, strict=True
         ):

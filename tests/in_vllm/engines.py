@@ -35,6 +35,7 @@ MODEL = {
     "topk_method": "noaux_tc",
     "scoring_func": "sqrtsoftplus",
     "expert_dtype": "bf16",
+    "num_nextn_predict_layers": 1,
 }
 ENGINE = {
     "skip_tokenizer_init": True,

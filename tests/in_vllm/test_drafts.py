@@ -1,4 +1,4 @@
-"""MTP and DSpark, which vLLM runs only on a GPU.
+"""MTP and DSpark. On a CPU, the first has a stand-in for its model.
 
 Drafts are accepted by a seeded chance, so a reply holds drafted tokens, and depends on the draft's cache too.
 """
@@ -8,13 +8,13 @@ import contextlib
 import pytest
 import torch
 
-from tests.in_vllm.engines import CROWD, PROMPTS, offload
+from tests.in_vllm.engines import CROWD, ON_GPU, PROMPTS, offload
 from tests.in_vllm.offloaded import OneEngine
 from tests.in_vllm.servers import Server
 from tests.support import random_tokens, wait_until
 
-pytestmark = pytest.mark.gpu
-REPLY = 60
+pytestmark = pytest.mark.long
+REPLY, LONGEST = (60, 1 << 14) if ON_GPU else (24, 1 << 13)
 NEAR = PROMPTS["long"][:2836]  # Its first drafts read the window before its last page.
 
 
@@ -25,13 +25,15 @@ def drafting(method, tokens):
 
 
 def options(method, tokens):
-    sizes = {"max_model_len": 1 << 14, "kv_cache_memory_bytes": 2 << 30, "disable_log_stats": False}
+    sizes = {"max_model_len": LONGEST, "kv_cache_memory_bytes": 2 << 30, "disable_log_stats": False}
+    if ON_GPU:
+        sizes["compilation_config"] = {"cudagraph_capture_sizes": [(1 + tokens) * n for n in (1, 2, 4, 104)]}
     return (*(drafting(method, tokens) | sizes).items(),)
 
 
 class Drafts(OneEngine):
     def test_accepted_and_rejected_drafts_beside_prefills(self, run):
-        run.add_prompt("far", random_tokens(16_000, 9), REPLY)
+        run.add_prompt("far", random_tokens(LONGEST - 384, 9), REPLY)
         run.until_decoding("far")
         run.add("long", "short", "tiny", tokens=REPLY)
         run.until_decoding("long", "short", "tiny")
@@ -39,8 +41,10 @@ class Drafts(OneEngine):
         run.assert_stock("far", "long", "short", "tiny")
         values = {metric.name: getattr(metric, "value", None) for metric in run.llm.get_metrics()}
         drafted, accepted = (values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
-        assert 20 < accepted < drafted - 20 and run.evictions() > 2000 and run.graphs["full"]
+        assert 10 < accepted < drafted - 10 and run.evictions() > 2000
+        assert bool(run.graphs["full"]) == ON_GPU
 
+    @pytest.mark.gpu
     def test_a_batch_that_is_scanned_in_parts(self, run):
         run.add("long")
         run.drain()
@@ -49,6 +53,7 @@ class Drafts(OneEngine):
         run.assert_stock("long", *CROWD)
         queries = run.rows.geometry.settings.max_queries
         assert [queries] * 100 in run.token_counts() and run.reads().misses > 100_000
+        assert run.graphs["full"] >= sum(set(counts) == {queries} for counts in run.token_counts())
 
     def test_a_turn_resumes_with_the_windows_of_the_draft(self, run):
         run.add_prompt("first", NEAR, 2)
@@ -73,10 +78,12 @@ class TestMtp(Drafts):
     SETTINGS, OPTIONS = (("hot_rows", 2 * 513), ("remember", True)), options("mtp", 1)
 
 
+@pytest.mark.gpu
 class TestMtpOfSeveralSteps(Drafts):
     SETTINGS, OPTIONS = (("hot_rows", 4 * 513), ("remember", True)), options("mtp", 3)
 
 
+@pytest.mark.gpu
 class TestDSpark(Drafts):
     SETTINGS, OPTIONS = (("hot_rows", 6 * 513), ("remember", True)), options("dspark", 5)
 
@@ -95,4 +102,4 @@ def test_a_decoder_imports_the_window_of_the_draft(model, tmp_path):
         params = prefill.prefill(PROMPTS["whole"])
         assert decode.reply("whole", params, max_tokens=REPLY) == stock.reply("whole", max_tokens=REPLY)
         assert decode.metric("hisparse_transfer_bytes_total") > 12 * 75_776
-        assert decode.metric("vllm:spec_decode_num_accepted_tokens_total") > 10
+        assert decode.metric("vllm:spec_decode_num_accepted_tokens_total") > 3

@@ -1,6 +1,7 @@
 """An engine with the connector against stock vLLM: tokens and log-probabilities must have the same bits."""
 
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -167,6 +168,13 @@ class TestResidency(OneEngine):
 class TestSleep(OneEngine):
     SETTINGS = (("offload", "auto"), ("remember", True))
     OPTIONS = (("enable_sleep_mode", True),)
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def keep_the_allocator(cls):
+        """A test's tensors outlive the engine, whose end would destroy their allocator."""
+        with mock.patch("vllm.device_allocator.cumem.CuMemAllocator.release_pools"):
+            yield
 
     def test_no_row_from_before_a_sleep_is_read_again(self, run):
         for level in range(3):

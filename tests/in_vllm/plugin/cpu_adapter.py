@@ -7,9 +7,12 @@ import torch
 
 
 def register():
-    from vllm.v1.attention.backends.mla import sparse_swa
+    from vllm import ModelRegistry
+    from vllm.v1.attention.backends.mla import indexer, sparse_swa
     from vllm.v1.worker.utils import KVBlockZeroer
 
+    ModelRegistry.register_model("DeepSeekV4MTPModel", "cpu_drafter:Drafter")
+    indexer._supports_native_decode = lambda queries: queries == 1  # The CPU's scan takes no more.
     _allow_chunks_and_prefixes()
     _mend_interpreter()
     _add_uneven_collectives()
