@@ -106,6 +106,13 @@ def offload(role="kv_both", **settings):
     return {"kv_connector": "HisparseOffloadConnector", "kv_role": role, "kv_connector_extra_config": extra}
 
 
+def drafting(method, tokens):
+    """Drafts are accepted by a seeded chance. So a reply holds some, and depends on the draft's cache too."""
+    rates = [0.7**count for count in range(1, tokens + 1)]
+    chance = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
+    return {"speculative_config": {"method": method, "num_speculative_tokens": tokens} | chance}
+
+
 @contextlib.contextmanager
 def running(model, **options):
     llm = LLM(model, **copy.deepcopy(ENGINE | options))

@@ -1,14 +1,11 @@
-"""MTP and DSpark. On a CPU, the first has a stand-in for its model.
-
-Drafts are accepted by a seeded chance, so a reply holds drafted tokens, and depends on the draft's cache too.
-"""
+"""MTP and DSpark. On a CPU, the first has a stand-in for its model."""
 
 import contextlib
 
 import pytest
 import torch
 
-from tests.in_vllm.engines import CROWD, ON_GPU, PROMPTS, offload
+from tests.in_vllm.engines import CROWD, ON_GPU, PROMPTS, drafting, offload
 from tests.in_vllm.offloaded import OneEngine
 from tests.in_vllm.servers import Server
 from tests.support import random_tokens, wait_until
@@ -16,12 +13,6 @@ from tests.support import random_tokens, wait_until
 pytestmark = pytest.mark.long
 REPLY, LONGEST = (60, 1 << 14) if ON_GPU else (24, 1 << 13)
 NEAR = PROMPTS["long"][:2836]  # Its first drafts read the window before its last page.
-
-
-def drafting(method, tokens):
-    rates = [0.7**count for count in range(1, tokens + 1)]
-    chance = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
-    return {"speculative_config": {"method": method, "num_speculative_tokens": tokens} | chance}
 
 
 def options(method, tokens):

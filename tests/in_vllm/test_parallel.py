@@ -17,9 +17,9 @@ import requests
 
 from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
-from tests.in_vllm.engines import HOST_PAGES, PROMPTS, cpu_only, offload
+from tests.in_vllm.engines import HOST_PAGES, PROMPTS, cpu_only, drafting, offload
 from tests.in_vllm.servers import Server, free_port
-from tests.support import wait_until
+from tests.support import random_tokens, wait_until
 
 pytestmark = [cpu_only, pytest.mark.long]
 POOL_BYTES = HOST_PAGES * 2 * 64 * 592
@@ -156,6 +156,25 @@ def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
         assert report["fetched_rows"] == 2 * 62  # Each of the prompt's rows once, in each stage.
         for layer in "13":
             wait_until(lambda own=layer: server.metric("hisparse_cache_misses_total", layer=own) > EVICTING)
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1},
+        {"tensor_parallel_size": 2},
+        {"pipeline_parallel_size": 2},
+    ],
+    ids=["data", "tensor", "pipeline"],
+)
+def test_mtp_on_several_ranks(model, tmp_path, ranks):
+    options, prompt = ranks | drafting("mtp", 1), random_tokens(6000, 9)
+    with serving(model, tmp_path, None, **options) as (server,):
+        stock = server.complete(prompt, max_tokens=24)["choices"]
+    with serving(model, tmp_path, offload(hot_rows=2 * 513, **TWO_POOLS), **options) as (server,):
+        assert server.complete(prompt, max_tokens=24)["choices"] == stock
+        wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * 513 + EVICTING)
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 3
 
 
 def test_two_servers_under_kv_both_behind_a_real_router(model, stock, tmp_path):

@@ -8,7 +8,7 @@ from vllm.models.deepseek_v4.cpu.cpu_sparse import DeepseekV4CPUAttention
 
 
 class Drafter(nn.Module):
-    has_own_embed_tokens = has_own_lm_head = False
+    has_own_embed_tokens, has_own_lm_head = True, False
 
     def __init__(self, *, vllm_config, prefix=""):
         super().__init__()
