@@ -66,6 +66,7 @@ class Tagged:
             sampled.append(text[start + count :][:1] if self._samples(request) else [])
         self._check(step, self._read[1:])  # vLLM lets a request read windows that its step writes.
         connector.finish_forward()
+        connector.wait_for_save()
         connector.get_transfer_results(step.finished_req_ids)
         report = KVConnectorOutput(kv_connector_worker_meta=connector.build_connector_worker_meta())
         connector.clear_connector_metadata()
