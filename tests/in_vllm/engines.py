@@ -20,6 +20,12 @@ cpu_only = pytest.mark.skipif(
     ON_GPU, reason="needs kernels whose bits do not depend on the batch, or many ranks"
 )
 
+DSPARK = {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 1,
+    "dspark_target_layer_ids": [1, 2, 3],
+    "dspark_markov_rank": 256,
+}
 # The CPU kernels fix top-k, the expert counts and the row sizes.
 MODEL = {
     "hidden_size": 128,
@@ -83,20 +89,16 @@ CROWD = {f"crowd{number}": _SHARED + random_tokens(3 + number % 5, 10 + number) 
 
 
 def write(folder):
-    write_model(folder, **MODEL)
+    write_model(folder, **MODEL, **DSPARK)
     if ON_GPU:
         small = {
             "num_hidden_layers": 4,
             "compress_ratios": [0, 4, 128, 4],
             "vocab_size": 512,
             "moe_intermediate_size": 256,
-            "dspark_block_size": 5,
-            "dspark_noise_token_id": 511,
-            "dspark_target_layer_ids": [1, 2, 3],
-            "dspark_markov_rank": 256,
         }
         (folder / "config.json").write_text(
-            json.dumps(rank_config() | small | {"max_position_embeddings": 1 << 14})
+            json.dumps(rank_config() | small | DSPARK | {"max_position_embeddings": 1 << 14})
         )
 
 

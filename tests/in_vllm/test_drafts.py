@@ -1,4 +1,4 @@
-"""MTP and DSpark. On a CPU, the first has a stand-in for its model."""
+"""MTP and DSpark. On a CPU their models are stand-ins."""
 
 import contextlib
 
@@ -74,9 +74,9 @@ class TestMtpOfSeveralSteps(Drafts):
     SETTINGS, OPTIONS = (("hot_rows", 4 * 513), ("remember", True)), options("mtp", 3)
 
 
-@pytest.mark.gpu
 class TestDSpark(Drafts):
-    SETTINGS, OPTIONS = (("hot_rows", 6 * 513), ("remember", True)), options("dspark", 5)
+    TOKENS = 5 if ON_GPU else 2  # The longest prompt must outgrow the hot buffer.
+    SETTINGS, OPTIONS = (("hot_rows", (1 + TOKENS) * 513), ("remember", True)), options("dspark", TOKENS)
 
 
 def test_a_decoder_imports_the_window_of_the_draft(model, tmp_path):

@@ -12,6 +12,7 @@ def register():
     from vllm.v1.worker.utils import KVBlockZeroer
 
     ModelRegistry.register_model("DeepSeekV4MTPModel", "cpu_drafter:Drafter")
+    ModelRegistry.register_model("DSparkDraftModel", "cpu_drafter:BlockDrafter")
     indexer._supports_native_decode = lambda queries: queries == 1  # The CPU's scan takes no more.
     _allow_chunks_and_prefixes()
     _mend_interpreter()

@@ -1,4 +1,6 @@
-"""vLLM has no MTP model for the CPU. This one is a window of attention, run by vLLM's own speculator."""
+"""vLLM has no draft model of V4 for the CPU. These are a window of attention, under its own speculators."""
+
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -37,3 +39,36 @@ class Drafter(nn.Module):
             noise = torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5
             weight.data.copy_(noise.fill_(1) if "norm" in name else noise)
         return {name for name, _ in self.named_parameters()}
+
+
+class BlockDrafter(Drafter):
+    """For DSpark, which writes the window from the model's own states, and drafts a block at once."""
+
+    draft_id_to_target_id = None
+
+    def __init__(self, *, vllm_config, prefix=""):
+        super().__init__(vllm_config=vllm_config)
+        self.model.confidence_head = None
+
+    def combine_hidden_states(self, states):
+        return states[:, -self.config.hidden_size :]
+
+    def precompute_and_store_context_kv(self, states, positions, slots=None):
+        if slots is not None:
+            window = self.attn.swa_cache_layer
+            batch = SimpleNamespace(slot_mapping=slots[0], block_size=window.block_size)
+            kv = self.attn._split_qkv_and_norm(self.attn.fused_wqa_wkv(states)[0])[2]
+            q = kv.new_zeros(len(kv), self.attn.n_local_heads, self.attn.head_dim)
+            self.attn._fused_qnorm_rope_kv_insert(q, kv, positions, {window.prefix: batch})
+
+    def get_draft_kv_cache_layer_names(self):
+        return [self.attn.swa_cache_layer.prefix]
+
+    def forward(self, input_ids, positions, **unused):
+        return self.attn(positions, self.embed_input_ids(input_ids))
+
+    def sample_sequential(self, speculator, requests, states):
+        drafts = speculator.draft_tokens[:requests]
+        logits = self.compute_logits(states[speculator.sample_indices[: drafts.numel()]])
+        drafts.copy_(logits.argmax(1).view_as(drafts))
+        return True
