@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.servers import KEY, Process, free_port
+from tests.ports import free_port
+from tests.servers import KEY, Process
 from tests.support import ROOT
 
 

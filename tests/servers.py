@@ -1,9 +1,7 @@
 """Real servers on loopback."""
 
-import itertools
 import json
 import os
-import random
 import re
 import signal
 import socket
@@ -20,6 +18,7 @@ from hisparse.metrics.dashboard.watch import Watch
 from hisparse.server.run import make_server
 from hisparse.server.settings import ServerSettings
 from hisparse.server.worker import Worker
+from tests.ports import free_port
 from tests.support import ROOT, wait_until
 
 KEY = "test-key"
@@ -27,17 +26,6 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 EXPORT = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 TOOLS = Path(sys.executable).parent
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-# This worker's own, and below the range from which the system picks, so that nothing takes one meanwhile.
-_SHARE = range(20000 + _WORKER, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
-_PORTS = itertools.cycle(random.Random().sample(_SHARE, len(_SHARE)))
-
-
-def free_port():
-    """Not one given out lately: its program may not have bound it yet."""
-    for port in _PORTS:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
 
 
 class Endpoint:

@@ -103,7 +103,6 @@ def _modes(config: VllmConfig) -> list[str]:
             config.scheduler_config.disable_hybrid_kv_cache_manager
         ),
         "--kv-sharing-fast-prefill would skip the offloaded layers: drop it": cache.kv_sharing_fast_prefill,
-        f"sleep mode {_UNTESTED}: drop --enable-sleep-mode": config.model_config.enable_sleep_mode,
         "vLLM allows no connector under expandable_segments: take that out of PYTORCH_CUDA_ALLOC_CONF": (
             "expandable_segments:True" in allocator and not config.model_config.enable_cumem_allocator
         ),

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -12,14 +11,10 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.in_vllm.engines import ASYNC, ENGINE, FAR, NEW_TOKENS, PROMPTS
+from tests.ports import free_port
 from tests.support import wait_until
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 class Server:

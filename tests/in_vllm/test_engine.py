@@ -166,19 +166,14 @@ class TestResidency(OneEngine):
 
 @pytest.mark.gpu
 class TestSleep(OneEngine):
-    """The start refuses sleep mode until this has passed on a GPU."""
-
     SETTINGS = (("offload", "auto"), ("remember", True))
     OPTIONS = (("enable_sleep_mode", True),)
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def allow_sleep(cls):
-        with (
-            mock.patch("hisparse_vllm.checks._modes", return_value=[]),
-            # A test's tensors outlive the engine, whose end would destroy their allocator.
-            mock.patch("vllm.device_allocator.cumem.CuMemAllocator.release_pools"),
-        ):
+    def keep_the_allocator(cls):
+        """A test's tensors outlive the engine, whose end would destroy it."""
+        with mock.patch("vllm.device_allocator.cumem.CuMemAllocator.release_pools"):
             yield
 
     def test_no_row_from_before_a_sleep_is_read_again(self, run):

@@ -18,7 +18,8 @@ import requests
 from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
 from tests.in_vllm.engines import HOST_PAGES, PROMPTS, cpu_only, drafting, offload
-from tests.in_vllm.servers import Server, free_port
+from tests.in_vllm.servers import Server
+from tests.ports import free_port
 from tests.support import random_tokens, wait_until
 
 pytestmark = [cpu_only, pytest.mark.long]

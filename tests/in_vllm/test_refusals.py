@@ -229,7 +229,7 @@ def test_the_doctor_gives_the_verdict_without_weights(published):
     command = [sys.executable, "-m", "hisparse", "doctor", "--vllm", "--json", "--", "vllm", "serve"]
     command += [
         str(published["deepseek-ai/DeepSeek-V4-Flash"]),
-        "--enable-sleep-mode",
+        "--kv-sharing-fast-prefill",
         "--kv-offloading-size=8",
     ]
     command += ["--kv-transfer-config", json.dumps(offload(host_pool_gib=16000))]
@@ -238,5 +238,5 @@ def test_the_doctor_gives_the_verdict_without_weights(published):
     assert done.returncode == 1 and "lower host_pool_gib" in found["vllm_machine"]["advice"]
     assert [line.split()[0] for line in found["vllm_command"]["advice"].splitlines()] == [
         "--kv-offloading-size",
-        "sleep",
+        "--kv-sharing-fast-prefill",
     ]

@@ -16,8 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from hisparse.histogram import BOUNDS, Histogram
 from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
+from tests.ports import free_port
 from tests.programs import browse, drawn
-from tests.servers import KEY, Process, free_port
+from tests.servers import KEY, Process
 from tests.support import ROOT, assert_one_line, wait_until
 
 HOSTILE = "<img src=x onerror=alert(1)>"

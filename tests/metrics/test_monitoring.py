@@ -10,8 +10,9 @@ from contextlib import ExitStack, suppress
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.ports import free_port
 from tests.programs import Prometheus, browse, drawn, program
-from tests.servers import KEY, Process, Server, free_port
+from tests.servers import KEY, Process, Server
 from tests.support import ROOT, TINY_MODEL, random_tokens, wait_until, write_model
 
 GRAFANA = json.loads((ROOT / "monitoring/grafana.json").read_text())

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.ports import free_port
 from tests.programs import browse, drawn
-from tests.servers import KEY, Process, Server, exported, free_port
+from tests.servers import KEY, Process, Server, exported
 from tests.support import TINY_MODEL, random_tokens, wait_until, write_model
 
 pytestmark = pytest.mark.long

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.servers import Endpoint, Process, Server, cached_tokens, exported, free_port, router, token_ids
+from tests.ports import free_port
+from tests.servers import Endpoint, Process, Server, cached_tokens, exported, router, token_ids
 from tests.support import ROOT, TINY_MODEL, random_tokens, wait_until, write_model
 
 # The openai client marks the completions API so.

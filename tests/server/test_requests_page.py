@@ -9,9 +9,10 @@ from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
 from tests.engines import without_layers
 from tests.metrics.test_dashboard import DECODING, exposition, worker
+from tests.ports import free_port
 from tests.programs import browse
 from tests.server.clients import in_a_long_step, metric, post
-from tests.servers import KEY, Process, free_port, serving
+from tests.servers import KEY, Process, serving
 from tests.support import random_tokens, wait_until
 
 HOST_BYTES = 1 << 18

@@ -16,7 +16,8 @@ import torch
 from hisparse import Engine, EngineSettings, Sampling
 from hisparse.server.protocol import ApiError
 from hisparse.server.worker import Job, Submission, Worker
-from tests.servers import KEY, Process, Server, cached_tokens, free_port, token_ids
+from tests.ports import free_port
+from tests.servers import KEY, Process, Server, cached_tokens, token_ids
 from tests.support import ROOT, TINY_MODEL, assert_one_line, random_tokens, wait_until, write_model
 
 # The openai client marks the completions API so.
