@@ -16,7 +16,7 @@ from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import ModelConfig, normalise
 from hisparse.planner.fetch import FetchCost, fetch_ms, fit_fetch, nearest
-from hisparse.planner.node.costs import VllmCosts, fit_vllm
+from hisparse.planner.node.costs import VllmCosts, fit_vllm, gpu_of
 from hisparse.planner.node.hardware import GPUS, Node
 from hisparse.planner.node.plan import NodePlanner
 from hisparse.planner.node.sides import Service
@@ -28,7 +28,8 @@ from hisparse.results.swap import SwapPoint, SwapResult
 from hisparse.results.vllm import VllmResult
 
 ROOT = Path(__file__).resolve().parent.parent
-SWAP, DECODE, VLLM = (ROOT / f"docs/results/{name}.json" for name in ("swap", "decode", "vllm"))
+SWAP, DECODE, VLLM = (ROOT / f"docs/results/{name}.json" for name in ("swap", "decode", "vllm-h100"))
+UNFITTED = [ROOT / f"docs/results/{name}.json" for name in ("vllm", "vllm-h200")]
 DEFAULTS, PAGE = ROOT / "hisparse/planner/defaults.py", ROOT / "docs/planning.md"
 PLOT = "plan deepseek-v4-flash --context 128K --gpu-gib 24 --trace sample --plot docs/plan.png"
 T = TypeVar("T")
@@ -87,7 +88,7 @@ def step_errors(points: Sequence[DecodePoint], layout: Layout, fetch: Sequence[F
 
 
 class NodeErrors(NamedTuple):
-    """The worst relative errors at the points that fill the card, none of which is fitted."""
+    """The worst relative errors at the points that fill the card."""
 
     requests: float
     tokens_per_second: float
@@ -104,17 +105,20 @@ def fit_node(result: VllmResult) -> VllmCosts:
     return fit_vllm(result, layout, Weights.of(bench_rank(), layout, Node(gpu=GPUS["h100"])))
 
 
-def node_errors(result: VllmResult) -> NodeErrors:
-    costs = fit_node(result)
-    node = Node(gpu=GPUS[costs.gpu], host_bytes=result.settings.host_bytes)
-    planner = NodePlanner(bench_rank(), node, Service(), costs)
-    pairs = [pair for pair in result.pairs() if pair[0].asked is None]
-    plans = planner.plans([Traffic(p.context, p.context) for p, _ in pairs], 2 * planner.layout.top_k)
-    errors = [
-        (side.requests / point.batch - 1, side.tokens_per_second / point.tokens_per_second - 1)
-        for plan, pair in zip(plans, pairs, strict=True)
-        for side, point in zip((plan.stock, plan.offloaded), pair, strict=True)
-    ]
+def node_errors(costs: VllmCosts, results: Sequence[VllmResult]) -> NodeErrors:
+    """A run on part of a card is planned with the pool that it had."""
+    errors = []
+    for result in results:
+        pool = result.stock.pool_bytes if result.settings.gpu_bytes else None
+        node = Node(gpu=gpu_of(result), cache_bytes=pool, host_bytes=result.settings.host_bytes)
+        planner = NodePlanner(bench_rank(), node, Service(), costs)
+        pairs = [pair for pair in result.pairs() if pair[0].asked is None]
+        plans = planner.plans([Traffic(p.context, p.context) for p, _ in pairs], 2 * planner.layout.top_k)
+        errors += [
+            (side.requests / point.batch - 1, side.tokens_per_second / point.tokens_per_second - 1)
+            for plan, pair in zip(plans, pairs, strict=True)
+            for side, point in zip((plan.stock, plan.offloaded), pair, strict=True)
+        ]
     return NodeErrors(*np.abs(errors).max(axis=0))
 
 
@@ -149,15 +153,15 @@ VLLM = {rounded(fit_node(vllm))}
 
 
 def error_table(swap: SwapResult, decode: DecodeResult, vllm: VllmResult) -> str:
-    node = node_errors(vllm)
+    node = node_errors(fit_node(vllm), [read(path, VllmResult) for path in UNFITTED])
     fetch = fetch_errors(swap.points)
     timed = load_layout(decode.settings.model, "fp8", decode.settings.key_format)
     step = step_errors(decode.points, timed, fit_fetch(swap.points))
     most_misses = max(point.miss_rate for point in decode.points if point.selections != "no reuse")
     return f"""| Prediction | Compared with | Worst error |
 |---|---|---|
-| Requests that fit in vLLM | `bench vllm` with a full card, at 32K, 128K and 512K | {node.requests:.0%} |
-| Tokens per second in vLLM | the same, none of which was fitted | {node.tokens_per_second:.0%} |
+| Requests that fit in vLLM | [Two runs of `bench vllm`](vllm.md#speed) on an H200 | {node.requests:.0%} |
+| Tokens per second in vLLM | the same; neither run was fitted | {node.tokens_per_second:.0%} |
 | Fetch time, each point | `bench swap`, with that point left out of the fit | {fetch.point_left_out:.0%} |
 | Fetch time at a batch above 1 | `bench swap`, with that batch size left out | {fetch.batch_left_out:.0%} |
 | Fetch time of an untimed model | `bench swap`, with that model left out | {fetch.model_left_out:.0%} |

@@ -19,6 +19,7 @@ from hisparse.results.vllm import ACCEPTANCE, Point, VllmResult, VllmSettings
 from hisparse.units import GIB, format_bytes, format_tokens
 
 _H100_GIB = 79.6
+_LIKE_H100_GIB = 77  # vLLM leaves a margin free only on a whole card.
 _ONLY_DECODE = (
     "context",
     "batch",
@@ -59,7 +60,7 @@ def vllm(
             "--gpu-gib",
             parser=options.parse_gib,
             metavar="GIB",
-            help=f"Use only so much of the card; an H100 has {_H100_GIB}.",
+            help=f"Use only so much of the card; {_LIKE_H100_GIB} leaves the pool of a whole H100.",
         ),
     ] = None,
     host_bytes: options.HostBytes = None,
@@ -173,11 +174,11 @@ def print_result(result: VllmResult) -> None:
         )
     if not settings.gpu_bytes and stock.card_bytes > (_H100_GIB + 1) * GIB:
         notes.append(
-            f"The gain depends on what the weights leave. For an H100's memory, add --gpu-gib {_H100_GIB}."
+            f"The gain depends on what the weights leave. For an H100's pool, add --gpu-gib {_LIKE_H100_GIB}."
         )
     per = "step" if settings.speculative_tokens else "token"
     print_report(
-        f"Decode in vLLM {result.vllm_version} on {stock.device}",
+        result.title,
         ("Tokens", "Batch", "Limit", f"ms/{per}", "Tokens/s", "Gain", "Misses"),
         [_row(*pair) for pair in result.pairs()],
         notes,

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from hisparse.results.timing import Timing
+from hisparse.units import format_bytes
 
 MOST_STEPS = 400  # Of one point, with admission and repeats. A trace must have so many.
 RATIO = 4  # Tokens for each row that can be selected.
@@ -67,6 +68,11 @@ class VllmResult(Struct, frozen=True, kw_only=True):
     environment: dict[str, str]  # vLLM's variables that were set.
     stock: Side
     offloaded: Side
+
+    @property
+    def title(self) -> str:
+        held = f", held to {format_bytes(self.settings.gpu_bytes)}" if self.settings.gpu_bytes else ""
+        return f"Decode in vLLM {self.vllm_version} on {self.stock.device}{held}"
 
     def pairs(self) -> list[tuple[Point, Point]]:
         """Each point with the connector, after stock's for the same context and asked batch."""

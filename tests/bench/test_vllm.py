@@ -40,10 +40,10 @@ def test_the_published_result_gives_the_table_the_plot_and_the_same_json(run, mo
         bench_vllm, "run", lambda *_: msgspec.json.decode(PUBLISHED.read_bytes(), type=VllmResult)
     )
     result = json.loads(PUBLISHED.read_text())
-    result["settings"] = {"speculative_tokens": 0, "acceptance": 0.7} | result["settings"]
     assert json.loads(run("bench", "vllm", "--json")[1]) == result
     status, table, _ = run("bench", "vllm", "--plot", tmp_path / "gain.svg")
     assert status == 0 and "First token of 128K" in table and "all spilled" in table
+    assert "H200, held to 79.6 GiB" in table and "held to 79.6 GiB" in (tmp_path / "gain.svg").read_text()
     for stock, ours in zip(result["stock"]["points"][:3], result["offloaded"]["points"], strict=False):
         gain = f"{ours['tokens_per_second'] / stock['tokens_per_second']:.2f}x"
         assert any(

@@ -13,6 +13,7 @@ from msgspec import structs
 from hisparse import load_layout
 from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.config import load_config
+from hisparse.planner.node.costs import gpu_of
 from hisparse.planner.node.hardware import GPUS, Node
 from hisparse.planner.node.traffic import Traffic
 from hisparse.planner.node.weights import Weights
@@ -56,18 +57,22 @@ def flag(result, name):
     return result["arguments"][result["arguments"].index(name) + 1]
 
 
-def test_full_cards_are_predicted_within_a_tenth_on_capacity_and_a_quarter_on_speed(run, rank):
-    pairs = [pair for pair in MEASURED.pairs() if pair[0].asked is None]
-    contexts = [word for point, _ in pairs for word in ("--context", point.context)]
-    host = MEASURED.settings.host_bytes / GIB
-    plans = json.loads(run("plan", rank, "--gpu", "h100", "--host-gib", host, *contexts, "--json")[1])
-    assert len(plans) == 3
-    for result, pair in zip(plans, pairs, strict=True):
+@pytest.mark.parametrize("path", [fit_planner.VLLM, *fit_planner.UNFITTED], ids=lambda path: path.stem)
+def test_full_cards_are_predicted_within_a_tenth_on_capacity_and_a_quarter_on_speed(run, rank, path):
+    measured = fit_planner.read(path, VllmResult)
+    pairs = [pair for pair in measured.pairs() if pair[0].asked is None]
+    flags = [word for point, _ in pairs for word in ("--context", point.context)]
+    flags += ["--gpu", gpu_of(measured).name, "--host-gib", measured.settings.host_bytes / GIB]
+    if measured.settings.gpu_bytes:
+        flags += ["--gpu-gib", measured.stock.pool_bytes / GIB]
+    plans = json.loads(run("plan", rank, *flags, "--json")[1])
+    for result, pair in zip(plans if len(pairs) > 1 else [plans], pairs, strict=True):
         for side, point in zip((result["stock"], result["offloaded"]), pair, strict=True):
             assert side["requests"] == pytest.approx(point.batch, rel=0.1)
             assert side["tokens_per_second"] == pytest.approx(point.tokens_per_second, rel=0.25)
             assert side["limited_by"] == point.limited_by
-        assert result["pays"] and result["weights_bytes"] == pytest.approx(MEASURED.stock.weights_bytes, 0.02)
+        assert result["pays"] or pair[1].tokens_per_second < 1.25 * pair[0].tokens_per_second
+        assert result["weights_bytes"] == pytest.approx(measured.stock.weights_bytes, 0.02)
 
 
 def test_the_fit_sees_no_time_of_a_full_card():
@@ -81,12 +86,13 @@ def test_the_fit_sees_no_time_of_a_full_card():
     assert other != MEASURED and fit_planner.fit_node(other) == fit_planner.fit_node(MEASURED)
 
 
-@pytest.mark.parametrize(("batch", "ms"), [(1, 8.43), (16, 16.38), (48, 19.1), (128, 23.35)])
-def test_another_gpu_is_predicted_too(planned, rank, batch, ms):
-    """Stock vLLM 0.35.0 ran this model on an H200 in these times, and held 167 requests."""
-    stock = planned("--gpu", "h200", "--context", "128K", "--max-requests", batch, model=rank)["stock"]
-    assert stock["ms_per_token"] == pytest.approx(ms, rel=0.25)
-    assert stock["max_num_seqs"] == pytest.approx(167, rel=0.1)
+def test_batches_that_leave_room_on_another_gpu_are_predicted_too(planned, rank):
+    runs = [fit_planner.read(path, VllmResult) for path in fit_planner.UNFITTED]
+    points = [point for result in runs for point in result.stock.points if point.asked]
+    assert [point.batch for point in points] == [1, 16, 48, 128]
+    for point in points:
+        result = planned("--gpu", "h200", "--context", "128K", "--max-requests", point.batch, model=rank)
+        assert result["stock"]["ms_per_token"] == pytest.approx(point.step.median / 1000, rel=0.25)
 
 
 def test_weights_are_those_of_the_published_checkpoint_and_experts_are_dealt_out():

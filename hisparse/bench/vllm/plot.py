@@ -12,7 +12,7 @@ from hisparse.units import format_tokens
 def plot_vllm(result: VllmResult, path: Path) -> None:
     pairs = [pair for pair in result.pairs() if pair[0].asked is None]
     figure, places = Figure(figsize=(9, 3.6), layout="constrained"), np.arange(len(pairs))
-    figure.suptitle(f"Decode in vLLM {result.vllm_version} on {result.stock.device}")
+    figure.suptitle(result.title)
     panels = {"batch": "Requests at once", "tokens_per_second": "Tokens per second"}
     for axes, (field, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         stock, ours = np.array([[getattr(point, field) for point in pair] for pair in pairs]).T

@@ -78,6 +78,10 @@ class VllmCosts(Struct, frozen=True, kw_only=True):
         return rate * tokens * weights.token_parameters / 1e9
 
 
+def gpu_of(result: VllmResult) -> Gpu:
+    return next(gpu for name, gpu in GPUS.items() if name in result.stock.device.lower().split())
+
+
 def fit_vllm(result: VllmResult, layout: Layout, weights: Weights) -> VllmCosts:
     """Only the points of a fixed batch are fitted. Those that fill the card are left to check the fit."""
 
@@ -99,7 +103,7 @@ def fit_vllm(result: VllmResult, layout: Layout, weights: Weights) -> VllmCosts:
         / weights.token_parameters,
         spilled_prefill_factor=result.offloaded.first_token_seconds["spilled"] / prefill,
         reserve_gib=(stock.card_bytes - weights.held_bytes(drafting=False) - stock.pool_bytes) / GIB,
-        gpu=next(name for name in GPUS if name in stock.device.lower().split()),
+        gpu=gpu_of(result).name,
         most_requests=max(point.batch for point in points),
         least_tokens=min(point.context for point in points),
         most_tokens=max(point.context for point in points),
