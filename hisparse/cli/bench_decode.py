@@ -35,7 +35,7 @@ def decode(
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
-    """Time the whole model with random weights, resident and offloaded, within 24 GiB of GPU cache."""
+    """Time the whole model with random weights, resident and offloaded, on the whole card by default."""
     check_plot(plot)
     settings = DecodeSettings(
         model=model, experts=experts, first_token=first_token, policy=policy, device=device
@@ -46,6 +46,7 @@ def decode(
         "key_format": key_format,
         "gpu_bytes": gpu_bytes,
         "host_bytes": host_bytes,
+        "whole_card": gpu_bytes is None,
     }
     result = DecodeBench(structs.replace(settings, **{k: v for k, v in given.items() if v}), track).run()
     if json:
@@ -75,10 +76,22 @@ def _print_throughput(result: DecodeResult) -> None:
         for point in result.points
     ]
     notes = ["Times are medians, with half the distance between the quartiles."]
+    if (settings := result.settings).whole_card:
+        notes.append(
+            f"The whole card leaves {format_bytes(settings.gpu_bytes)} for the cache, and the host pool "
+            f"may take {format_bytes(settings.host_bytes or 0)}."
+        )
     for item in result.comparisons:
         notes.append(
             f"{format_tokens(item.context)}: {item.speedup:.2f}x the resident tokens per second, and "
             f"{item.share_of_no_fetch:.1%} of those with no fetch. The {item.limited_by} pool sets the batch."
+        )
+        limit = f"Within the resident {item.resident.step.median / 1000:.2f} ms a token"
+        notes.append(
+            f"{limit}, offload gives {equal.tokens_per_second:,.0f} tokens per second at batch "
+            f"{equal.batch}: {equal.speedup:.2f}x."
+            if (equal := item.equal_time)
+            else f"{limit}, no offloaded batch runs."
         )
     if lru := result.lru:
         notes.append(
@@ -94,9 +107,9 @@ def _print_throughput(result: DecodeResult) -> None:
         f"{result.scheduler_step.median:.0f} us of CPU a step.",
         f"Pinning {format_bytes(result.pinned_bytes)} took {result.pinning_seconds:.1f} s.",
     ]
-    title = f"Decode on {result.device} within {format_bytes(result.settings.gpu_bytes)}, random weights"
+    title = f"Decode on {result.device} within {format_bytes(settings.gpu_bytes)}, random weights"
     print_report(
-        title + ", FP4 keys" * (result.settings.key_format == "fp4"),
+        title + ", FP4 keys" * (settings.key_format == "fp4"),
         ("Tokens", "Rows on", "Selections", "Batch", "Hot", "Misses", "ms/token", "Tokens/s"),
         rows,
         notes,

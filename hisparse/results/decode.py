@@ -22,6 +22,7 @@ class DecodeSettings(Struct, frozen=True, kw_only=True):
     contexts: tuple[int, ...] = (1 << 15, 1 << 17, 1 << 19)
     gpu_bytes: int = 24 * GIB
     host_bytes: int | None = None  # Default: most of what is available.
+    whole_card: bool = False  # On a GPU, fit both sizes to the free memory. A result has those that it used.
     traces: tuple[str, ...] = ("sample",)
     samples: int = 21
     policy: Policy = "decayed"
@@ -46,6 +47,14 @@ class DecodePoint(Struct, frozen=True, kw_only=True):
     tokens_per_second: float
 
 
+class EqualTime(Struct, frozen=True, kw_only=True):
+    """The largest offloaded batch whose step is no longer than that of the largest resident one."""
+
+    batch: int
+    tokens_per_second: float
+    speedup: float
+
+
 class Comparison(Struct, frozen=True, kw_only=True):
     """Each side at the largest batch that fits, on the traces."""
 
@@ -55,6 +64,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     limited_by: str  # The pool that sets the offloaded batch.
     speedup: float
     share_of_no_fetch: float
+    equal_time: EqualTime | None = None  # None if every offloaded step is longer.
 
 
 class DecodeResult(Struct, frozen=True, kw_only=True):

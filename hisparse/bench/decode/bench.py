@@ -11,14 +11,14 @@ from torch import Tensor
 
 from hisparse.bench.decode import overheads
 from hisparse.bench.decode.budget import LIGHT_BATCHES, Budget
+from hisparse.bench.decode.equal_time import at_equal_time
 from hisparse.bench.decode.floor import against_floor, measure_ceilings
 from hisparse.bench.decode.rank import RankWeights
 from hisparse.bench.decode.rig import SPARE_TOKENS, Rig
 from hisparse.errors import CapacityError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
-from hisparse.memory.device import choose_device, require_memory
-from hisparse.memory.headroom import available_host_bytes
+from hisparse.memory.device import available_bytes, choose_device, require_memory
 from hisparse.models.deepseek_v4.config import AttentionConfig, BodyConfig
 from hisparse.models.deepseek_v4.model import Model
 from hisparse.offload.settings import CacheSettings, Offload
@@ -41,8 +41,12 @@ _WARM_UP_STEPS, _UNTIMED_STEPS = 64, 2
 _SCHEDULER_REQUESTS, _PINNED_BYTES = 256, 64 * GIB
 
 
+def free_card_bytes(device: torch.device) -> int | None:
+    return available_bytes(device) if device.type == "cuda" else None
+
+
 class DecodeBench:
-    """All input is checked before the model is built."""
+    """All input is checked before the model is built, and a whole card's budget once more after."""
 
     def __init__(self, settings: DecodeSettings, track: Track = silent) -> None:
         self.settings, self._track, self.device = settings, track, choose_device(settings.device)
@@ -54,26 +58,23 @@ class DecodeBench:
         )
         if not self.layout.groups:
             raise config.error("it has no ratio-4 layer, so nothing to offload")
-        host_bytes = settings.host_bytes or available_host_bytes() * 4 // 5
-        self._budget = Budget(self.layout, settings.gpu_bytes, host_bytes, settings.policy)
         self._steps = _WARM_UP_STEPS + _UNTIMED_STEPS + settings.samples
         self._traces = [load_trace(name) for name in settings.traces]
         for name, trace in zip(settings.traces, self._traces, strict=True):
             check_trace(
                 name, trace, self.layout.top_k, min(settings.contexts) // self.layout.ratio, self._steps
             )
-        for context in settings.contexts:
-            self._budget.largest(context, "never"), self._budget.largest(context, "always")
         experts = (
             body.num_hidden_layers * settings.experts * 3 * body.hidden_size * body.moe_intermediate_size // 2
         )
-        caches = max(settings.gpu_bytes, 2 * (self._budget.light(settings.main_context)[0].gpu_bytes or 0))
-        require_memory(caches + experts, self.device, "the cache with the experts", "gpu")
+        self._budget = self._checked_budget(experts)
         self._weights = RankWeights(
             torch.bfloat16 if self.device.type == "cuda" else torch.float32, self.device
         )
         self.model = Model(config, self._weights, max(settings.contexts) + SPARE_TOKENS, track=track)
         self._ceilings = measure_ceilings(self._weights.dtype, self.device)
+        if self._budget.whole_card:  # Only now is it known what all the weights take.
+            self._budget = self._checked_budget(0)
         self._resident_step: list[Part] = []
         self.points: list[DecodePoint] = []
 
@@ -89,7 +90,7 @@ class DecodeBench:
         return DecodeResult(
             version=FP4_VERSION if settings.key_format == "fp4" else 1,
             device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU",
-            settings=settings,
+            settings=self._budget.applied_to(settings),
             comparisons=comparisons,
             points=self.points,
             lru=lru,
@@ -114,7 +115,7 @@ class DecodeBench:
         settings, _ = self._budget.largest(context, "never")
         most = settings.max_requests
         with self.rig(settings) as rig:
-            resident = self._sweep(rig, {1, most // 3, most})
+            resident = self._sweep(rig, {1, most // 3, most})[-1]
             if context == self.settings.main_context:
                 rows = next(self.selections(rig, most, "traces"))
                 self._resident_step = against_floor(
@@ -124,7 +125,8 @@ class DecodeBench:
         settings, limited_by = self._budget.largest(context, "always")
         batch = settings.max_requests
         with self.rig(settings) as rig:
-            offloaded = self._sweep(rig, {1, most // 3, most, (most + batch) // 2, batch})
+            sweep = self._sweep(rig, {1, most // 3, most, (most + batch) // 2, batch})
+            offloaded = sweep[-1]
             self.points += [self.measure(rig, batch, "15% misses"), self.measure(rig, batch, "no reuse")]
             no_fetch = self.measure(rig, batch, fetching=False)  # Last, since it spoils the hot buffers.
             self.points.append(no_fetch)
@@ -135,6 +137,7 @@ class DecodeBench:
             limited_by=limited_by,
             speedup=offloaded.tokens_per_second / resident.tokens_per_second,
             share_of_no_fetch=offloaded.tokens_per_second / no_fetch.tokens_per_second,
+            equal_time=at_equal_time(resident, sweep),
         )
 
     def light_load(self, context: int) -> dict[int, float]:
@@ -162,6 +165,7 @@ class DecodeBench:
     @contextmanager
     def rig(self, settings: CacheSettings) -> Iterator[Rig]:
         gc.collect()  # The last rig's pools must go first, and its kernels refer back to it.
+        torch.cuda.empty_cache()  # Or a small tensor may settle in their place, and no second pool fits.
         rig = Rig(self.model, self.layout, settings, self.device)
         with rig.cache:
             yield rig
@@ -198,10 +202,21 @@ class DecodeBench:
             tokens_per_second=1e6 * batch / timing.median,
         )
 
-    def _sweep(self, rig: Rig, sizes: set[int]) -> DecodePoint:
-        """Measures these batches, as far as the rig holds them, and returns the largest."""
+    def _checked_budget(self, unbuilt_bytes: int) -> Budget:
+        """Raises unless every cache fits beside so many bytes of weights that are still to come."""
+        settings = self.settings
+        free = free_card_bytes(self.device) if settings.whole_card else None
+        budget = Budget.of(self.layout, settings, None if free is None else free - unbuilt_bytes)
+        for context in settings.contexts:
+            budget.largest(context, "never"), budget.largest(context, "always")
+        caches = max(budget.gpu_bytes, 2 * (budget.light(settings.main_context)[0].gpu_bytes or 0))
+        require_memory(caches + unbuilt_bytes, self.device, "the cache with the experts", "gpu")
+        return budget
+
+    def _sweep(self, rig: Rig, sizes: set[int]) -> list[DecodePoint]:
+        """Measures these batches, as far as the rig holds them, from the smallest up."""
         settings = rig.cache.settings
         batches = sorted({min(max(size, 1), settings.max_requests) for size in sizes})
         label = f"{rig.context:,} tokens, offload {settings.offload}"
         self.points += [self.measure(rig, batches[i]) for i in self._track(range(len(batches)), label)]
-        return self.points[-1]
+        return self.points[-len(batches) :]
