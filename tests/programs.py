@@ -63,6 +63,14 @@ def browse(url):
         browser.close()
 
 
+def rows(page):
+    """The requests that the page lists, each by column."""
+    names, *cells = page.eval_on_selector_all(
+        "#requests tr", "rows => rows.map((row) => [...row.cells].map((cell) => cell.textContent))"
+    )
+    return [dict(zip(names, own, strict=True)) for own in cells]
+
+
 def drawn(page):
     """The data of each chart that shows, by its title and then by series."""
     return page.evaluate("""() => Object.fromEntries([...document.querySelectorAll("section")]

@@ -2,6 +2,9 @@
 
 import json
 import shlex
+import sys
+import sysconfig
+from contextlib import closing
 
 import pytest
 from prometheus_client import REGISTRY
@@ -12,8 +15,13 @@ from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.config import load_config
 from hisparse.metrics.dashboard.watch import Watch
 from hisparse_vllm.verdict import judge
-from tests.in_vllm.engines import cpu_only
+from tests.in_vllm.engines import NEW_TOKENS, PROMPTS, cpu_only, offload
+from tests.in_vllm.servers import Server
 from tests.in_vllm.test_refusals import config_of
+from tests.ports import free_port
+from tests.programs import browse, program, rows
+from tests.servers import Process
+from tests.support import ROOT, wait_until
 
 pytestmark = cpu_only
 FLASH, PRO = "deepseek-v4-flash", "deepseek-v4-pro"
@@ -33,6 +41,17 @@ def command(run, tmp_path):
         return shlex.split(line)[2:]
 
     return command
+
+
+@pytest.fixture
+def browser():
+    """Borrows playwright from the core's environment, last on the path and only for this import."""
+    program("chromium")
+    packages = sysconfig.get_path("purelib", "venv", {"base": ROOT / ".venv"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [*sys.path, packages])
+        pytest.importorskip("playwright.sync_api", reason=f"needs playwright in {packages}: scripts/setup.sh")
+    return browse
 
 
 @pytest.mark.parametrize(
@@ -76,3 +95,28 @@ def test_each_data_parallel_rank_has_a_card_with_its_mode_and_its_own_work(model
         ("v rank 1", "always", 3, 0.25),
     ]
     assert (idle.state, full.sentence) == ("idle", "The host pool is full, with 3 requests waiting.")
+
+
+@pytest.mark.long
+def test_a_browser_shows_a_live_vllms_card_and_explains_its_request(browser, model, tmp_path):
+    port = free_port()
+    with closing(Server(model, tmp_path / "vllm.log", offload(explain=True))) as server:
+        command = [sys.executable, "-m", "hisparse", "dashboard", server.url, "--port", port]
+        with Process(command, port, tmp_path / "dashboard.log") as dashboard:
+            wait_until(lambda: server.is_up() and "/dashboard" in dashboard.log.read_text(), 600)
+            with browser(dashboard.url) as (page, problems):
+                page.locator('.worker[data-state="idle"]').wait_for()
+                card = [page.locator(f".worker .{part}").text_content() for part in ("about", "offload")]
+                assert card == ["vLLM · v4", "offload always"] and rows(page) == []
+
+                reply = server.complete(PROMPTS["short"])
+                (row,) = wait_until(lambda: [row for row in rows(page) if row["state"] == "length"])
+                assert page.locator("#requests h3").inner_text().startswith("Requests: 0 unfinished")
+                assert reply["id"] in row["request"] and page.locator("#requests").is_visible()
+                counts = [int(row[name]) for name in ("prompt", "reused", "generated", "misses")]
+                assert counts[:3] == [len(PROMPTS["short"]), 0, NEW_TOKENS]
+                wait_until(lambda: 0 < counts[3] == server.metric("hisparse_cache_misses_total"))
+                phases = ("queue", "import", "prefill", "decode", "preempted", "resume")
+                timed = [name for name in phases if row[name] != "\N{EN DASH}"]
+                assert timed == ["queue", "prefill", "decode"]
+                assert problems == []

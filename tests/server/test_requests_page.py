@@ -10,7 +10,7 @@ from hisparse.metrics.dashboard.watch import Watch
 from tests.engines import without_layers
 from tests.metrics.test_dashboard import DECODING, exposition, worker
 from tests.ports import free_port
-from tests.programs import browse
+from tests.programs import browse, rows
 from tests.server.clients import in_a_long_step, metric, post
 from tests.servers import KEY, Process, serving
 from tests.support import random_tokens, wait_until
@@ -24,13 +24,6 @@ def engine(folder):
     sizes = {"max_requests": 2, "gpu_bytes": 1 << 28, "host_bytes": HOST_BYTES}
     with Engine(folder, EngineSettings(**sizes, max_context=2048, offload="always", device="cpu")) as engine:
         yield without_layers(engine)
-
-
-def rows(page):
-    names, *cells = page.eval_on_selector_all(
-        "#requests tr", "rows => rows.map((row) => [...row.cells].map((cell) => cell.textContent))"
-    )
-    return [dict(zip(names, own, strict=True)) for own in cells]
 
 
 def test_routers_read_vllms_gauges_and_the_dashboard_counts_each_request_once(engine):
