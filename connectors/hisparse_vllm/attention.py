@@ -1,6 +1,7 @@
 """Mixins for vLLM's ratio-4 attention layers. Their own kernels run, but on the rows of `GuestRows`."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,18 +14,18 @@ from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 
 from hisparse.errors import ConfigError
 from hisparse.kernels.rows.store import RowStore
-from hisparse.offload.guest.rows import GuestRows
-from hisparse.offload.guest.transfers import Transfers
-from hisparse.traces.guest import GuestRecorder
+from hisparse.offload.guest.orders import Member
+from hisparse.offload.guest.rows import GuestRows, Lengths
 from hisparse_vllm.groups import whole_blocks
+from hisparse_vllm.layer import OffloadedLayer, Shared, mix_in
 from hisparse_vllm.selector import Selector
 
 
-class Shared:
-    """What the offloaded layers of a rank have in common."""
+class _Buffers:
+    """That the layers of a rank have in common."""
 
-    def __init__(self, rows: GuestRows, transfers: Transfers, recorder: GuestRecorder | None) -> None:
-        self.rows, self.transfers, self.recorder, self.selector = rows, transfers, recorder, Selector(rows)
+    def __init__(self, rows: GuestRows) -> None:
+        self.rows, self.selector = rows, Selector(rows)
         self.outbox_slots = torch.arange(rows.outbox.rows, device=rows.device)
         self.identity = torch.empty(0)  # A block table under which a slot is its own address.
 
@@ -34,20 +35,20 @@ class Shared:
             self.identity = torch.arange(len(pool), dtype=torch.int32, device=pool.device)
 
 
-class Offloaded:
-    """The layer shares the block table of its indexer's keys, so vLLM gives it no bytes of its own."""
-
-    shared: Shared
-    index: int
+class Offloaded(OffloadedLayer):
+    common: _Buffers
     prefix: str
     topk_indices_buffer: Tensor
-    indexer: Any
     swa_cache_layer: Any
+
+    def step_of(self, metadata: dict[str, Any], members: Sequence[Member]) -> tuple[int, Lengths]:
+        batch = metadata[self.swa_cache_layer.prefix]
+        return batch.num_decodes, Lengths(batch.query_start_loc, batch.seq_lens, batch.token_to_req_indices)
 
     def bind_kv_cache(self, keys: Tensor) -> None:
         super().bind_kv_cache(keys)  # type: ignore[misc]
         if self.index == next(iter(self.shared.rows.geometry.layout.groups)):
-            self.shared.bind(whole_blocks(keys))
+            self.common.bind(whole_blocks(keys))
 
     def reading(self, store: RowStore, rows: Tensor, table: Tensor) -> tuple[Any, Any]:
         """A copy of the layer, and metadata for it, that select `rows` of `store` through a block table."""
@@ -57,7 +58,7 @@ class Offloaded:
 
     def reading_slots(self, slots: Tensor, requests: int) -> tuple[Any, Any]:
         pages = self.shared.rows.layers[self.index].pages
-        return self.reading(pages, slots, self.shared.identity.expand(requests, -1))
+        return self.reading(pages, slots, self.common.identity.expand(requests, -1))
 
     def select(self, batch: Any) -> Tensor:
         """The slots of what the batch's decodes have selected."""
@@ -100,11 +101,11 @@ class FlashMLAReads(Offloaded):
         """For a batch of decodes the indexer goes first, and the rest of the layer runs beside the fetch."""
         metadata = get_forward_context().attn_metadata
         batch = metadata and metadata[self.swa_cache_layer.prefix]
-        if not (batch and self.shared.selector.can_overlap(batch)):
+        if not (batch and self.common.selector.can_overlap(batch)):
             return super()._prepare_and_attn(*arguments)  # type: ignore[misc]
         hidden, latent, kv, scale, row_scores, key_scores, weights, positions, output = arguments
         probes = self.indexer(hidden, latent, key_scores, weights, positions, self.indexer_rotary_emb, scale)
-        slots = self.shared.selector.start(self, batch, hidden, *probes)
+        slots = self.common.selector.start(self, batch, hidden, *probes)
 
         def project() -> Tensor:
             q = self._wq_b_proj(latent, scale).view(-1, self.n_local_heads, self.head_dim)
@@ -112,7 +113,7 @@ class FlashMLAReads(Offloaded):
 
         compress = partial(self.compressor, row_scores, positions, self.rotary_emb)
         q, _ = maybe_execute_in_parallel(project, compress, *self.ln_events[:2], self.aux_stream_list[0])
-        self.shared.selector.join()
+        self.common.selector.join()
         self._attend(slots, q[: len(slots)], batch, output[: len(slots)])
 
     def _forward_decode(self, *, q: Tensor, swa_metadata: Any, output: Tensor, **unused: Any) -> None:
@@ -139,25 +140,27 @@ def mixin_for(layer: object) -> type[Offloaded]:
     return _MIXINS[name]
 
 
-def attach(layer: Any, index: int, shared: Shared) -> None:
-    layer.__class__ = type(f"Offloaded{type(layer).__name__}", (mixin_for(layer), type(layer)), {})
-    layer.index, layer.shared = index, shared
-    layer.kv_sharing_target_layer_name = layer.indexer.k_cache.prefix
-    _compress_to_outbox(layer.compressor, index, shared)
+def attach(layers: dict[int, Any], shared: Shared) -> None:
+    common = _Buffers(shared.rows)
+    for index in shared.rows.geometry.layout.groups:
+        mix_in(layer := layers[index], mixin_for(layer))
+        layer.index, layer.shared, layer.common = index, shared, common
+        layer.kv_sharing_target_layer_name = layer.indexer.k_cache.prefix
+        _compress_to_outbox(layer.compressor, index, common)
 
 
-def _compress_to_outbox(compressor: Any, index: int, shared: Shared) -> None:
+def _compress_to_outbox(compressor: Any, index: int, common: _Buffers) -> None:
     """A compressor finds its cache and its slots under its layer's name. It gets the outbox instead."""
     name, stock = compressor.k_cache_prefix, compressor.forward
-    compressor._static_forward_context = {name: SimpleNamespace(kv_cache=_as_cache(shared.rows.outbox))}
+    compressor._static_forward_context = {name: SimpleNamespace(kv_cache=_as_cache(common.rows.outbox))}
 
     def forward(*arguments: Any) -> None:
         if (metadata := get_forward_context().attn_metadata) is None:
             return stock(*arguments)
         tokens = len(metadata[name].slot_mapping)
-        metadata[name].slot_mapping = shared.outbox_slots[:tokens]
+        metadata[name].slot_mapping = common.outbox_slots[:tokens]
         stock(*arguments)
-        shared.rows.write(index, tokens)
+        common.rows.write(index, tokens)
 
     compressor.forward = forward
 

@@ -11,11 +11,11 @@ from hisparse.errors import HisparseError
 from hisparse.memory.device import require_memory
 from hisparse.offload.settings import MAX_QUERIES
 from hisparse.units import GIB
-from hisparse_vllm.names import ARCHITECTURE, CONNECTOR
+from hisparse_vllm.names import CONNECTOR, MODEL_CLASSES, V4, V4_BACKENDS, V32_BACKENDS
 from hisparse_vllm.plan import layout_of, plan_of, settings_of, stages_of
+from hisparse_vllm.versions import TRY_KEY
 
 _UNTESTED = "is untested with offload"
-_BLOCK_TOKENS = 256
 _VISION = "DeepseekV4ForConditionalGeneration"
 
 
@@ -24,13 +24,13 @@ def command_refusals(config: VllmConfig) -> list[str]:
     found, architecture = [*_modes(config), *graph_refusals(config)], config.model_config.architecture
     if config.kv_transfer_config.kv_connector != CONNECTOR:
         return ["a second KV connector would not move the rows in host memory: name only ours", *found]
-    if architecture != ARCHITECTURE:
+    if architecture not in MODEL_CLASSES:
         what = "DeepSeek-V4-Vision" if architecture == _VISION else architecture
-        found.insert(
-            0, f"this model is {what}, and only {ARCHITECTURE} is offloaded: leave the connector out"
-        )
+        known = ", ".join(MODEL_CLASSES)
+        found.insert(0, f"this model is {what}, and only {known} are offloaded: leave the connector out")
         return found + _errors(lambda: settings_of(config))
-    return found + (_errors(lambda: plan_of(config)) or _stages(config))
+    own = _stages if architecture == V4 else _v32_modes
+    return found + (_errors(lambda: plan_of(config)) or own(config))
 
 
 def machine_refusals(config: VllmConfig) -> list[str]:
@@ -60,6 +60,8 @@ def _modes(config: VllmConfig) -> list[str]:
     parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
     attention, allocator = config.attention_config, os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     backend, ranks, on_node = attention.backend, parallel.tensor_parallel_size, parallel.local_world_size
+    is_v32 = config.model_config.architecture in MODEL_CLASSES.keys() - {V4}
+    backends, block_tokens = (V32_BACKENDS, 64) if is_v32 else (V4_BACKENDS, 256)
     refused = {
         "--kv-offloading-size would not move our rows: set remember instead, and add it to host_pool_gib": (
             cache.kv_offloading_size is not None
@@ -70,10 +72,10 @@ def _modes(config: VllmConfig) -> list[str]:
         ),
         "vLLM's own HiSparse would own the same rows: drop hisparse_config": attention.hisparse_config,
         f"the attention back end {backend and backend.name} has other rows and calls: use FlashMLA": (
-            backend is not None and backend.name not in ("FLASHMLA_SPARSE", "FLASHMLA_SPARSE_DSV4")
+            backend is not None and backend.name not in backends
         ),
-        f"a host page holds {_BLOCK_TOKENS} tokens: set --block-size to that, or drop it": (
-            cache.user_specified_block_size and cache.block_size != _BLOCK_TOKENS
+        f"a host page holds {block_tokens} tokens: set --block-size to that, or drop it": (
+            cache.user_specified_block_size and cache.block_size != block_tokens
         ),
         "context parallelism splits a request's rows between ranks: use tensor or data parallelism": (
             parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
@@ -106,6 +108,27 @@ def _modes(config: VllmConfig) -> list[str]:
         "vLLM allows no connector under expandable_segments: take that out of PYTORCH_CUDA_ALLOC_CONF": (
             "expandable_segments:True" in allocator and not config.model_config.enable_cumem_allocator
         ),
+    }
+    return [text for text, applies in refused.items() if applies]
+
+
+def _v32_modes(config: VllmConfig) -> list[str]:
+    parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
+    refused = {
+        f"V3.2 and GLM have not been offloaded on a GPU yet: set {TRY_KEY} to try at your own risk": (
+            not settings_of(config).try_untested_vllm
+        ),
+        f"rows of {cache.cache_dtype} {_UNTESTED}: set --kv-cache-dtype to fp8 or bfloat16": (
+            cache.cache_dtype not in ("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
+        ),
+        "all layers' rows must be alike: drop --kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
+        f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism": (
+            parallel.pipeline_parallel_size > 1
+        ),
+        "each rank must know every token's selection: add --attention-config.sparse_mla_shard_q=false": (
+            parallel.tensor_parallel_size > 1 and config.attention_config.sparse_mla_shard_q
+        ),
+        f"DSpark {_UNTESTED} for this model: use mtp": speculation and speculation.method == "dspark",
     }
     return [text for text, applies in refused.items() if applies]
 

@@ -21,6 +21,10 @@ class HisparseOffloadConnector(SchedulerSide, WorkerSide, KVConnectorBase_V1, Su
         if not any(group.manager_cls is HistoryManager for group in kv_cache_config.kv_cache_groups):
             raise ConfigError("hisparse needs its plugin: VLLM_PLUGINS, if set, must list hisparse")
 
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str:
+        return "BLHNC"  # All layers' bytes of a block lie together, so it can hold a page instead.
+
     @property
     def requires_kv_delivery(self) -> bool:
         return False  # An offer holds its own blocks, whatever becomes of the request.

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -42,9 +43,11 @@ def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup
     if len(stages := stages_of(config)) > 1:
         parts, widths = _PIPELINE_PARTS, _stage_widths(layout, stages, history, others)
     else:
-        widest = max(layout.page_bytes, *(group.page_size_bytes for group in others))
-        parts = max(round(widest / history.page_size_bytes), 1)
-        widths = [parts * round_up(max(history.page_size_bytes, ceil_div(widest, parts)), FLASHMLA_ALIGNMENT)]
+        widest = max([layout.page_bytes, *(group.page_size_bytes for group in others)])
+        parts = _parts(widest, history.page_size_bytes)
+        # V4's kernels want the first multiple, and the others' whole rows.
+        unit = FLASHMLA_ALIGNMENT if others else layout.row_format.row_bytes
+        widths = [parts * round_up(max(history.page_size_bytes, ceil_div(widest, parts)), unit)]
     history.manager_config = HistoryManager.config(
         plan=plan,
         block_bytes=sum(widths),
@@ -57,6 +60,10 @@ def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup
         for name, spec in _specs_in(history, stage, layout).items():
             history.kv_cache_specs[name] = replace(spec, block_stride_alignment=width)
     return [history, *others]
+
+
+def _parts(block_bytes: int, history_bytes: int) -> int:
+    return max(round(block_bytes / history_bytes), 1)
 
 
 def _is_open(layout: Layout, group: KVCacheGroup) -> bool:
@@ -110,11 +117,23 @@ def bind_in_parts(model_layers: Mapping[int, Any], layout: Layout, stages: int) 
 
     def bind(stock: Callable[[Tensor], None], cache: Tensor) -> None:
         parts = _PIPELINE_PARTS if stages > 1 else cache.stride(0) // history_bytes
-        stock(
-            cache.as_strided(
-                (len(cache) * parts, *cache.shape[1:]), (cache.stride(0) // parts, *cache.stride()[1:])
-            )
-        )
+        stock(_in_parts(cache, parts))
 
     for cache in caches:
         cache.bind_kv_cache = partial(bind, cache.bind_kv_cache)
+
+
+def bind_others_in_parts(config: VllmConfig, layout: Layout, keys: Tensor) -> None:
+    """The same where all caches are history, a draft model's too. vLLM binds them before ours."""
+    layers = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+    own = [layer for layer in layers if not layer.kv_sharing_target_layer_name]
+    if any(layer.kv_cache.untyped_storage().data_ptr() != keys.untyped_storage().data_ptr() for layer in own):
+        raise LayoutError("vLLM has not bound its own caches before the offloaded layers")
+    parts = _parts(layout.page_bytes, sum(layer.kv_cache[0].nbytes for layer in own))
+    for layer in own:
+        layer.kv_cache = _in_parts(layer.kv_cache, parts)
+
+
+def _in_parts(cache: Tensor, parts: int) -> Tensor:
+    shape, strides = (len(cache) * parts, *cache.shape[1:]), (cache.stride(0) // parts, *cache.stride()[1:])
+    return cache.as_strided(shape, strides)

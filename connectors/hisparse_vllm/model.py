@@ -1,98 +1,24 @@
 """The platform's DeepSeek-V4, with its ratio-4 layers offloaded."""
 
-import logging
-
-from msgspec import structs
 from vllm.config import VllmConfig
 from vllm.models.deepseek_v4 import DeepseekV4ForCausalLM
-from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
-from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from hisparse.errors import CapacityError
-from hisparse.memory.device import choose_device
-from hisparse.offload.guest.ranks import Rank
-from hisparse.offload.guest.rows import GuestRows
-from hisparse.offload.guest.transfers import Transfers
-from hisparse.traces.guest import GuestRecorder
-from hisparse.units import MIB, format_bytes
-from hisparse_vllm.attention import Shared, attach, mixin_for
-from hisparse_vllm.checks import graph_refusals
-from hisparse_vllm.groups import Layers, bind_in_parts, regroup
-from hisparse_vllm.node import host_rows, port_offset, rank_of
-from hisparse_vllm.plan import expects_transfers, plan_of, readers_of, settings_of, stages_of
-from hisparse_vllm.startup import is_asked_for, refuse
-from hisparse_vllm.versions import release
-
-_UNPLANNED_RING = {"slots": 2, "chunk_bytes": 8 * MIB}  # It must fit into what vLLM has left of the GPU.
-_log = logging.getLogger("vllm.hisparse")
+from hisparse_vllm.assembly import Grouping, assemble
+from hisparse_vllm.attention import attach, mixin_for
+from hisparse_vllm.groups import bind_in_parts
+from hisparse_vllm.node import rank_of
+from hisparse_vllm.plan import stages_of
+from hisparse_vllm.startup import is_asked_for
 
 
-class OffloadedDeepseekV4(DeepseekV4ForCausalLM):
-    """vLLM keeps this class registered for the life of a process, so it must serve stock engines too."""
-
+class OffloadedDeepseekV4(Grouping, DeepseekV4ForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         if not is_asked_for(vllm_config):
             return
-        refuse(graph_refusals(vllm_config))  # Again, since vLLM may change the mode after our first check.
-        rank, device = rank_of(vllm_config), choose_device(vllm_config.device_config.device_type)
-        layers = {index: self.model.layers[index].attn for index in stages_of(vllm_config)[rank.stage]}
-        plan = plan_of(vllm_config).only(layers)
+        stages = stages_of(vllm_config)
+        layers = {index: self.model.layers[index].attn for index in stages[rank_of(vllm_config).stage]}
         mixin_for(next(iter(layers.values())))
-        # Allocated with the weights, so that vLLM's memory profile sees it.
-        step_tokens = vllm_config.scheduler_config.max_num_batched_tokens
-        rows = GuestRows(plan.geometry, host_rows(plan, rank, device), step_tokens, device, rank.share == 0)
-        shared = Shared(rows, _transfers(vllm_config, rows, rank), _recorder(vllm_config, rows, rank))
-        for index in plan.geometry.layout.groups:
-            attach(layers[index], index, shared)
-        bind_in_parts(layers, plan.geometry.layout, rank.of.stages)
-        if vllm_config.cache_config.kv_cache_memory_bytes:
-            _charge(vllm_config, rows.fixed_bytes + shared.transfers.ring_bytes)
-
-    @classmethod
-    def get_kv_cache_groups(cls, vllm_config: VllmConfig, layer_configs: Layers) -> list[KVCacheGroup]:
-        if not is_asked_for(vllm_config):
-            return get_kv_cache_groups(vllm_config, layer_configs)
-        return regroup(vllm_config, plan_of(vllm_config), layer_configs)
-
-
-def _charge(config: VllmConfig, ours: int) -> None:
-    """Takes what offload keeps outside vLLM's pool out of a budget that the user has set."""
-    if ours >= config.cache_config.kv_cache_memory_bytes:
-        message = f"--kv-cache-memory-bytes must exceed hisparse's fixed buffers, {format_bytes(ours)}"
-        raise CapacityError(f"{message}: raise it, or lower --max-num-seqs", "gpu", permanent=True)
-    config.cache_config.kv_cache_memory_bytes -= ours
-
-
-def _transfers(config: VllmConfig, rows: GuestRows, rank: Rank) -> Transfers:
-    connector, settings, expected = (
-        config.kv_transfer_config,
-        settings_of(config).transfer,
-        expects_transfers(config),
-    )
-    changes = (
-        {"port": settings.port and settings.port + port_offset(config, rank)} if expected else _UNPLANNED_RING
-    )
-    identity = {
-        "engine": f"vLLM {release()} on {rows.device.type}, blocks of version 2",
-        "model": config.model_config.served_model_name,
-        "indexer keys": str(config.attention_config.indexer_kv_dtype),
-    }
-    if (drafts := config.speculative_config) and drafts.method in ("mtp", "dspark"):
-        identity["draft model"] = drafts.method  # Its windows travel too.
-    readers = readers_of(config).per_stage
-    transfers = Transfers(rows, structs.replace(settings, **changes), identity, rank, readers, _log)
-    if expected and connector.is_kv_producer:
-        transfers.exporter()
-    if expected and connector.is_kv_consumer:
-        transfers.importer()
-    return transfers
-
-
-def _recorder(config: VllmConfig, rows: GuestRows, rank: Rank) -> GuestRecorder | None:
-    if rank.index or not (recording := settings_of(config).record):
-        return None
-    name = f"engine{config.parallel_config.data_parallel_index}" + f"-stage{rank.stage}" * (
-        rank.of.stages > 1
-    )
-    return GuestRecorder(rows, recording, name, _log)
+        shared = assemble(vllm_config)
+        attach(layers, shared)
+        bind_in_parts(layers, shared.rows.geometry.layout, len(stages))

@@ -2,13 +2,15 @@
 
 from vllm.config import VllmConfig
 from vllm.distributed.utils import get_pp_indices
+from vllm.model_executor.models.utils import compute_skip_topk_layers
 
-from hisparse.layout.builder import build_layout
-from hisparse.layout.config import normalise
+from hisparse.layout.builder import KVFormat, build_layout
+from hisparse.layout.config import ModelConfig, normalise
 from hisparse.layout.layout import Layout
 from hisparse.layout.sharing import without_sharing
 from hisparse.offload.guest.plan import Plan
 from hisparse.offload.guest.ranks import Ranks
+from hisparse_vllm.names import V4
 from hisparse_vllm.settings import Settings
 
 _MOST_IMPORTS = 64  # That can be under way beside a full batch.
@@ -22,7 +24,13 @@ def layout_of(config: VllmConfig) -> Layout:
     model = config.model_config
     # vLLM has checked the length itself, and lets a user exceed the model's positions.
     values = model.hf_config.to_dict() | {"max_position_embeddings": model.max_model_len}
-    return build_layout(without_sharing(normalise(model.model, values)))  # vLLM's V4 selects in each layer.
+    own = without_sharing(normalise(model.model, values))
+    if model.architecture == V4:  # vLLM's V4 selects in each layer.
+        return build_layout(own)
+    shared, layers = compute_skip_topk_layers(model.hf_config), range(model.hf_config.num_hidden_layers)
+    kinds = {"indexer_types": ["shared" if layer in shared else "full" for layer in layers]}
+    rows: KVFormat = "fp8" if config.cache_config.cache_dtype.startswith("fp8") else "bfloat16"
+    return build_layout(ModelConfig(own.name, {**own.values, **kinds}), rows, "fp8")
 
 
 def plan_of(config: VllmConfig) -> Plan:

@@ -28,7 +28,7 @@ class Recall:
     def look_up(self, request: Request, held_tokens: int, imports: bool) -> int:
         """The tokens that the host pool has beyond those held. An import brings its own windows."""
         index, hashes = self._conversations.index, self._hashes(request, request.get_max_cache_hit_length())
-        if imports:
+        if imports or not self._windows:
             snapshot, pages = index.lender(hashes)
         else:
             pages = len(snapshot.rows) if (snapshot := index.find(hashes)) else 0

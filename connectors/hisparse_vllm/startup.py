@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hisparse_vllm.names import ARCHITECTURE, CONNECTOR
-
-_MODEL_CLASS = "hisparse_vllm.model:OffloadedDeepseekV4"
+from hisparse_vllm.names import CONNECTOR, MODEL_CLASSES
 
 
 def hook(config_class: Any) -> None:
@@ -55,6 +53,8 @@ def refuse(causes: Sequence[str]) -> None:
 def _use_our_model(model: Any) -> None:
     from vllm.model_executor.model_loader.utils import _MODEL_ARCH_BY_HASH
 
-    model.model_class_overrides = model.model_class_overrides | {ARCHITECTURE: _MODEL_CLASS}
+    model.model_class_overrides = model.model_class_overrides | {
+        model.architecture: MODEL_CLASSES[model.architecture]
+    }
     model._model_info = replace(model._model_info, supports_kv_cache_grouping=True)
     _MODEL_ARCH_BY_HASH.clear()  # An earlier engine of this process has left the stock class there.

@@ -13,10 +13,9 @@ from hisparse.errors import LayoutError
 from hisparse.metrics.tally import Tally, Values
 from hisparse.offload.guest.blocks import tables_per_block
 from hisparse.offload.guest.misses import Misses
-from hisparse.offload.guest.rows import Lengths
 from hisparse.offload.guest.transfers import Transfers
 from hisparse.traces.guest import GuestRecorder
-from hisparse_vllm.attention import Offloaded
+from hisparse_vllm.layer import OffloadedLayer
 from hisparse_vllm.messages import Orders, Report
 from hisparse_vllm.plan import settings_of
 from hisparse_vllm.startup import refuse
@@ -32,9 +31,8 @@ class WorkerSide:
 
     def register_kv_caches(self, kv_caches: object) -> None:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
-        self._layer: Any = next(layer for layer in layers if isinstance(layer, Offloaded))
-        self._rows, self._transfers = self._layer.shared.rows, self._layer.shared.transfers
-        self._recorder = self._layer.shared.recorder
+        self._layer = next(layer for layer in layers if isinstance(layer, OffloadedLayer))
+        self._rows, self._transfers, self._recorder = self._layer.shared
         self._tally = Tally(
             self._rows.meter,
             self._transfers,
@@ -58,7 +56,7 @@ class WorkerSide:
         tables = tables_per_block(rows.geometry.layout, rows.pool.shape[1])
         blocks = len(self._layer.indexer.k_cache.kv_cache) / params.parts
         if (tables, blocks) != (tables_per_block(geometry.layout, params.block_bytes), len(rows.pool)):
-            raise LayoutError("vLLM's caches do not have the sizes that hisparse expects of V4's")
+            raise LayoutError("vLLM's caches do not have the sizes that hisparse expects of this model")
 
     def start_load_kv(
         self,
@@ -76,10 +74,10 @@ class WorkerSide:
         self._rows.apply(orders.placement)
         self._decodes: Sequence[str] = ()
         if request_ids:
-            batch = attn_metadata[self._layer.swa_cache_layer.prefix]
-            lengths = Lengths(batch.query_start_loc, batch.seq_lens, batch.token_to_req_indices)
-            self._rows.begin([orders.members[name] for name in request_ids], batch.num_decodes, lengths)
-            self._decodes = request_ids[: batch.num_decodes]
+            members = [orders.members[name] for name in request_ids]
+            decodes, lengths = self._layer.step_of(attn_metadata, members)
+            self._rows.begin(members, decodes, lengths)
+            self._decodes = request_ids[:decodes]
         self._transfers.start(orders)
 
     def _meet(self) -> None:
@@ -128,7 +126,7 @@ class WorkerSide:
             self._transfers.close()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """vLLM never calls the per-layer hooks for V4."""
+        """The layers do their own reads and writes."""
 
     def save_kv_layer(self, *arguments: Any, **options: Any) -> None:
         """As above."""

@@ -16,6 +16,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from hisparse.errors import HisparseError
@@ -69,6 +70,7 @@ class Rig:
                 prompt = [5] * (context + number * 37 % STAGGER) + [2 + number % 200]
                 self._add(prompt, reply_tokens).num_computed_tokens = len(prompt) - 1
             self.step()
+            self._finish_imports(self.scheduler.running[before:])
             if len(self.scheduler.running) < before + count:
                 break
         self.core.abort_requests([request.request_id for request in self.scheduler.waiting])
@@ -99,6 +101,12 @@ class Rig:
             yield
         finally:
             structs.force_setattr(settings, "offload", before)
+
+    def _finish_imports(self, requests: list[Request]) -> None:
+        """vLLM's own HiSparse takes its host pages for valid only once a connector has said so."""
+        if self.config.attention_config.hisparse_config:
+            names = {request.request_id for request in requests}
+            self.scheduler.connector.update_connector_output(KVConnectorOutput(finished_recving=names))
 
     def _add(self, prompt: list[int], reply_tokens: int) -> Request:
         """The prompt's hashes are random: no two share a prefix, and hashing them would take seconds."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 
 from hisparse.results.vllm import MOST_STEPS, RATIO
@@ -21,23 +22,35 @@ class TraceSelections:
     Each of a request's `queries` takes a step of the traces, so a rejected draft misses as any token does.
     """
 
-    def __init__(self, indexers: list[Any], requests: int, queries: int) -> None:
+    def __init__(self, layers: list[Any], requests: int, queries: int) -> None:
+        indexers = [layer.indexer for layer in layers]
         buffer = indexers[0].topk_indices_buffer
         self.chosen = buffer.new_full((len(indexers), requests * queries, buffer.shape[1]), -1)
         self._by_query = self.chosen.unflatten(1, (requests, queries)).unbind(2)
         self._steps: Iterator[Tensor] = iter(())
-        self._layer = 0
-        for layer, indexer in enumerate(indexers):
-            indexer.register_forward_pre_hook(partial(self._enter, layer))
+        self._layer, self._ratio = 0, getattr(layers[0], "compress_ratio", 1)
+        if self._ratio == 1:
+            for number, layer in enumerate(layers):
+                self._before_attention(number, layer)
+            return
+        for number, indexer in enumerate(indexers):
+            indexer.register_forward_pre_hook(partial(self._enter, number))
         _after_top_k(indexers, self._overwrite)
 
-    def follow(self, names: list[str], rows: int, steps: int) -> None:
-        """Stretches the traces over histories of `rows` rows, for the next `steps` steps."""
+    def follow(self, names: list[str], tokens: int, steps: int) -> None:
+        """Stretches the traces over histories of so many tokens, for the next `steps` steps.
+
+        Where a row is a token and a trace is too narrow, each of its rows stands for `RATIO` adjacent ones.
+        """
         layers, requests, k = self._by_query[0].shape
         traces = [load_trace(name) for name in names]
+        run = RATIO if self._ratio == 1 and min(trace.topk.shape[2] for trace in traces) < k else 1
+        shape = Shape(layers, requests, k // run, tokens // self._ratio // run, self.chosen.device)
         for name, trace in zip(names, traces, strict=True):
-            check_trace(name, trace, k, rows, steps)
-        self._steps = from_traces(traces, Shape(layers, requests, k, rows, self.chosen.device), steps)
+            check_trace(name, trace, shape.k, shape.rows, steps)
+        self._steps, offsets = from_traces(traces, shape, steps), torch.arange(run, device=shape.device)
+        if run > 1:
+            self._steps = (offsets.add(rows[..., None], alpha=run).flatten(2) for rows in self._steps)
         self.advance()
 
     def advance(self) -> None:
@@ -47,6 +60,20 @@ class TraceSelections:
     def stop(self) -> None:
         self._steps = iter(())
         self.chosen.copy_(torch.arange(self.chosen.shape[2]))
+
+    def _before_attention(self, number: int, layer: Any) -> None:
+        """V3.2's layers call this method between their indexer and their attention."""
+        stock = layer.impl.record_logical_topk_ready
+
+        def record_logical_topk_ready() -> None:
+            batch = (get_forward_context().attn_metadata or {}).get(layer.layer_name)
+            if batch and not batch.num_prefills and batch.num_actual_tokens <= self.chosen.shape[1]:
+                layer.topk_indices_buffer[: batch.num_actual_tokens] = self.chosen[
+                    number, : batch.num_actual_tokens
+                ]
+            stock()
+
+        layer.impl.record_logical_topk_ready = record_logical_topk_ready
 
     def _enter(self, layer: int, *unused: object) -> None:
         self._layer = layer

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.results.timing import Timing
-from hisparse.results.vllm import MOST_STEPS, RATIO, Point, Side, VllmSettings
+from hisparse.results.vllm import MOST_STEPS, Point, Side, VllmSettings
 from hisparse.units import format_tokens
 from hisparse_vllm_bench.rig import STAGGER, Rig
 
@@ -48,7 +48,7 @@ def _modes(rig: Rig) -> Iterator[str]:
 def decode(rig: Rig, settings: VllmSettings, context: int, batch: int | None, spilled: bool = False) -> Point:
     """`batch` None is the most that vLLM runs at once."""
     print(f"hisparse: {batch or 'the most'} requests of {format_tokens(context)} tokens", flush=True)
-    rig.ask("follow_traces", list(settings.traces), context // RATIO, MOST_STEPS)
+    rig.ask("follow_traces", list(settings.traces), context, MOST_STEPS)
     rig.fill(context, batch or rig.config.scheduler_config.max_num_seqs, MOST_STEPS)
     for _ in range(settings.warm_steps // (1 + settings.speculative_tokens)):
         rig.step()
@@ -93,4 +93,9 @@ def _limit(rig: Rig, context: int, running: int, batch: int | None) -> str:
         and rig.history.block_pool.available_host_pages <= context // rig.history.block_size + running + 2
     ):
         return "host"
-    return "gpu"
+    builtin_pages = rig.scheduler.kv_cache_config.hisparse_host_num_blocks
+    return (
+        "host"
+        if builtin_pages and (running + 1) * context > builtin_pages * rig.history.block_size
+        else "gpu"
+    )

@@ -9,11 +9,13 @@ from msgspec import structs
 
 from hisparse.bench.vllm import turns
 from hisparse.bench.vllm.bench import run
+from hisparse.bench.vllm.model import FLASH, preset_of
 from hisparse.cli import options
 from hisparse.cli.bench_turns import print_turns
 from hisparse.cli.output import print_json, print_report, printable, track
 from hisparse.cli.plots import PlotFile, check_plot, writing
 from hisparse.errors import ConfigError
+from hisparse.layout.builder import load_layout
 from hisparse.results.turns import TurnSettings
 from hisparse.results.vllm import ACCEPTANCE, Point, VllmResult, VllmSettings
 from hisparse.units import GIB, format_bytes, format_tokens
@@ -30,7 +32,7 @@ _ONLY_DECODE = (
     "acceptance",
     "plot",
 )
-_ONLY_REPLAY = ("layers", "pool_bytes", "seconds")
+_ONLY_REPLAY = ("pool_bytes", "seconds")
 
 
 def vllm(
@@ -40,7 +42,9 @@ def vllm(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="A V4 folder or hub name.", show_default="one rank of V4-Flash, dummy weights"),
+        typer.Option(
+            help="A folder or hub name, or a preset for one rank with dummy weights.", show_default=FLASH
+        ),
     ] = None,
     context: Annotated[
         list[int] | None,
@@ -84,7 +88,9 @@ def vllm(
     layers: Annotated[
         int | None,
         typer.Option(
-            min=2, max=43, help="Of a replay. Budgets shrink in proportion.", show_default=str(turns.LAYERS)
+            min=2,
+            help="Of a replay, whose budgets shrink in proportion, or of a preset of V3.2 or GLM.",
+            show_default=f"{turns.LAYERS}; as many as fit",
         ),
     ] = None,
     pool_bytes: Annotated[
@@ -126,6 +132,8 @@ def vllm(
         raise ConfigError("--acceptance needs --speculative-tokens")
     settings = VllmSettings(
         model=model,
+        layers=layers,
+        contexts=_default_contexts(model),
         gpu_bytes=gpu_bytes,
         host_bytes=host_bytes,
         first_token=first_token,
@@ -145,6 +153,11 @@ def vllm(
 
         with writing(plot):
             plot_vllm(result, plot)
+
+
+def _default_contexts(model: str | None) -> tuple[int, ...]:
+    preset, usual = preset_of(model), VllmSettings().contexts
+    return tuple(size for size in usual if not preset or size < load_layout(preset).max_tokens)
 
 
 def _refuse_unused(command: typer.Context, replays: bool) -> None:
@@ -176,13 +189,16 @@ def print_result(result: VllmResult) -> None:
         notes.append(
             f"The gain depends on what the weights leave. For an H100's pool, add --gpu-gib {_LIKE_H100_GIB}."
         )
+    if settings.layers:
+        notes.append(f"The model is the first {settings.layers} layers of one rank of {settings.model}.")
+    if result.builtin_failure:
+        notes.append(printable(result.builtin_failure))
     per = "step" if settings.speculative_tokens else "token"
-    print_report(
-        result.title,
-        ("Tokens", "Batch", "Limit", f"ms/{per}", "Tokens/s", "Gain", "Misses"),
-        [_row(*pair) for pair in result.pairs()],
-        notes,
-    )
+    columns = ("Tokens", "Batch", "Limit", f"ms/{per}", "Tokens/s", "Gain", "Misses")
+    print_report(result.title, columns, [_row(*pair) for pair in result.pairs()], notes)
+    if result.builtin:
+        rows = [_row(*pair) for pair in result.pairs(result.builtin)]
+        print_report("Against vLLM's own HiSparse", columns, rows, ["Pairs are that / with hisparse."])
 
 
 def _row(stock: Point, ours: Point) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ from hisparse.offload.host_rows import HostRows
 from hisparse.offload.lane import Lane
 from hisparse.offload.meter import Meter
 from hisparse.offload.placement import Placement
-from hisparse.offload.staging import Reader, find_sources, plan_chunks, staging_slots
+from hisparse.offload.staging import Reader, Sources, find_sources, plan_chunks, staging_slots
 
 _PAGES_AT_ONCE = 4096
 
@@ -210,15 +210,18 @@ class RowCache:
 
         Only those come from the host that are neither resident nor in `new`, which has this step's rows.
         """
-        (_, pages, host), ratio = self.layers[layer], self.geometry.layout.ratio
-        assert batch.staging and host
-        slots = staging_slots(batch.staging, chunk, rows)
-        sources = find_sources(batch, chunk, rows, slots, self.tables, ratio, from_step=new is not None)
+        assert batch.staging
+        slots, ratio = staging_slots(batch.staging, chunk, rows), self.geometry.layout.ratio
+        self.fill_staging(layer, find_sources(batch, chunk, rows, slots, self.tables, ratio, bool(new)), new)
+        return slots
+
+    def fill_staging(self, layer: int, sources: Sources, new: RowStore | None) -> None:
+        _, pages, host = self.layers[layer]
+        assert host
         for store, found in zip((pages, host, new), sources, strict=True):
             if store:
-                self.kernels.copy_rows(store, self.staging, found, self._numbers(chunk.rows))
+                self.kernels.copy_rows(store, self.staging, found, self._numbers(len(found)))
         self.meter.count_staged(sources.host)
-        return slots
 
     def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
         if not self.fetches:

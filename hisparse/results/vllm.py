@@ -6,13 +6,14 @@ from hisparse.results.timing import Timing
 from hisparse.units import format_bytes
 
 MOST_STEPS = 400  # Of one point, with admission and repeats. A trace must have so many.
-RATIO = 4  # Tokens for each row that can be selected.
+RATIO = 4  # Tokens for each of V4's rows that can be selected.
 ACCEPTANCE = 0.7  # The chance that a draft is right, if those before it are.
 _ADMISSION_STEPS = 40
 
 
 class VllmSettings(Struct, frozen=True, kw_only=True):
-    model: str | None = None  # None is one data-parallel rank of V4-Flash, with dummy weights.
+    model: str | None = None  # A preset is one data-parallel rank with dummy weights, and None is V4-Flash.
+    layers: int | None = None  # The first so many, of a preset of V3.2's family.
     contexts: tuple[int, ...] = (32 << 10, 128 << 10, 512 << 10)
     batches: tuple[int, ...] = (1, 16, 48)  # At the main context.
     traces: tuple[str, ...] = ("code", "legal", "manual")
@@ -68,13 +69,15 @@ class VllmResult(Struct, frozen=True, kw_only=True):
     environment: dict[str, str]  # vLLM's variables that were set.
     stock: Side
     offloaded: Side
+    builtin: Side | None = None  # vLLM's own HiSparse, which takes no V4. It counts no misses here.
+    builtin_failure: str | None = None
 
     @property
     def title(self) -> str:
         held = f", held to {format_bytes(self.settings.gpu_bytes)}" if self.settings.gpu_bytes else ""
         return f"Decode in vLLM {self.vllm_version} on {self.stock.device}{held}"
 
-    def pairs(self) -> list[tuple[Point, Point]]:
-        """Each point with the connector, after stock's for the same context and asked batch."""
-        stock = {(point.context, point.asked): point for point in self.stock.points}
-        return [(stock[point.context, point.asked], point) for point in self.offloaded.points]
+    def pairs(self, other: Side | None = None) -> list[tuple[Point, Point]]:
+        """Each point with the connector, after stock's or the `other` for its context and asked batch."""
+        theirs = {(point.context, point.asked): point for point in (other or self.stock).points}
+        return [(theirs[point.context, point.asked], point) for point in self.offloaded.points]

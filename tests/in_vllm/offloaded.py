@@ -12,6 +12,7 @@ from vllm.v1.request import Request
 from hisparse.kernels.bytes import extents
 from hisparse.kernels.rows import copy, resolve, slots, verify
 from hisparse.offload.stats import ReadCounts
+from hisparse_vllm.layer import OffloadedLayer
 from tests.in_vllm.engines import ASYNC, ON_GPU, PROMPTS, offload, running, sampling
 from tests.in_vllm.stepped import Stepped, name_of
 
@@ -40,6 +41,10 @@ class OneEngine:
             yield run
 
 
+def rows_of(model):
+    return next(layer for layer in model.modules() if isinstance(layer, OffloadedLayer)).shared.rows
+
+
 def compiled_kernels():
     found = (value for module in (copy, extents, resolve, slots, verify) for value in vars(module).values())
     return sum(len(cache[0]) for kernel in found for cache in getattr(kernel, "device_caches", {}).values())
@@ -51,7 +56,7 @@ class Offloaded(Stepped):
         self._stock, self._hasher = stock, self.engine.engine_core.engine_core.request_block_hasher
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.history = self.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
-        self.rows = llm.apply_model(lambda model: model.model.layers[1].attn.shared.rows)[0]
+        self.rows = llm.apply_model(rows_of)[0]
         self._reads, self._moved, self._compiled = self._all_reads(), self._all_moved(), compiled_kernels()
         self.graphs = Counter()
         if ON_GPU:
@@ -97,10 +102,14 @@ class Offloaded(Stepped):
         return self._all_moved()[path] - self._moved[path]
 
     def evictions(self):
-        """At least: each time a request starts, its misses in each of two layers may take free slots."""
-        rows = {name: len(output.prompt_token_ids) // 4 + 3 for name, output in self.outputs.items()}
-        starts = [rows[name] for name in (*rows, *self.preempted)]
-        return self.reads().misses - 2 * sum(min(count, self.rows.geometry.hot_rows) for count in starts)
+        """At least: each time a request starts, its misses in each group may take free slots."""
+        layout, tokens = (
+            self.rows.geometry.layout,
+            {n: len(o.prompt_token_ids) for n, o in self.outputs.items()},
+        )
+        starts = [(tokens[name] + 12) // layout.ratio for name in (*tokens, *self.preempted)]
+        free = sum(min(count, self.rows.geometry.hot_rows) for count in starts)
+        return self.reads().misses - len(layout.groups) * free
 
     @contextlib.contextmanager
     def crowded(self):

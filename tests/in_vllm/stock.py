@@ -63,7 +63,7 @@ def _follow(script):
             if call == "step":
                 with _held_to(run.scheduler, arguments[0]):
                     run.step()
-                assert run.schedules[-1] == arguments[0]
+                assert run.schedules[-1] == arguments[0], (run.schedules[-1], arguments[0])
             else:
                 getattr(run, call)(*arguments)
         run.drain()

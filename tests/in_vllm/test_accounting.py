@@ -157,6 +157,17 @@ def test_the_scheduler_and_the_layers_cut_a_block_into_the_same_parts(caches, mo
     assert params.parts >= (6 if fp4 else 4)
 
 
+@pytest.mark.parametrize(("name", "parts"), [("deepseek-v3.2", 5), ("glm-5.1", 5), ("glm-5.2", 18)])
+def test_a_block_holds_a_page_of_every_layer_or_the_keys_of_several_pages(caches, name, parts):
+    layout, theirs = build_layout(load_config(name)), caches(load_config(name).values)
+    keys = {name: cache for name, cache in theirs.items() if name.endswith("k_cache")}
+    rows_bytes = sum(cache.spec.page_size_bytes for name, cache in theirs.items() if name not in keys)
+    (history,) = groups.regroup(caches.config, Plan.of(layout, GuestSettings(1), 1, 1024, 1), keys)
+    params = history.manager_config.params
+    assert params.parts == parts and params.block_bytes % (parts * 656) == 0
+    assert rows_bytes <= params.block_bytes < 1.03 * parts * len(keys) * 64 * 132
+
+
 def test_the_last_pipeline_stage_has_room_for_the_windows_of_a_draft_model(caches, monkeypatch):
     config = load_config("deepseek-v4-flash")
     layout, theirs = build_layout(config), caches(config.values)

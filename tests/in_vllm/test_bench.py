@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hisparse_vllm_bench import selections
+from tests.in_vllm import v32
 from tests.in_vllm.engines import ENGINE, ON_GPU
 
 
@@ -59,6 +60,32 @@ def test_both_sides_fill_their_pools_and_ours_reads_the_right_rows(model, tmp_pa
         0.25, abs=0.02
     )
     assert spilled["checked_rows"] == 2 * 2 * 512
+
+
+@pytest.mark.long
+def test_glm_reads_a_trace_s_rows_as_runs_of_tokens_and_has_a_third_side(tmp_path):
+    topk = (np.arange(400)[:, None, None] * 32 + np.arange(128)) % 1792
+    np.savez(tmp_path / "trace.npz", topk=topk, rows=np.full(400, 1792))
+    flags = ["--max-model-len=8192", "--max-num-seqs=16", "--max-num-batched-tokens=64", "--block-size=64"]
+    flags += ["--kv-cache-memory-bytes=67108864", "--load-format=dummy", "--gpu-memory-utilization=0.02"]
+    flags += [f"--kernel-config={json.dumps(ENGINE['kernel_config'])}"]
+    flags += ["--max-cudagraph-capture-size=16"] if ON_GPU else ["--enforce-eager"]
+    model = v32.write(tmp_path, "glm-5.2", **v32.GLM)
+    command = [sys.executable, "-m", "hisparse", "bench", "vllm", f"--model={model}", "--context=7168"]
+    command += ["--batch=2", "--steps=2", f"--trace={tmp_path / 'trace.npz'}", "--host-gib=0.2", "--json"]
+    command += ["--no-first-token", f"--log={tmp_path / 'log'}"]
+    done = subprocess.run([*command, "--", *flags], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr + (tmp_path / "log").read_text()[-6000:]
+    result = json.loads(done.stdout)
+    (stock, _), (largest, roomy, spilled) = (result[side]["points"] for side in ("stock", "offloaded"))
+    assert result["stock"]["pool_bytes"] == pytest.approx(64 << 20, rel=0.01)
+    assert (stock["limited_by"], stock["batch"]) == ("gpu", (64 << 20) // (7300 * (4 * 656 + 2 * 132)))
+    assert largest["batch"] > 2 * stock["batch"] and roomy["miss_rate"] == 0
+    assert spilled["miss_rate"] == pytest.approx(0.25, abs=0.02) and spilled["checked_rows"] == 4 * 2 * 512
+    if ON_GPU:
+        assert result["builtin"]["points"][0]["batch"] > stock["batch"], result["builtin_failure"]
+    else:
+        assert "does not support HiSparse" in result["builtin_failure"]
 
 
 def write_sliding_trace(path):

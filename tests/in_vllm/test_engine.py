@@ -39,7 +39,8 @@ class EveryRowSpilled(OneEngine):
         assert run.outputs["branch"].num_cached_tokens == run.outputs["edge"].num_cached_tokens == 2816
         assert any(min(counts) == 1 and max(counts) > 200 for counts in run.token_counts())
         assert run.evictions() > 2000
-        assert set(run.graphs) == ({"full", "piecewise"} if ON_GPU and not self.OPTIONS else set())
+        in_graphs = ON_GPU and "enforce_eager" not in dict(self.OPTIONS)
+        assert set(run.graphs) == ({"full", "piecewise"} if in_graphs else set())
 
     def test_preemption_by_a_full_gpu_pool(self, run):
         run.add("long", "edge")

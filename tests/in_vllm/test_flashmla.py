@@ -15,7 +15,8 @@ from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
 from hisparse import ConfigError
 from hisparse.kernels.backend import TORCH
 from hisparse.kernels.rows.store import RowStore
-from hisparse_vllm.attention import Shared, attach
+from hisparse_vllm.attention import attach, mixin_for
+from hisparse_vllm.layer import Shared
 from tests.in_vllm.engines import cpu_only
 from tests.offload.host_engine import HostEngine, read
 from tests.support import REAL_ROWS, ints, small_layout
@@ -108,9 +109,8 @@ def test_a_mixed_batch_reads_the_rows_that_the_stock_layer_reads(monkeypatch):
     stock, offloaded, outputs = bare_layer(), bare_layer(), []
     stock.kv_cache = plain.flashmla_view().squeeze(2)
     stock.topk_indices_buffer = offloaded.topk_indices_buffer = driver.select(tokens)[0]
-    shared = Shared(driver.rows, None, None)
-    shared.bind(driver.rows.pool)
-    attach(offloaded, 1, shared)
+    attach(dict.fromkeys(LAYOUT.groups, bare_layer()) | {1: offloaded}, Shared(driver.rows, None, None))
+    offloaded.common.bind(driver.rows.pool)
     for layer in (stock, offloaded):
         context.attn_metadata = metadata_of(driver.lengths, 2, ints(range(5 * PAGES), CPU).view(5, PAGES))
         outputs.append(torch.zeros(len(tokens), 1, 512))
@@ -124,4 +124,4 @@ def test_a_mixed_batch_reads_the_rows_that_the_stock_layer_reads(monkeypatch):
 def test_any_other_attention_class_is_refused():
     other = type("DeepseekV4FlashInferSM120Attention", (flashmla.DeepseekV4FlashMLAAttention,), {})
     with pytest.raises(ConfigError, match="back end of DeepseekV4FlashInferSM120Attention"):
-        attach(bare_layer(other), 0, None)
+        mixin_for(bare_layer(other))

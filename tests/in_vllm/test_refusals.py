@@ -19,6 +19,7 @@ from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.config import load_config
 from hisparse_vllm import checks, plan, startup, versions
 from hisparse_vllm.verdict import judge
+from tests.in_vllm import v32
 from tests.in_vllm.engines import ENGINE, HOST_PAGES, cpu_only, offload
 from tests.support import ROOT
 
@@ -83,6 +84,36 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
         options["speculative_config"]["model"] = model
     with pytest.raises(Exception, match=cause):
         config_of(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (
+            {"kv_transfer_config": offload(host_pool_gib=1)},
+            "not been offloaded on a GPU yet: set try_untested",
+        ),
+        ({"block_size": 256}, "a host page holds 64 tokens"),
+        ({"attention_backend": "FLASHINFER_MLA_SPARSE"}, "back end FLASHINFER_MLA_SPARSE"),
+        ({"kv_cache_dtype": "nvfp4_ds_mla"}, "set --kv-cache-dtype to fp8 or bfloat16"),
+        ({"kv_cache_dtype_skip_layers": ["1"]}, "drop --kv-cache-dtype-skip-layers"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism is untested"),
+        ({"tensor_parallel_size": 2}, "add --attention-config.sparse_mla_shard_q=false"),
+    ],
+)
+@cpu_only
+def test_what_is_not_known_to_be_right_for_glm_is_refused(tmp_path, options, cause):
+    with pytest.raises(Exception, match=cause):
+        config_of(v32.write(tmp_path, "glm-5.2"), **{"kv_transfer_config": offload(**v32.KEYS)} | options)
+
+
+@cpu_only
+def test_glm_s_layers_share_selections_as_vllm_has_them_do(tmp_path):
+    """vLLM reads no `use_index_cache`, which our own reader would find at odds with the pattern."""
+    model = v32.write(tmp_path, "glm-5.2", index_topk_pattern="FSFF", use_index_cache=False)
+    config = config_of(model, offload(**v32.KEYS), kv_cache_dtype="bfloat16")
+    layout = plan.layout_of(config)
+    assert layout.groups == {0: (0, 1), 2: (2,), 3: (3,)} and layout.row_format.row_bytes == 1152
 
 
 def test_one_message_lists_every_refusal(model):

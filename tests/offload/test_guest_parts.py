@@ -18,7 +18,7 @@ from hisparse.offload.guest.ranks import Rank, Ranks
 from hisparse.offload.guest.transfers import Transfers
 from hisparse_vllm.settings import Settings, StagedTransfers
 from tests.offload.host_engine import HostEngine
-from tests.support import REAL_ROWS, small_layout, wait_until
+from tests.support import REAL_ROWS, SMALL_GLM, small_layout, wait_until
 
 LAYOUT = small_layout(kv_format="fp8", **REAL_ROWS)
 
@@ -134,6 +134,23 @@ def test_each_rank_gets_the_blocks_and_each_node_every_host_row(
         assert torch.equal(rows.pool, pool) and torch.equal(host_pages(rows), host)
     wait_until(both.is_released)
     assert not any(any(rank.stats()["sent"].failures.values()) for rank in both.out)
+
+
+def test_groups_of_different_sizes_each_keep_their_host_pages(device, reads_in_one_process):
+    layout = small_layout(SMALL_GLM, "fp8", kv_lora_rank=512, qk_rope_head_dim=64)
+    source, target = (HostEngine(layout, device, kernels_for(device), tokens=256).rows for _ in range(2))
+    source.host.memory.tensor.random_(256)
+    settings, rank = StagedTransfers(chunk_bytes=1 << 16), Rank(Ranks(1, 1), 0, 0)
+    out, into = (Transfers(rows, settings, {}, rank, 1) for rows in (source, target))
+    with closing(out), closing(into):
+        ((_, _, ticket),) = out.offer({0: Cargo(b"prompt", [[5]], [3], [0])})
+        into.pull("a", [ticket], Cargo(b"prompt", [[11]], [9], [0]))
+        assert wait_until(lambda: into.ended_pulls(set())) == {"a": True}
+    for layer in range(4):
+        rows = torch.arange(64)
+        assert torch.equal(
+            target.layers[layer].host.read(9 * 64 + rows), source.layers[layer].host.read(3 * 64 + rows)
+        )
 
 
 @pytest.mark.gpu

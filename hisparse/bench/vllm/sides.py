@@ -58,9 +58,9 @@ def common_flags(model: str | None) -> list[str]:
     return ["--skip-tokenizer-init", "--kv-cache-dtype=fp8"] + ["--load-format=dummy"] * (not model)
 
 
-def connector_flags(host_bytes: int, **keys: bool) -> list[str]:
+def connector_flags(host_bytes: int, name: str = "HisparseOffloadConnector", /, **keys: bool) -> list[str]:
     config = {
-        "kv_connector": "HisparseOffloadConnector",
+        "kv_connector": name,
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"host_pool_gib": host_bytes / GIB, **keys},
     }

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from hisparse.bench.vllm import sides
-from hisparse.bench.vllm.model import rank_config
+from hisparse.bench.vllm.model import MODELS, rank_config
 from hisparse.bench.vllm.traffic import generate
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.progress import Track
@@ -71,12 +71,16 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
 def _scaled(settings: TurnSettings) -> tuple[TurnSettings, dict[str, object], float]:
     """The settings with their defaults, the model's config, and its share of the whole one's cache."""
     settings = structs.replace(settings, host_bytes=settings.host_bytes or sides.default_host_bytes())
+    if settings.model in MODELS:
+        raise ConfigError("a replay takes a folder or hub name of V4 as --model, or none for V4-Flash")
     if settings.model:
         if settings.layers:
             raise ConfigError("--layers cuts only the default model: drop it, or --model")
         return settings, {}, 1.0
     config, layers = rank_config(), settings.layers or LAYERS
     ratios = config["compress_ratios"]
+    if layers > config["num_hidden_layers"]:
+        raise ConfigError(f"--layers is {layers}, but V4-Flash has {config['num_hidden_layers']}")
     kept = ratios[-layers:]  # The first two have no history, and the others take turns.
     return (
         structs.replace(settings, layers=layers, pool_bytes=settings.pool_bytes or int(POOL_GIB * GIB)),

@@ -77,17 +77,18 @@ class Conversations:
         return [edge for edge in edges if edge > turn.reply_from or self._lasts(turn, edge)]
 
     def save(self, name: Hashable, hashes: list[bytes], blocks: Blocks) -> None:
-        """Without windows nothing resumes from the snapshot, but imports and later snapshots use it."""
+        """If the model's windows are missing, only imports and later snapshots use this one."""
         turn, (base, known) = self._turns[name], self.index.lender(hashes)
+        resumes = bool(blocks.windows) or not self._layout.window_tokens
         if hashes[-1] in self.index or (known == len(hashes) and not blocks.windows):
             return
         # The pool is so full that its own snapshots were evicted. It must not copy all again at each edge.
         if known < turn.saved - SHORTEST_SHARED_RUN:
             return
         if snapshot := self._snapshot(name, base, known, blocks):
-            self.index.add(hashes, snapshot, lends_only=not blocks.windows)
+            self.index.add(hashes, snapshot, lends_only=not resumes)
             turn.saved = len(hashes)
-            if blocks.windows:
+            if resumes:
                 if turn.replaceable:
                     self.index.remove(turn.replaceable)
                 turn.replaceable = None if self._lasts(turn, len(hashes)) else hashes[-1]

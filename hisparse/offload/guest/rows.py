@@ -86,8 +86,8 @@ class GuestRows(RowCache):
         self._by_request = zeros(len(Segments._fields), round_up(lines, 4))
         self._by_token = zeros(len(Tokens._fields) + 2 + groups, round_up(step_tokens, 4))
         self._token_numbers = self._numbers(step_tokens)
-        self._step: Batch | None = None
-        self._page_table = zeros(0, 0)
+        self.step: Batch | None = None
+        self.page_table = zeros(0, 0)  # Of the step's prompts: into the staging buffer, or else the pool.
         self._selections: Tensor | None = None
         self._clear()
 
@@ -124,7 +124,7 @@ class GuestRows(RowCache):
         count, total, queries = len(lines), int(counts.sum()), self.geometry.settings.max_queries
         if counts[:decodes].max(initial=1) > queries or not counts.all():
             raise RequestError(f"a request needs a token in a step, and a decode may have at most {queries}")
-        batch = self._step = self._view(count, total)
+        batch = self.step = self._view(count, total)
         line, first, size, start = batch.segments
         upload(lines.astype(np.int32), self.device, line)
         first.copy_(lengths.first_token[:count])
@@ -140,13 +140,13 @@ class GuestRows(RowCache):
         batch.chunks = [chunk._replace(queries=queries) if chunk.queries else chunk for chunk in chunks]
         self.place(batch)
         if decodes < count:
-            self._page_table = self._prompts_pages(
+            self.page_table = self._prompts_pages(
                 batch, self.geometry.layout.pages(int(ends[decodes:].max()))
             )
 
     def end(self) -> None:
-        if self._step is not None:
-            self._step = None
+        if self.step is not None:
+            self.step = None
             self._clear()
 
     def write(self, layer: int, tokens: int) -> None:
@@ -166,7 +166,7 @@ class GuestRows(RowCache):
 
         Of a history there, only the selected `rows` [all tokens, k] are valid, until the next run is taken.
         """
-        pages, batch = self.layers[layer].pages, self._step
+        pages, batch = self.layers[layer].pages, self.step
         if batch is None:
             yield prompts, pages, rows.new_zeros((prompts.stop, self.geometry.table_pages))
             return
@@ -175,9 +175,9 @@ class GuestRows(RowCache):
                 self.stage(
                     batch, chunk, layer, self._visible(batch, chunk.tokens, rows[chunk.tokens]), self.outbox
                 )
-                yield chunk.requests, self.staging, self._page_table
+                yield chunk.requests, self.staging, self.page_table
             elif not chunk.queries:
-                yield chunk.requests, pages, self._page_table
+                yield chunk.requests, pages, self.page_table
 
     def keep_selections(self) -> None:
         """From now on `select` also copies its rows, for `selected`."""
@@ -187,21 +187,20 @@ class GuestRows(RowCache):
 
     def selected(self, request: int) -> tuple[int, Tensor]:
         """The position of a decode's first token in this step, and its rows [groups, k]. It waits."""
-        assert self._step and self._selections is not None
-        token = int(self._step.segments.first_token[request])
-        rows = self._visible(self._step, slice(token, token + 1), self._selections[:, token])
-        return int(self._step.tokens.position[token]), rows.clamp_min_(-1)
+        assert self.step and self._selections is not None
+        token = int(self.step.segments.first_token[request])
+        rows = self._visible(self.step, slice(token, token + 1), self._selections[:, token])
+        return int(self.step.tokens.position[token]), rows.clamp_min_(-1)
 
     def warm(self) -> None:
         """Launches every kernel in every shape, on no row, so that none is compiled while requests wait."""
-        layer, settings = next(iter(self.layers)), self.geometry.settings
-        for requests in {min(size, settings.max_requests, len(self._token_numbers)) for size in _SHAPES}:
-            none = torch.full(
-                (requests, self.geometry.layout.top_k), -1, dtype=torch.int32, device=self.device
-            )
-            batch = self.decodes(requests, requests)
-            self.place(batch)
-            self.select(batch, layer, none)
+        settings, groups = self.geometry.settings, reversed(self.geometry.layout.groups.items())
+        for layer in {len(layers): group for group, layers in groups}.values():
+            for requests in {min(size, settings.max_requests, len(self._token_numbers)) for size in _SHAPES}:
+                none = self._token_numbers.new_full((requests, self.geometry.layout.top_k), -1)
+                batch = self.decodes(requests, requests)
+                self.place(batch)
+                self.select(batch, layer, none)
         self.write(layer, 1)
         for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
             self.kernels.copy_rows(store, self.staging, none[0], none[0])

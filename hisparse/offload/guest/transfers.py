@@ -45,7 +45,7 @@ class Transfers:
         self._readers = range(rank.stage * readers, (rank.stage + 1) * readers)[
             rank.index :: rank.of.per_stage
         ]
-        self._host_layers = rows.host.memory.tensor.view(len(rows.host.stores), rows.host.pages, -1)
+        self._host_groups = [store.pages.view(rows.host.pages, -1) for store in rows.host.stores.values()]
         layout = structs.replace(rows.geometry.layout, name="", max_tokens=0)
         self._identity = {**identity, "layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}
         self._exporter: Exporter | None = None
@@ -88,7 +88,7 @@ class Transfers:
         made, self._fence = [], Fence(self._rows.device) if offers else None
         for number, cargo in offers.items():
             parts = self._blocks(cargo) + [
-                Extents.pages(layer, cargo.host_pages) for layer in self._host_layers
+                Extents.pages(group, cargo.host_pages) for group in self._host_groups
             ]
             for reader in self._readers:
                 try:
@@ -152,10 +152,10 @@ class Transfers:
     def _pull(self, ticket: Ticket, cargo: Cargo) -> Pull:
         targets = self._blocks(cargo)
         skip = [count * pool.shape[1] for count, pool in zip(cargo.skipped, self._pools(), strict=False)]
-        for number, layer in enumerate(self._host_layers):
+        for number, group in enumerate(self._host_groups):
             pages = cargo.host_pages if number % self._rank.sharers == self._rank.share else []
-            targets.append(Extents.pages(layer, pages))
-            skip.append((cargo.skipped[0] + len(cargo.host_pages) - len(pages)) * layer.shape[1])
+            targets.append(Extents.pages(group, pages))
+            skip.append((cargo.skipped[0] + len(cargo.host_pages) - len(pages)) * group.shape[1])
         return self.importer().pull(ticket, targets, cargo.label, skip)
 
     def _pools(self) -> Iterator[Tensor]:

@@ -15,6 +15,7 @@ def register():
     ModelRegistry.register_model("DSparkDraftModel", "cpu_drafter:BlockDrafter")
     indexer._supports_native_decode = lambda queries: queries == 1  # The CPU's scan takes no more.
     _allow_chunks_and_prefixes()
+    _allow_v32()
     _mend_interpreter()
     _add_uneven_collectives()
     _skip_experts_of_other_ranks()
@@ -44,6 +45,26 @@ def _allow_chunks_and_prefixes():
 
     torch.cpu._is_amx_tile_supported = lambda: False
     CpuPlatform.check_and_update_config = staticmethod(as_if_with_amx)
+
+
+def _allow_v32():
+    from vllm import ModelRegistry
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    def get_attn_backend_cls(selected, attn_selector_config, **unused):
+        """As on Hopper."""
+        import cpu_v32
+
+        cpu_v32.install()
+        is_fp8 = attn_selector_config.kv_cache_dtype.startswith("fp8")
+        usual = "FLASHMLA_SPARSE" if is_fp8 else "FLASH_ATTN_MLA_SPARSE"
+        return (selected or AttentionBackendEnum[usual]).get_path()
+
+    CpuPlatform.get_attn_backend_cls = staticmethod(get_attn_backend_cls)
+    for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
+        ModelRegistry.register_model(name, "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM")
+    ModelRegistry.register_model("DeepseekV32MTPModel", "vllm.models.deepseek_v32.nvidia.mtp:DeepseekV32MTP")
 
 
 def _add_uneven_collectives():
