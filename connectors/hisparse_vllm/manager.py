@@ -80,8 +80,8 @@ class HistoryManager(FullAttentionManager):
         super().__init__(group, block_pool=parts, **named)
         if not params.window_blocks:  # Of a lone group, vLLM would search the whole pool and reset the parts.
             find = type(self).find_longest_cache_hit
-            vars(self)["find_longest_cache_hit"] = lambda **named: find(**named | {"block_pool": parts})
-            vars(parts)["reset_prefix_cache"] = block_pool.reset_prefix_cache
+            self.__dict__["find_longest_cache_hit"] = lambda **named: find(**named | {"block_pool": parts})
+            parts.__dict__["reset_prefix_cache"] = block_pool.reset_prefix_cache
         lender.spill_on_demand(self.ledger, self.block_bytes)
         gpu_usage = block_pool.get_usage  # Routers balance by it, so it becomes that of the fuller pool.
         block_pool.get_usage = lambda: max(gpu_usage(), 1 - parts.available_host_pages / self.plan.host_pages)

@@ -28,9 +28,10 @@ def layout_of(config: VllmConfig) -> Layout:
     if model.architecture == V4:  # vLLM's V4 selects in each layer.
         return build_layout(own)
     shared, layers = compute_skip_topk_layers(model.hf_config), range(model.hf_config.num_hidden_layers)
-    kinds = {"indexer_types": ["shared" if layer in shared else "full" for layer in layers]}
+    kinds = ["shared" if layer in shared else "full" for layer in layers]
+    as_run = {**own.values, "indexer_types": kinds, "use_index_cache": True}  # vLLM never reads the last.
     rows: KVFormat = "fp8" if config.cache_config.cache_dtype.startswith("fp8") else "bfloat16"
-    return build_layout(ModelConfig(own.name, {**own.values, **kinds}), rows, "fp8")
+    return build_layout(ModelConfig(own.name, as_run), rows, "fp8")
 
 
 def plan_of(config: VllmConfig) -> Plan:

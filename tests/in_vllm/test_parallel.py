@@ -17,6 +17,7 @@ import requests
 
 from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
+from tests.in_vllm import v32
 from tests.in_vllm.engines import HOST_PAGES, PROMPTS, cpu_only, drafting, offload
 from tests.in_vllm.servers import Server
 from tests.ports import free_port
@@ -176,6 +177,24 @@ def test_mtp_on_several_ranks(model, tmp_path, ranks):
         assert server.complete(prompt, max_tokens=24)["choices"] == stock
         wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * 513 + EVICTING)
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 3
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        {"data_parallel_size": 2, "api_server_count": 1},
+        {"tensor_parallel_size": 2, "attention_config": {"sparse_mla_shard_q": False}},
+    ],
+    ids=["data", "tensor"],
+)
+def test_glm_on_several_ranks(model, tmp_path, ranks):
+    glm, options = v32.write_for_servers(tmp_path, model), ranks | v32.OPTIONS
+    with serving(glm, tmp_path, None, **options) as (server,):
+        stock = [server.reply(name, engine=0) for name in ("long", "branch")]
+    with serving(glm, tmp_path, offload(**v32.KEYS), **options) as (server,):
+        assert [server.reply(name, engine=0) for name in ("long", "branch")] == stock
+        wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * 513 + EVICTING)
+        assert server.metric("hisparse_wrong_rows_total") == 0
 
 
 def test_two_servers_under_kv_both_behind_a_real_router(model, stock, tmp_path):

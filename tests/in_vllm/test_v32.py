@@ -1,8 +1,6 @@
 """V3.2 and GLM against stock vLLM. On a CPU both engines run stand-ins for the kernels."""
 
 import contextlib
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,16 @@ from hisparse.offload.guest import rows as guest
 from tests.in_vllm.engines import ON_GPU, PROMPTS, drafting, offload
 from tests.in_vllm.servers import Server
 from tests.in_vllm.test_engine import EveryRowSpilled
-from tests.in_vllm.v32 import FEW_HEADS, GLM, KEYS, OPTIONS, OneV32Engine, offloaded_v32, write
+from tests.in_vllm.v32 import (
+    FEW_HEADS,
+    GLM,
+    KEYS,
+    OPTIONS,
+    OneV32Engine,
+    offloaded_v32,
+    write,
+    write_for_servers,
+)
 from tests.support import random_tokens, wait_until, without_fetches
 
 
@@ -193,9 +200,7 @@ def test_control_without_the_fetch_the_replies_differ(tmp_path, monkeypatch):
 @pytest.mark.long
 def test_a_decoder_imports_a_prompt_and_gives_the_stock_reply(model, tmp_path):
     """Stock's second reply starts from its prefix cache, in the same steps as the decoder's."""
-    for file in Path(model).glob("tokenizer*"):
-        shutil.copy(file, tmp_path)
-    glm, keys = write(tmp_path, "glm-5.2", **GLM), KEYS | {"transfer": {"chunk_bytes": 1 << 20}}
+    glm, keys = write_for_servers(tmp_path, model), KEYS | {"transfer": {"chunk_bytes": 1 << 20}}
     connectors = {"stock": None} | {role: offload(role, **keys) for role in ("kv_producer", "kv_consumer")}
     with contextlib.ExitStack() as stack:
         stock, prefill, decode = servers = [

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,12 @@ def write(folder, preset, **changes):
     config["num_key_value_heads"] = config["num_attention_heads"]
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
     return str(folder)
+
+
+def write_for_servers(folder, v4):
+    """GLM, with the tokenizer of the test model of V4."""
+    shutil.copy(Path(v4) / "tokenizer.json", folder)
+    return write(folder, "glm-5.2", **GLM)
 
 
 @contextlib.contextmanager
