@@ -128,7 +128,9 @@ def _v32_modes(config: VllmConfig) -> list[str]:
         "each rank must know every token's selection: add --attention-config.sparse_mla_shard_q=false": (
             parallel.tensor_parallel_size > 1 and config.attention_config.sparse_mla_shard_q
         ),
-        f"DSpark {_UNTESTED} for this model: use mtp": speculation and speculation.method == "dspark",
+        f"speculation other than MTP {_UNTESTED} for this model: use mtp, or none": (
+            speculation is not None and speculation.method != "mtp"
+        ),
     }
     return [text for text, applies in refused.items() if applies]
 

@@ -78,10 +78,6 @@ class HistoryManager(FullAttentionManager):
         self.conversations = Conversations(self.ledger, self.block_bytes, params.parts, parts.make_host_room)
         parts.host, parts.remembered = self.ledger.host, self.conversations.index
         super().__init__(group, block_pool=parts, **named)
-        if not params.window_blocks:  # Of a lone group, vLLM would search the whole pool and reset the parts.
-            find = type(self).find_longest_cache_hit
-            self.__dict__["find_longest_cache_hit"] = lambda **named: find(**named | {"block_pool": parts})
-            parts.__dict__["reset_prefix_cache"] = block_pool.reset_prefix_cache
         lender.spill_on_demand(self.ledger, self.block_bytes)
         gpu_usage = block_pool.get_usage  # Routers balance by it, so it becomes that of the fuller pool.
         block_pool.get_usage = lambda: max(gpu_usage(), 1 - parts.available_host_pages / self.plan.host_pages)

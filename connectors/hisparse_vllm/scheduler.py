@@ -32,6 +32,8 @@ class SchedulerSide:
         config = self._vllm_config
         role, transfer = config.kv_transfer_config, settings_of(config).transfer
         self._history: HistoryManager = cache.coordinator.single_type_managers[0]
+        if len(cache.coordinator.single_type_managers) == 1:
+            _stand_alone(self._history, cache.block_pool)
         self._sender = Sender(cache, readers_of(config)) if role.is_kv_producer else None
         self._receiver = Receiver(cache, ranks_of(config), transfer) if role.is_kv_consumer else None
         self._recall = Recall(cache) if settings_of(config).remember else None
@@ -147,3 +149,10 @@ class SchedulerSide:
             needed * history.block_bytes,
             history.block_pool.available_host_pages,
         )
+
+
+def _stand_alone(history: Any, pool: Any) -> None:
+    """With a lone group vLLM would look for prefixes in its whole blocks, and reset only the parts."""
+    find, parts = history.find_longest_cache_hit, history.block_pool
+    history.find_longest_cache_hit = lambda **named: find(**named | {"block_pool": parts})
+    parts.reset_prefix_cache = pool.reset_prefix_cache

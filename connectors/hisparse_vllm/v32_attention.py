@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.mla import sparse_utils
 from hisparse.errors import ConfigError
 from hisparse.kernels.rows.store import RowStore
 from hisparse.offload.guest.orders import Member
-from hisparse.offload.guest.passes import Passes
+from hisparse.offload.guest.passes import Pass, Passes
 from hisparse.offload.guest.rows import Lengths
 from hisparse_vllm.groups import bind_others_in_parts, whole_blocks
 from hisparse_vllm.layer import OffloadedLayer, Shared, mix_in
@@ -97,11 +97,11 @@ class _Reads(SparseMLACommonImpl):
         layer.common.passes.select(layer.index, selected, batch.num_reqs, decodes)
 
     def forward_mqa(self, q: Any, cache: Tensor, batch: Any, layer: Any) -> tuple[Tensor, None]:
-        def attend(store: RowStore, table: Tensor, entries: Tensor) -> Tensor:
+        def attend(one: Pass) -> Tensor:
             twin: Any = copy.copy(self)
-            twin.topk_indices_buffer = entries
+            twin.topk_indices_buffer = one.entries
             stock = super(_Reads, twin).forward_mqa
-            return stock(q, self.layer.as_cache(store), self._through(table, batch), layer)[0]
+            return stock(q, self.layer.as_cache(one.store), self._through(one, batch), layer)[0]
 
         return self.layer.common.passes.attend(self.layer.index, attend), None
 
@@ -113,10 +113,10 @@ class _Reads(SparseMLACommonImpl):
         if batch.prefill.chunked_context is None:
             return stock(q, kv, rope, cache, batch, scale, **options)
 
-        def attend(store: RowStore, table: Tensor, entries: Tensor) -> Tensor:
-            whole = output.new_empty((len(entries), *output.shape[1:]))
+        def attend(one: Pass) -> Tensor:
+            whole = output.new_empty((len(one.entries), *output.shape[1:]))
             own = options | {"output": whole[batch.num_decode_tokens :]}
-            stock(q, kv, rope, self.layer.as_cache(store), self._through(table, batch), scale, **own)
+            stock(q, kv, rope, self.layer.as_cache(one.store), self._through(one, batch), scale, **own)
             return whole
 
         output.copy_(self.layer.common.passes.attend(self.layer.index, attend)[batch.num_decode_tokens :])
@@ -134,11 +134,11 @@ class _Reads(SparseMLACommonImpl):
             return_valid_counts=return_valid_counts,
         )
 
-    def _through(self, table: Tensor, batch: Any) -> Any:
-        """The batch's metadata with another block table."""
-        own, prefills = copy.copy(batch), table[batch.num_decodes :]
-        own.block_table = table
-        if len(table) == 1:
+    def _through(self, one: Pass, batch: Any) -> Any:
+        """The batch's metadata with the pass's table, and without the workspaces that it does not need."""
+        own, prefills = copy.copy(batch), one.table[batch.num_decodes :]
+        own.block_table = one.table
+        if len(one.table) == 1:
             own.req_id_per_token = self.layer.common.first_request[: len(batch.req_id_per_token)]
         if batch.prefill:
             own.prefill = copy.copy(batch.prefill)
@@ -147,6 +147,7 @@ class _Reads(SparseMLACommonImpl):
             chunks = [
                 replace(chunk, block_table=prefills[chunk.req_start_idx :][: len(chunk.block_table)])
                 for chunk in plan.chunks
+                if chunk.tokens_slice.start < one.tokens.stop and chunk.tokens_slice.stop > one.tokens.start
             ]
             own.fp8_extra_metadata = replace(batch.fp8_extra_metadata, prefill=replace(plan, chunks=chunks))
         return own

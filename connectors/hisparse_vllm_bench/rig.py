@@ -70,10 +70,10 @@ class Rig:
                 prompt = [5] * (context + number * 37 % STAGGER) + [2 + number % 200]
                 self._add(prompt, reply_tokens).num_computed_tokens = len(prompt) - 1
             self.step()
-            self._finish_imports(self.scheduler.running[before:])
             if len(self.scheduler.running) < before + count:
                 break
         self.core.abort_requests([request.request_id for request in self.scheduler.waiting])
+        self._finish_imports()
         self.ask("fill_new_blocks", False)
 
     def first_token_seconds(self, tokens: int) -> float:
@@ -102,10 +102,10 @@ class Rig:
         finally:
             structs.force_setattr(settings, "offload", before)
 
-    def _finish_imports(self, requests: list[Request]) -> None:
-        """vLLM's own HiSparse takes its host pages for valid only once a connector has said so."""
+    def _finish_imports(self) -> None:
+        """vLLM's own HiSparse then trusts its host pages, and fills what is left of the GPU with them."""
         if self.config.attention_config.hisparse_config:
-            names = {request.request_id for request in requests}
+            names = {request.request_id for request in self.scheduler.running}
             self.scheduler.connector.update_connector_output(KVConnectorOutput(finished_recving=names))
 
     def _add(self, prompt: list[int], reply_tokens: int) -> Request:

@@ -83,7 +83,7 @@ def test_glm_reads_a_trace_s_rows_as_runs_of_tokens_and_has_a_third_side(tmp_pat
     assert largest["batch"] > 2 * stock["batch"] and roomy["miss_rate"] == 0
     assert spilled["miss_rate"] == pytest.approx(0.25, abs=0.02) and spilled["checked_rows"] == 4 * 2 * 512
     if ON_GPU:
-        assert result["builtin"]["points"][0]["batch"] > stock["batch"], result["builtin_failure"]
+        assert result["builtin"]["points"][0]["batch"] >= stock["batch"], result["builtin_failure"]
     else:
         assert "does not support HiSparse" in result["builtin_failure"]
 

@@ -97,6 +97,7 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
         ({"attention_backend": "FLASHINFER_MLA_SPARSE"}, "back end FLASHINFER_MLA_SPARSE"),
         ({"kv_cache_dtype": "nvfp4_ds_mla"}, "set --kv-cache-dtype to fp8 or bfloat16"),
         ({"kv_cache_dtype_skip_layers": ["1"]}, "drop --kv-cache-dtype-skip-layers"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 1}}, "other than MTP"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism is untested"),
         ({"tensor_parallel_size": 2}, "add --attention-config.sparse_mla_shard_q=false"),
     ],
@@ -104,7 +105,10 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
 @cpu_only
 def test_what_is_not_known_to_be_right_for_glm_is_refused(tmp_path, options, cause):
     with pytest.raises(Exception, match=cause):
-        config_of(v32.write(tmp_path, "glm-5.2"), **{"kv_transfer_config": offload(**v32.KEYS)} | options)
+        config_of(
+            v32.write(tmp_path, "glm-5.2"),
+            **{"kv_transfer_config": offload(hot_rows=None, **v32.KEYS)} | options,
+        )
 
 
 @cpu_only

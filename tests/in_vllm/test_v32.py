@@ -24,15 +24,19 @@ from tests.support import random_tokens, wait_until, without_fetches
 
 
 def passes(run):
-    """From now on: for each step of a group, its passes' guests, or None for one that reads the pool."""
+    """From now on, for each layer's step: whether each pass reads the staging buffer, and its first token."""
     (layer,) = run.llm.apply_model(lambda model: model.model.layers[0].self_attn)
     own, seen = layer.common.passes, []
 
-    def select(*arguments):
-        type(own).select(own, *arguments)
-        seen.append([one.guests if one.staged else None for one in own._passes])
+    def attend(layer, kernel):
+        def noted(one):
+            seen[-1].append(("staging" if one.store is run.rows.staging else "pool", one.tokens.start))
+            return kernel(one)
 
-    own.select = select
+        seen.append([])
+        return type(own).attend(own, layer, noted)
+
+    own.attend = attend
     return seen
 
 
@@ -63,7 +67,7 @@ class Spilled(OneV32Engine, EveryRowSpilled):
         for number, count in enumerate((40, 300, 7)):
             run.add_prompt(f"turn{number}", shared + random_tokens(count, number), 4)
         run.assert_stock("long", "short", "turn0", "turn1", "turn2")
-        assert [1, 0, 0] in seen
+        assert any(len(step) == 3 and step[0] == ("staging", 0) for step in seen)
 
     def test_decodes_are_read_in_the_pass_of_a_prompt_that_leaves_room(self, run):
         run.add("long", "short")
@@ -71,14 +75,14 @@ class Spilled(OneV32Engine, EveryRowSpilled):
         seen = passes(run)
         run.add("other")
         run.assert_stock("long", "short", "other")
-        assert [2] in seen
+        assert [1, 1, 699] in run.token_counts() and [("staging", 0)] in seen and max(map(len, seen)) == 1
 
     def test_decodes_get_a_pass_of_their_own_beside_a_prompt_that_leaves_none(self, run):
         run.add("short", "tiny", tokens=20)
         seen = passes(run)
         run.add("long")
         run.assert_stock("short", "tiny", "long")
-        assert [None, 0] in seen
+        assert [("pool", 0), ("staging", 2)] in seen
 
     def test_prompts_so_short_that_they_attend_to_their_whole_history(self, run):
         run.add("short", tokens=20)

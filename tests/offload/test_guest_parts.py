@@ -13,6 +13,7 @@ from hisparse.offload.guest import transfers
 from hisparse.offload.guest.handoff import Offers, Tickets
 from hisparse.offload.guest.misses import Misses
 from hisparse.offload.guest.orders import Cargo, Member, Orders, Report
+from hisparse.offload.guest.passes import Passes
 from hisparse.offload.guest.plan import Plan
 from hisparse.offload.guest.ranks import Rank, Ranks
 from hisparse.offload.guest.transfers import Transfers
@@ -40,6 +41,15 @@ def test_the_tally_reports_each_read_once(device):
     assert not tally.increases(wait=True)
     second_rank = Tally(engine.rows.meter, None, rank=1).increases(wait=True)
     assert second_rank.keys() == {"hisparse_verified_rows_total", "hisparse_wrong_rows_total"}
+
+
+def test_the_self_check_leaves_out_what_a_dummy_pass_selects(backend):
+    device, kernels = backend
+    engine = HostEngine(LAYOUT, device, kernels, hot_rows=64, verify_rows=1)
+    assert engine.is_exact({"a": 32}, decodes=0) and engine.is_exact({"a": 1}, decodes=1)
+    engine.rows.select(engine.rows.decodes(1, 1), 1, torch.arange(8, dtype=torch.int32, device=device)[None])
+    engine.rows.meter.publish(), engine.rows.meter.wait()
+    assert (engine.rows.meter.checks().checked, engine.rows.meter.checks().wrong) == (2 * 8, 0)
 
 
 def test_a_line_that_is_used_again_gives_each_request_its_own_misses(device):
@@ -134,6 +144,14 @@ def test_each_rank_gets_the_blocks_and_each_node_every_host_row(
         assert torch.equal(rows.pool, pool) and torch.equal(host_pages(rows), host)
     wait_until(both.is_released)
     assert not any(any(rank.stats()["sent"].failures.values()) for rank in both.out)
+
+
+def test_the_table_of_slots_covers_a_pool_that_is_bound_after_a_smaller_one(device):
+    rows = HostEngine(small_layout(SMALL_GLM, "fp8"), device, kernels_for(device), tokens=256).rows
+    passes, pool = Passes(rows), rows.pool
+    passes.bind_pool(pool[:8]), passes.bind_pool(pool)
+    passes.select(0, torch.full((1, 8), -1, dtype=torch.int32, device=device), requests=1, decodes=True)
+    assert passes.attend(0, lambda one: one.table).tolist() == [[*range(64)]]
 
 
 def test_groups_of_different_sizes_each_keep_their_host_pages(device, reads_in_one_process):

@@ -232,9 +232,9 @@ class GuestRows(RowCache):
         )
 
     def _clear(self) -> None:
-        """Makes every request and token padding. Any line and start will do for such a token."""
+        """Makes every request and token padding. Any line will do for such a token."""
         self._by_request.zero_()
-        self._by_token[2:].fill_(-1)
+        self._by_token[1:].fill_(-1)
 
     def _prompts_pages(self, batch: Batch, width: int) -> Tensor:
         assert batch.staging
