@@ -1,4 +1,4 @@
-"""DeepSeek-V4 offload inside vLLM, as a plugin and a KV connector. See docs/vllm.md."""
+"""Offload for DeepSeek-V4, V3.2 and GLM inside vLLM, as a plugin and a KV connector. See docs/vllm.md."""
 
 from hisparse_vllm.names import CONNECTOR
 

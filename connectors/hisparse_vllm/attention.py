@@ -22,7 +22,7 @@ from hisparse_vllm.selector import Selector
 
 
 class _Buffers:
-    """That the layers of a rank have in common."""
+    """What the layers of a rank have in common."""
 
     def __init__(self, rows: GuestRows) -> None:
         self.rows, self.selector = rows, Selector(rows)

@@ -1,7 +1,8 @@
-"""vLLM's own cache groups, less the ratio-4 rows, with several blocks of history in one block of the pool.
+"""vLLM's own cache groups, less the offloaded rows, with several blocks of history in one block of the pool.
 
-A block of the pool is as wide as the widest group. Without its ratio-4 rows the history needs a quarter of
-that, so it gets *parts* of blocks. The other groups, their tables and their cost in a step stay as they are.
+A block of the pool is as wide as the widest group, or as a page. Without those rows the history needs a
+quarter of that in V4, and less in V3.2 and GLM, so it gets *parts* of blocks. The other groups, their tables
+and their cost in a step stay as they are.
 """
 
 import math

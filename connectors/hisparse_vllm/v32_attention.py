@@ -23,7 +23,7 @@ from hisparse_vllm.names import V32_BACKENDS
 
 
 class _Buffers:
-    """That the layers of a rank have in common."""
+    """What the layers of a rank have in common."""
 
     def __init__(self, shared: Shared) -> None:
         tokens, device = shared.rows.outbox.rows, shared.rows.device

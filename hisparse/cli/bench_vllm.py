@@ -178,6 +178,9 @@ def print_result(result: VllmResult) -> None:
         f"{sum(point.checked_rows for point in ours.points):,} rows that were read equal their host copies.",
         printable(f"Both sides ran with the defaults of vllm serve, and {shlex.join(result.flags)}"),
     ]
+    if result.environment:
+        variables = shlex.join(f"{name}={value}" for name, value in result.environment.items())
+        notes.append(printable(f"Their environment had {variables}"))
     if seconds := ours.first_token_seconds:
         notes.insert(
             1,

@@ -53,6 +53,12 @@ class Slot:
         return hashes
 
 
+def warm_checksum(device: torch.device) -> None:
+    """Compiles the kernel that `Slot.checksum` launches at every size."""
+    if device.type == "cuda":
+        hash_tiles_triton(*(torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2)))
+
+
 class Checksums:
     """One for each chunk of a transfer. They are compared at its end, so that no copy waits for them."""
 

@@ -53,6 +53,7 @@ def test_the_published_result_gives_the_table_the_plot_and_the_same_json(run, mo
     assert json.loads(run("bench", "vllm", "--json")[1]) == result | later
     status, table, _ = run("bench", "vllm", "--plot", tmp_path / "gain.svg")
     assert status == 0 and "First token of 128K" in table and "all spilled" in table
+    assert "VLLM_DEEP_GEMM_WARMUP=skip" in table
     assert "H200, held to 79.6 GiB" in table and "held to 79.6 GiB" in (tmp_path / "gain.svg").read_text()
     for stock, ours in zip(result["stock"]["points"][:3], result["offloaded"]["points"], strict=False):
         gain = f"{ours['tokens_per_second'] / stock['tokens_per_second']:.2f}x"

@@ -9,7 +9,7 @@ import pytest
 import torch
 from vllm.v1.request import Request
 
-from hisparse.kernels.bytes import extents
+from hisparse.kernels.bytes import checksum, extents
 from hisparse.kernels.rows import copy, resolve, slots, verify
 from hisparse.offload.stats import ReadCounts
 from hisparse_vllm.layer import OffloadedLayer
@@ -46,7 +46,8 @@ def rows_of(model):
 
 
 def compiled_kernels():
-    found = (value for module in (copy, extents, resolve, slots, verify) for value in vars(module).values())
+    modules = (checksum, copy, extents, resolve, slots, verify)
+    found = (value for module in modules for value in vars(module).values())
     return sum(len(cache[0]) for kernel in found for cache in getattr(kernel, "device_caches", {}).values())
 
 

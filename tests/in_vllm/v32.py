@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -24,6 +25,10 @@ KEYS = {"host_pool_gib": 0.1, "try_untested_vllm": True}
 OPTIONS = {"max_num_batched_tokens": 701, "load_format": "dummy"} | ASYNC
 if not ON_GPU:
     OPTIONS["block_size"] = 64  # CUDA vLLM's default for these models.
+
+on_request = pytest.mark.skipif(
+    ON_GPU and "HISPARSE_V32" not in os.environ, reason="never run on a GPU: set HISPARSE_V32=1 to try"
+)
 
 
 def write(folder, preset, **changes):

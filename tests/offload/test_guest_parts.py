@@ -8,6 +8,7 @@ import torch
 
 from hisparse import CapacityError, ConfigError, load_layout
 from hisparse.kernels.backend import kernels_for
+from hisparse.kernels.bytes import checksum
 from hisparse.metrics.tally import Tally
 from hisparse.offload.guest import transfers
 from hisparse.offload.guest.handoff import Offers, Tickets
@@ -169,6 +170,20 @@ def test_groups_of_different_sizes_each_keep_their_host_pages(device, reads_in_o
         assert torch.equal(
             target.layers[layer].host.read(9 * 64 + rows), source.layers[layer].host.read(3 * 64 + rows)
         )
+
+
+@pytest.mark.gpu
+def test_the_first_transfer_after_a_warm_up_compiles_no_checksum(reads_in_one_process):
+    def compiled():
+        return sum(len(cache[0]) for cache in checksum._hash_tiles_kernel.device_caches.values())
+
+    checksum._hash_tiles_kernel.device_caches.clear()
+    with ExitStack() as stack:
+        both = Servers(stack, torch.device("cuda", 0), 1, 1, 1)
+        both.source.warm()
+        assert compiled() == 1
+        both.tickets.accept("a", both.prefill())
+        assert both.import_prompt() == [True] and compiled() == 1
 
 
 @pytest.mark.gpu

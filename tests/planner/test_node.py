@@ -181,10 +181,10 @@ def test_offload_drafts_too_with_a_hot_buffer_for_every_query(plan, planned):
 @pytest.mark.parametrize(
     ("model", "flags", "words"),
     [
-        (None, ["--gpu", "h200", "--max-requests", 300], "Only an h100 was timed"),
+        (None, ["--gpu", "h200", "--max-requests", 300], "The fit is to an h100"),
         (None, ["--gpu", 100], "only in its memory's size."),
         (None, ["--context", "1M"], "Requests of 32K to 512K tokens were timed"),
-        (None, ["--gpu-gib", 38, "--context", "32K"], "Batches of up to 394 were timed"),
+        (None, ["--gpu-gib", 38, "--context", "32K"], "batches of up to 394"),
         (None, ["--speculative-tokens", 1], "Speculation was not timed"),
         (FLASH, NODE, "Only one GPU was timed"),
         ("deepseek-v4-pro", ["--gpu", "b200", "--data-parallel-size", 8], f"Only {FLASH} was timed"),

@@ -29,6 +29,7 @@ from hisparse.offload.rows import RowCache
 from hisparse.offload.tables import table_shapes
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import copy, warm_copy
+from hisparse.transport.ring import warm_checksum
 from hisparse.units import ceil_div, round_up
 
 _SHAPES = (1, 4, 5, 17, 64)  # A batch size for each way in which resolve and the fetch are launched.
@@ -207,6 +208,7 @@ class GuestRows(RowCache):
         self.copy_pages(self.host.stores, np.full(1, -1), self.stores, np.full(1, -1))
         with self.meter.restoring():
             warm_copy(self.host.memory.tensor, self.pool.view(-1))
+        warm_checksum(self.device)
 
     def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
         if self._selections is not None:

@@ -210,11 +210,11 @@ class NodePlanner:
             yield f"Only {defaults.MODEL} was timed. This model's times follow from its size."
         if node.gpu.name != costs.gpu:
             how = "size and rate" if node.gpu.terabytes_per_second else "size"
-            yield f"Only an {costs.gpu} was timed. This GPU is taken to differ only in its memory's {how}."
+            yield f"The fit is to an {costs.gpu}. This GPU is taken to differ only in its memory's {how}."
         if node.gpus > 1:
             yield "Only one GPU was timed. Traffic between GPUs and waits for the slowest rank are left out."
         if (batch := math.ceil(requests / node.data_parallel_size)) > costs.most_requests:
-            yield f"Batches of up to {costs.most_requests:,} were timed, and a rank here runs {batch:,}."
+            yield f"The fit saw batches of up to {costs.most_requests:,}, and a rank here runs {batch:,}."
         if not costs.least_tokens <= traffic.tokens <= costs.most_tokens:
             least, most = map(format_tokens, (costs.least_tokens, costs.most_tokens))
             yield f"Requests of {least} to {most} tokens were timed, and these have {traffic.tokens:,.0f}."
