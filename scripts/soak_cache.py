@@ -189,6 +189,7 @@ def main(
     reply: Annotated[int, typer.Option(min=1, max=512, help="The most new tokens.")] = 400,
 ) -> None:
     layout, began = load_layout(model), time.monotonic()
+    layout.check_uniform("the soak")
     checked, wrong, halfway = 0, 0, None
     with KVManager(layout, settings_for(layout, requests, context)) as cache:
         traffic = Traffic(cache, reply)

@@ -7,13 +7,14 @@ from msgspec import structs
 
 from hisparse import CacheSettings, CapacityError, KVManager
 from tests.driver import Driver
-from tests.support import REAL_ROWS, SMALL_GLM, small_layout
+from tests.support import REAL_ROWS, SMALL_GLM, SMALL_V41, small_layout
 
 LAYOUTS = {
     "v4-fp8": small_layout(kv_format="fp8", **REAL_ROWS),
     "v4-bfloat16": small_layout(kv_format="bfloat16"),
     "v4-float32": small_layout(),
     "glm-fp8": small_layout(SMALL_GLM, "fp8", kv_lora_rank=512, qk_rope_head_dim=64),
+    "v4.1-fp8": small_layout(SMALL_V41, "fp8"),
 }
 V4, GLM = LAYOUTS["v4-float32"], small_layout(SMALL_GLM)
 

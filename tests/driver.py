@@ -38,36 +38,34 @@ class Driver:
         values = torch.randint(
             -15, 16, (len(layout.layers), step.shape.tokens, layout.row_format.elements)
         ).float()
-        selected = torch.full((len(layout.groups), step.shape.tokens, layout.top_k), -1)
-        expected = torch.zeros(layout.offloadable_layers, *selected.shape[1:], values.shape[2])
+        readers = [layer for layer in layout.layers if layer.group is not None]
+        selected = torch.full((sum(layer.selects for layer in readers), step.shape.tokens, layout.top_k), -1)
+        expected = torch.zeros(len(readers), *selected.shape[1:], values.shape[2])
         for token, (request, position) in enumerate(tokens):
             for layer, rows in zip(layout.layers, values, strict=True):
                 self.written[request, layer.index][position] = rows[token]
-            place = 0
-            for group, layers in enumerate(layout.groups.values()):
-                rows = (choose or self.newest_and_random)((position + 1) // layout.ratio)
-                selected[group, token, : len(rows)] = rows
-                for layer in layers:
-                    expected[place, token, : len(rows)] = self.written[request, layer][
-                        (rows + 1) * layout.ratio - 1
-                    ]
-                    place += 1
+            selections = iter(selected)
+            for layer, own in zip(readers, expected, strict=True):
+                if layer.selects:
+                    rows = (choose or self.newest_and_random)((position + 1) // layer.ratio)
+                    next(selections)[token, : len(rows)] = rows
+                own[token, : len(rows)] = self.written[request, layer.store][(rows + 1) * layer.ratio - 1]
         inputs = torch.cat([values.flatten(), selected.flatten()]).to(cache.device)
         assert torch.equal((run or self.forward)(inputs, step).cpu(), expected)
         return step
 
     def forward(self, inputs, step):
         layout, gathered = self.layout, []
-        count = len(layout.groups) * step.shape.tokens * layout.top_k
+        count = len(layout.selections) * step.shape.tokens * layout.top_k
         values = inputs[:-count].view(len(layout.layers), step.shape.tokens, -1)
-        selected = iter(inputs[-count:].int().view(len(layout.groups), -1, layout.top_k))
+        selected = iter(inputs[-count:].int().view(len(layout.selections), -1, layout.top_k))
         for layer, rows in zip(layout.layers, values, strict=True):
             caches = self.cache.layer(layer.index)
-            if layer.ratio:
+            if layer.ratio and layer.store == layer.index:
                 caches.append(step, rows)
             if layer.selects:
                 selection = caches.select(step, next(selected))
-            if layer.offloadable:
+            if layer.group is not None:
                 gathered.append(caches.gather(selection))
         return torch.stack(gathered)
 
@@ -80,7 +78,7 @@ class Driver:
     def check_whole_histories(self, step, counts):
         """Checks the layers that keep their rows in blocks."""
         for layer in self.layout.layers:
-            if layer.ratio and not layer.offloadable:
+            if layer.ratio and layer.group is None:
                 store, table, ratio = self.cache.layer(layer.index).history
                 for request, line in zip(counts, step.segments.line, strict=False):
                     expected = self.written[request, layer.index][

@@ -59,6 +59,15 @@ SMALL_GLM = {
     "index_head_dim": 16,
     "index_topk": 8,
 }
+SMALL_V41 = {  # Two layers hold rows of ratio 2. One holds rows of ratio 1, among which two select.
+    "model_type": "deepseek_v41",
+    "num_hidden_layers": 7,
+    "compress_ratios": [0, 2, 2, 2, 1, 1, 1],
+    "kv_source_layer_ids": [1, 3, 4],
+    "index_source_layer_ids": [1, 3, 4, 5],
+    "sliding_window": 16,
+    "index_topk": 8,
+} | REAL_ROWS
 
 
 def small_layout(base=SMALL_V4, kv_format="float32", **changes):

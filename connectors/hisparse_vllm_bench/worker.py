@@ -141,7 +141,7 @@ class BenchWorker(_Measured):
             slots = rows.select(batch, group, chosen[:tokens])[sample]
             on_host = translate(rows.tables.host, batch.tokens.line[sample], chosen[:tokens][sample])
             for layer in layers:
-                _, pages, host = rows.layers[layer]
+                *_, pages, host = rows.layers[layer]
                 assert host
                 if (
                     not torch.equal(pages.read(slots).cpu(), host.read(on_host))

@@ -18,7 +18,7 @@ from hisparse.kernels.rows import codec
 from hisparse.kernels.rows.paging import PagedRows
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.formats import RowFormat
-from hisparse.layout.layout import LayerLayout
+from hisparse.layout.layout import PAGE_ROWS, LayerLayout
 from hisparse.offload.batch import Part
 
 T = TypeVar("T")
@@ -47,10 +47,13 @@ class LayerCache:
         self.max_tokens = pools.geometry.settings.max_tokens
         self._pools, self._rows = pools, pools.rows
         self._blocks = pools.arena.block_store(layer)
+        holder = next(other for other in layout.layers if other.index == layer.store)
+        self._keys = pools.arena.block_store(holder) if layer.selects else None
+        self._group = holder.group  # Whose hot buffer it reads.
         self._window = None
         if layout.window_tokens:
             pages = pools.lines.windows[layout.layers.index(layer)][:, None]
-            self._window = RowStore(pages, layout.row_format, pools.geometry.window_ring)
+            self._window = RowStore(pages, layout.window_format, pools.geometry.window_ring)
 
     @property
     def compressor_state(self) -> Tensor:
@@ -69,9 +72,8 @@ class LayerCache:
 
     @property
     def keys(self) -> PagedRows:
-        """The indexer keys of a layer that selects."""
-        store = self._has(self._blocks if self.layout.selects else None, "indexer keys")
-        return PagedRows(store, self._rows.tables.blocks, self.layout.ratio)
+        """The indexer keys that a selecting layer scores: its own, or those of the layer it borrows from."""
+        return PagedRows(self._has(self._keys, "indexer keys"), self._rows.tables.blocks, self.layout.ratio)
 
     def append(self, step: Step, rows: Tensor) -> None:
         """Stores `rows`: values [tokens, elements], or packed rows as uint8 [tokens, row bytes].
@@ -88,6 +90,7 @@ class LayerCache:
     def append_keys(self, step: Step, keys: Tensor) -> None:
         """Stores indexer keys, as `append` stores rows."""
         step.check(self._pools)
+        self._has(self._blocks, "indexer keys of its own")
         self._append_to_blocks(step, keys, self.keys.store)
 
     def append_window(self, step: Step, rows: Tensor) -> Window:
@@ -96,10 +99,10 @@ class LayerCache:
         ring, scratch = self._has(self._window, "window"), step.window_scratch
         tokens = self._pools.geometry.layout.window_tokens
         if scratch is None:
-            self.kernels.append(rows, (ring, step.window_slots))
+            self._store(step, rows, ring, step.window_slots)
             return Window(ring, step.window_base, ring.page_rows, tokens)
         store = RowStore.empty(ring.format, scratch.rows, ring.page_rows, self._pools.device)
-        self.kernels.append(rows, (store, step.window_slots))
+        self._store(step, rows, store, step.window_slots)
         self.kernels.copy_rows(ring, store, *scratch.restore)
         try:
             self.kernels.copy_rows(store, ring, *scratch.save)
@@ -118,11 +121,13 @@ class LayerCache:
         """
         step.check(self._pools)
         pools, ratio, keys, count = self._pools, self.layout.ratio, self.keys, step.shape.tokens
+        self._readable(keys.store.format)
         heads = queries.shape[1] if queries.dim() == 3 else 1
         self._check(queries, "queries", count, heads, keys.store.format.elements)
         self._check(weights, "weights", count, heads)
         # With nothing to resolve, top-k translates its result on the way out.
-        table = None if pools.geometry.offloads else pools.rows.tables.resident
+        translates = not pools.geometry.offloads and keys.store.page_rows == PAGE_ROWS
+        table = pools.rows.tables.resident if translates else None
         # Pieces that start on whole vectors share their compiled kernels.
         k, piece = pools.geometry.layout.top_k, max(_MAX_SCORES // step.history_rows & -FIELD_WORDS, 1)
 
@@ -135,6 +140,7 @@ class LayerCache:
             return self.kernels.top_k(scores, step.tokens.cut(part), ratio, k, table)
 
         step.await_fetches()
+        background &= pools.geometry.offloads or translates
         if not (background and step.fetch_lanes and step.shape.queries == 1 and count <= piece):
             parts = (slice(first, first + piece) for first in range(0, count, piece))
             found = [choose(score(part), part) for part in parts]
@@ -142,7 +148,7 @@ class LayerCache:
             return self.select(step, entries) if table is None else self._selection(step, entries, True)
         parts_and_lanes = zip(chain(*micro_batches(count)), step.fetch_lanes, strict=False)
         try:
-            entries = self._rows.select_beside(step, self.layout.index, parts_and_lanes, score, choose)
+            entries = self._rows.select_beside(step, self.layout.store, parts_and_lanes, score, choose)
             return self._selection(step, entries, True, background=True)
         except BaseException as error:
             self._selecting_failed(step, error)
@@ -160,7 +166,7 @@ class LayerCache:
             raise LayoutError(f"selected rows must be int32, not {rows.dtype}")
         step.await_fetches()
         try:
-            return self._selection(step, self._rows.select(step, self.layout.index, rows), step.is_decode)
+            return self._selection(step, self._rows.select(step, self.layout.store, rows), step.is_decode)
         except BaseException as error:
             self._selecting_failed(step, error)
             raise
@@ -173,19 +179,20 @@ class LayerCache:
         """
         step, group, entries, resolved = selection
         step.check(self._pools)
-        if not self.layout.offloadable or group != self.layout.group:
+        if self._group is None or group != self.layout.group:
             raise RequestError(f"layer {self.layout.index} does not share the selection of layer {group}")
-        if step.selections[group] is not entries:
-            raise RequestError(f"layer {group} has selected again, which may have evicted these rows")
-        pages = self._rows.layers[self.layout.index].pages
-        if step.in_background[group]:
+        if step.selections[self._group] is not entries:
+            raise RequestError(f"layer {group}'s rows have been selected again, which may have evicted these")
+        pages = self._rows.layers[self.layout.store].pages
+        if step.in_background[self._group]:
             return self._read_as_it_lands(step, pages, entries)
         if resolved and not step.is_decode:
             return iter([Part(chunk.tokens, pages, entries[chunk.tokens]) for chunk in step.chunks])
-        return self._while_current(step, self._rows.read(step, self.layout.index, entries))
+        return self._while_current(step, self._rows.read(step, self.layout.store, entries))
 
     def gather(self, selection: Selection) -> Tensor:
         """The selected rows as float32 [tokens, top-k, elements], with zeros for none."""
+        self._readable(self._pools.geometry.layout.row_format)
         return torch.cat([codec.gather(part.store, part.slots) for part in self.read(selection)])
 
     def check(self, step: Step, x: Tensor, width: int) -> None:
@@ -197,7 +204,7 @@ class LayerCache:
         lanes = iter(step.fetch_lanes)
         for batches in micro_batches(len(entries)):
             busy = [lane for lane in islice(lanes, len(batches)) if lane.busy]
-            with self._rows.meter.waiting(self.layout.index, bool(busy and self._rows.fetches)):
+            with self._rows.meter.waiting(self.layout.store, bool(busy and self._rows.fetches)):
                 for lane in busy:
                     lane.join()
             tokens = slice(batches[0].start, batches[-1].stop)
@@ -209,8 +216,10 @@ class LayerCache:
             yield next(parts)
 
     def _append_to_blocks(self, step: Step, rows: Tensor, store: RowStore) -> None:
-        given, slots = self._values_or_store(step, rows, store.format), step.block_slots[self.layout.ratio]
-        if isinstance(given, Tensor):
+        self._store(step, rows, store, step.block_slots[self.layout.ratio])
+
+    def _store(self, step: Step, rows: Tensor, store: RowStore, slots: Tensor) -> None:
+        if isinstance(given := self._values_or_store(step, rows, store.format), Tensor):
             self.kernels.append(given, (store, slots))
         else:
             tokens = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
@@ -218,6 +227,7 @@ class LayerCache:
 
     def _values_or_store(self, step: Step, rows: Tensor, format: RowFormat) -> Tensor | RowStore:
         if rows.dtype != torch.uint8:
+            self._readable(format)
             return rows
         self._check(rows, "packed rows", step.shape.tokens, format.row_bytes)
         store = RowStore.empty(format, len(rows), 1, rows.device)
@@ -225,7 +235,7 @@ class LayerCache:
         return store
 
     def _selection(self, step: Step, entries: Tensor, resolved: bool, background: bool = False) -> Selection:
-        step.selections[self.layout.index], step.in_background[self.layout.index] = entries, background
+        step.selections[self.layout.store], step.in_background[self.layout.store] = entries, background
         return Selection(step, self.layout.index, entries, resolved)
 
     def _selecting_failed(self, step: Step, error: BaseException) -> None:
@@ -233,6 +243,13 @@ class LayerCache:
         decodes = any(chunk.queries for chunk in step.chunks)
         if decodes and self._rows.fetches and not isinstance(error, HisparseError):
             self._pools.guard.fail(error)
+
+    def _readable(self, format: RowFormat) -> None:
+        if format.is_opaque:
+            raise LayoutError(
+                f"layer {self.layout.index} has V4.1's FP4 formats, which the cache only moves: "
+                "append packed rows, and use `select` and `read`"
+            )
 
     def _has(self, cache: T | None, name: str) -> T:
         if cache is None:

@@ -22,7 +22,7 @@ class Lines:
         self.tables = carver.take(torch.int32, count * (3 * geometry.table_pages + MAX_HOT_ROWS // PAGE_ROWS))
         self.counters = carver.take(torch.int64, len(layout.groups), count, len(COUNTERS))
         self.step = carver.take(torch.int32, count * step_words(geometry))
-        window_bytes = layout.row_format.page_bytes(geometry.window_ring) if layout.window_tokens else 0
+        window_bytes = layout.window_format.page_bytes(geometry.window_ring) if layout.window_tokens else 0
         self.windows = carver.take(torch.uint8, len(layout.layers), count, window_bytes)
         self.rings: dict[int, Tensor] = {}
         self.key_rings: dict[int, Tensor] = {}

@@ -41,7 +41,6 @@ class KVManager:
         device: torch.device | str | None = None,
         kernels: Kernels | None = None,
     ) -> None:
-        layout.check_cacheable()
         self.layout, self.settings = layout, settings
         self.device = choose_device(device)
         self.kernels = kernels or kernels_for(self.device)
@@ -170,7 +169,7 @@ class KVManager:
         self._end_step()
         kept = request.tokens - int(tokens)
         if request.has_hot_buffer and kept // ratio < request.tokens // ratio:
-            self.pools.rows.forget(request.line, kept // ratio)
+            self.pools.rows.forget(request.line, kept)
         request.tokens = kept  # Last, so that an error above leaves no stale row.
 
     def release(self, request_id: Hashable) -> None:

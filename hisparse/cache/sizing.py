@@ -11,7 +11,7 @@ from hisparse.layout.layout import PAGE_ROWS, Layout
 from hisparse.memory.carver import ALIGNMENT, Carver
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.settings import MAX_HOT_ROWS, CacheSettings
-from hisparse.units import format_bytes
+from hisparse.units import format_bytes, round_up
 
 # That a hot buffer grows to hold. Beyond, resolving costs more than the few misses left.
 _MOST_SELECTIONS = 8
@@ -49,8 +49,9 @@ class Sizing(Struct, frozen=True):
             return self._with(offload="never", host_bytes=host_bytes)
         if settings.offload == "auto" or settings.hot_rows:
             return self
-        most = min(_MOST_SELECTIONS * layout.top_k, MAX_HOT_ROWS, geometry.table_pages * PAGE_ROWS)
-        sizes = range((geometry.hot_pages + 1) * PAGE_ROWS, most + 1, PAGE_ROWS)
+        most = min(_MOST_SELECTIONS * layout.top_k, geometry.table_pages * PAGE_ROWS)
+        most = min(most, MAX_HOT_ROWS * geometry.hot_rows // geometry.hot_slots)
+        sizes = range(round_up(geometry.hot_rows, PAGE_ROWS) + PAGE_ROWS, most + 1, PAGE_ROWS)
         fitting = bisect.bisect(sizes, budget, key=lambda rows: self._with(hot_rows=rows).least_gpu_bytes)
         return self._with(hot_rows=sizes[fitting - 1]) if fitting else self
 

@@ -22,8 +22,8 @@ class SpillArea:
         staging = carver.take(torch.uint8, pages, 1, format.page_bytes(PAGE_ROWS))
         self.staging = RowStore(staging, format, PAGE_ROWS)
         self.slot_of = carver.take(torch.int32, blocks, groups, PAGE_ROWS)
-        self.position_of = carver.take(torch.int32, groups, lines, geometry.hot_rows)
-        self.age = carver.take(torch.int32, groups, lines, geometry.hot_rows)
+        self.position_of = carver.take(torch.int32, groups, lines, geometry.hot_slots)
+        self.age = carver.take(torch.int32, groups, lines, geometry.hot_slots)
         self.clock = carver.take(torch.int32, groups, lines)
 
     def clear(self) -> None:

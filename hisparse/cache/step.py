@@ -9,7 +9,7 @@ from hisparse.cache.guard import Guard
 from hisparse.errors import RequestError
 from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.layout.layout import Layout
-from hisparse.offload.batch import Batch
+from hisparse.offload.batch import Batch, new_row_fields
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.lane import Lane
 from hisparse.units import ceil_div
@@ -85,6 +85,6 @@ def step_words(geometry: Geometry) -> int:
     """int32 words of the fixed decode buffer for each request, alignment included."""
     layout = geometry.layout
     # Per token: `Tokens`, two window fields, the block slots, and the new row with its slots.
-    token_fields = len(Tokens._fields) + 2 + len(block_ratios(layout)) + 2 + len(layout.groups)
+    token_fields = len(Tokens._fields) + 2 + len(block_ratios(layout)) + new_row_fields(layout)
     token_vectors = token_fields * ceil_div(geometry.settings.max_queries, FIELD_WORDS)
     return FIELD_WORDS * (len(Segments._fields) + token_vectors)

@@ -1,5 +1,6 @@
 """Turns a list of requests into a `Step`: a few numpy operations, one upload, no wait for the device."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.kernels.rows.slots import NewRows
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import allocate_words, upload
+from hisparse.offload.batch import new_row_fields, new_rows_in
 from hisparse.offload.lane import Lane
 from hisparse.offload.predicate import is_decode_batch
 from hisparse.offload.request import Request
@@ -43,7 +45,9 @@ class _Field(NamedTuple):
 class Stepper:
     def __init__(self, pools: Pools) -> None:
         self._pools = pools
-        self._block_ratios = block_ratios(pools.geometry.layout)
+        self._block_ratios = block_ratios(layout := pools.geometry.layout)
+        self._runs, self._new_row_fields = layout.ratio_runs, new_row_fields(layout)
+        self._layers_of_ratio = Counter(layer.ratio for layer in layout.layers if layer.offloadable)
         self._repeated = RepeatedLaunches(pools.device)
         self._side_lane = Lane(pools.device)
         self._fetch_lanes = tuple(Lane(pools.device, urgent=True) for _ in range(MOST_MICRO_BATCHES))
@@ -96,9 +100,8 @@ class Stepper:
         )
         if is_decode:  # The kernels of other batches fill the GPU on their own.
             step.side_lane, step.fetch_lanes = self._side_lane, self._fetch_lanes
-        pools.rows.meter.appended_rows += int(
-            (self._new_slots("host", spans, geometry.layout.ratio) >= 0).sum()
-        )
+        for ratio, layers in self._layers_of_ratio.items():
+            pools.rows.meter.appended_rows += layers * int((self._new_slots("host", spans, ratio) >= 0).sum())
         if padded:  # Such steps come in few shapes.
             self._repeated.run((shape, chunks[0].spilled), lambda: pools.rows.place(step))
         else:
@@ -114,7 +117,7 @@ class Stepper:
 
     def _upload(
         self, by_request: list[_Field], by_token: list[_Field], shape: StepShape, fixed: bool
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor], NewRows]:
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor], list[NewRows]]:
         """Both sets of fields on the device, and room for the new rows. Decodes share one buffer."""
         pools, requests, tokens = (
             self._pools,
@@ -122,13 +125,13 @@ class Stepper:
             _pack(by_token, shape.tokens),
         )
         known = np.concatenate([requests.ravel(), tokens.ravel()])
-        words = len(known) + (2 + len(pools.rows.stores)) * tokens.shape[1]
+        words = len(known) + self._new_row_fields * tokens.shape[1]
         buffer = pools.lines.step if fixed else allocate_words(words, pools.device)
         upload(known, pools.device, buffer[: len(known)])
         request_fields = buffer[: requests.size].view(requests.shape)[:, : shape.requests]
         token_fields = buffer[requests.size : words].view(-1, tokens.shape[1])[:, : shape.tokens]
-        *given, numbers, host = token_fields[: len(tokens) + 2].unbind()
-        return request_fields.unbind(), given, NewRows(numbers, host, token_fields[len(tokens) + 2 :])
+        given, new = token_fields[: len(tokens)], token_fields[len(tokens) :]
+        return request_fields.unbind(), given.unbind(), new_rows_in(new, self._runs)
 
     def _windows(self, spans: _Spans, is_decode: bool) -> tuple[WindowScratch | None, np.ndarray, np.ndarray]:
         """Each token's window and its own slot in it: in its request's ring, or in a prompt's scratch."""

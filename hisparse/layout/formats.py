@@ -40,6 +40,11 @@ class RowFormat(NamedTuple):
         return self.scale_bytes > 0 and not self.fp8_elements
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether only its sizes are described, so that kernels can move its rows but not read values."""
+        return not (self.plain_bytes or self.scale_bytes)
+
+    @property
     def row_bytes(self) -> int:
         return self.body_bytes + self.tail_bytes
 
@@ -109,7 +114,6 @@ def key_fp4(elements: int = 128) -> RowFormat:
 
 
 def _opaque(elements: int, body_bytes: int, tail_bytes: int = 0) -> RowFormat:
-    """Only the sizes are described, so kernels can move such rows but not read their values."""
     return plain(elements, 0)._replace(body_bytes=round_up(body_bytes, VECTOR_BYTES), tail_bytes=tail_bytes)
 
 

@@ -1,11 +1,12 @@
 """The layout: all that the cache knows about a model."""
 
 from collections.abc import Iterable
+from itertools import groupby
 
 from msgspec import Struct, structs
 
 from hisparse.errors import ConfigError
-from hisparse.layout.formats import FLASHMLA_ALIGNMENT, RowFormat, key_fp4, v41_fp4, v41_fp8
+from hisparse.layout.formats import FLASHMLA_ALIGNMENT, RowFormat, v41_fp4, v41_fp8
 from hisparse.units import ceil_div, round_up
 
 PAGE_ROWS = 64
@@ -96,15 +97,29 @@ class Layout(Struct, frozen=True):
 
     @property
     def groups(self) -> dict[int, tuple[int, ...]]:
-        """The layers whose rows each selection fetches, by the layer that selects.
-
-        In V4.1 several selections fetch from one layer, and the layers that borrow its rows are not listed.
-        """
+        """The layers whose rows are fetched together into one hot buffer, by the first of them."""
         groups: dict[int, tuple[int, ...]] = {}
         for layer in self.layers:
-            if layer.group is not None and (layer.offloadable or layer.selects):
-                groups[layer.group] = (*groups.get(layer.group, ()), layer.store)
+            if layer.group is not None and layer.offloadable:
+                groups[layer.group] = (*groups.get(layer.group, ()), layer.index)
         return groups
+
+    @property
+    def selections(self) -> dict[int, int]:
+        """The group that each selecting layer fetches for. Only in V4.1 is that ever an earlier one."""
+        return {layer.index: layer.store for layer in self.layers if layer.selects}
+
+    @property
+    def group_ratios(self) -> dict[int, int]:
+        return {layer.index: layer.ratio for layer in self.layers if layer.selects and layer.offloadable}
+
+    @property
+    def ratio_runs(self) -> list[tuple[int, slice]]:
+        """Each ratio, with the places of adjacent groups that have it. Only V4.1 has more than one run."""
+        runs, end = [], 0
+        for ratio, groups in groupby(self.group_ratios.values()):
+            runs.append((ratio, slice(end, end := end + len([*groups]))))
+        return runs
 
     @property
     def offloadable_layers(self) -> int:
@@ -113,7 +128,8 @@ class Layout(Struct, frozen=True):
     @property
     def selected_layers(self) -> int:
         """The top-k sets of rows that a token reads. In V4.1 they outnumber the offloadable layers."""
-        return sum(map(len, self.groups.values()))
+        groups = self.groups
+        return sum(len(groups[group]) for group in self.selections.values())
 
     @property
     def rows_per_page(self) -> int:
@@ -157,7 +173,8 @@ class Layout(Struct, frozen=True):
         return offsets, end
 
     def block_bytes(self) -> int:
-        return round_up(max(self.block_offsets()[1], 1), FLASHMLA_ALIGNMENT)
+        alignment = self.key_format.page_alignment if self.key_format.is_opaque else FLASHMLA_ALIGNMENT
+        return round_up(max(self.block_offsets()[1], 1), alignment)
 
     def pages(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_tokens)
@@ -177,17 +194,14 @@ class Layout(Struct, frozen=True):
                 raise ConfigError(f"layer {layer.index} needs layer {layer.store}, which holds its rows")
         return structs.replace(self, layers=kept)
 
-    def check_cacheable(self) -> None:
-        """Raises for a layout that can be planned for, but that no cache holds."""
-        keys = self.key_format
-        unreadable = self.window_format != self.row_format or keys == key_fp4(keys.elements)
-        if unreadable or any(
-            layer.store != layer.index or (layer.offloadable and layer.ratio != self.ratio)
-            for layer in self.layers
-        ):
+    def check_uniform(self, purpose: str) -> None:
+        """For what takes every selection to have rows of its own, all of one ratio and with known values."""
+        shared = any(layer.store != layer.index for layer in self.layers)
+        opaque = self.row_format.is_opaque or self.key_format.is_opaque
+        if shared or opaque or set(self.group_ratios.values()) - {self.ratio}:
             raise ConfigError(
-                f"{self.name} can be planned for, but the cache does not support DeepSeek-V4.1's "
-                "shared rows, mixed ratios or FP4 formats"
+                f"{purpose} does not support {self.name}: it has DeepSeek-V4.1's shared rows, "
+                "mixed ratios or FP4 formats"
             )
 
     def _page_rows(self) -> list[int]:

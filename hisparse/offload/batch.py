@@ -8,6 +8,7 @@ from torch import Tensor
 from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.kernels.rows.slots import NewRows
 from hisparse.kernels.rows.store import RowStore
+from hisparse.layout.layout import Layout
 
 
 class Chunk(NamedTuple):
@@ -44,6 +45,17 @@ class Batch:
 
     segments: Segments
     tokens: Tokens
-    new_rows: NewRows  # `RowCache.place` fills them.
+    new_rows: list[NewRows]  # For each of the layout's `ratio_runs`. `RowCache.place` fills them.
     chunks: list[Chunk]
     staging: Staging | None  # None if all are decodes.
+
+
+def new_row_fields(layout: Layout) -> int:
+    """The int32 words of a token that its new rows take."""
+    return 2 * max(len(layout.ratio_runs), 1) + len(layout.groups)
+
+
+def new_rows_in(fields: Tensor, runs: list[tuple[int, slice]]) -> list[NewRows]:
+    """Views `fields` [new_row_fields, tokens]."""
+    slots = fields[2 * len(runs) :]
+    return [NewRows(fields[2 * n], fields[2 * n + 1], slots[groups]) for n, (_, groups) in enumerate(runs)]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hisparse.kernels.rows.resolve import PageTables
 from hisparse.kernels.rows.store import RowStore
-from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.layout.layout import Layout
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.tables import table_shapes
 
@@ -32,8 +32,9 @@ def table_views(geometry: Geometry, storage: Tensor) -> PageTables:
 def page_stores(layout: Layout, pages: Tensor) -> dict[int, RowStore]:
     """The rows of each selection group in uint8 `pages` [pages, bytes]."""
     format, stores, first = layout.row_format, {}, 0
-    for group, layers in layout.groups.items():
-        by_layer = pages[:, : layout.page_bytes].unflatten(1, (-1, format.page_bytes(PAGE_ROWS)))
-        stores[group] = RowStore(by_layer[:, first : first + len(layers)], format, PAGE_ROWS)
-        first += len(layers)
+    for (group, layers), ratio in zip(layout.groups.items(), layout.group_ratios.values(), strict=True):
+        rows = layout.page_tokens // ratio
+        end = first + len(layers) * format.page_bytes(rows)
+        stores[group] = RowStore(pages[:, first:end].unflatten(1, (len(layers), -1)), format, rows)
+        first = end
     return stores

@@ -1,6 +1,7 @@
 """The dimensions that follow from a layout and the settings together."""
 
 import math
+from collections import Counter
 
 from msgspec import Struct
 
@@ -17,7 +18,8 @@ ROLLBACK_TOKENS = MAX_QUERIES
 class Geometry(Struct, frozen=True):
     layout: Layout
     settings: CacheSettings
-    hot_rows: int  # 0 if nothing is ever offloaded
+    hot_rows: int  # For each selection. 0 if nothing is ever offloaded.
+    hot_slots: int  # Of a group's hot buffer, or as many pages' worth if it has fewer rows in a page.
     hot_pages: int
     staging_rows: int
     table_pages: int
@@ -30,12 +32,11 @@ class Geometry(Struct, frozen=True):
             raise ConfigError(
                 f"{settings.max_tokens:,} tokens exceed the {layout.max_tokens:,} positions of {layout.name}"
             )
-        pages, hot_rows = layout.pages(settings.max_tokens), 0
+        pages, hot_rows, hot_slots = layout.pages(settings.max_tokens), 0, 0
         if layout.groups and settings.offload != "never":
-            hot_rows = _hot_rows(layout, settings)
-        hot_pages = ceil_div(hot_rows * layout.selected_layers, layout.rows_per_page) if hot_rows else 0
-        if settings.offload == "auto" and pages <= hot_pages:
-            hot_rows = hot_pages = 0  # Every request is smaller than a hot buffer.
+            hot_slots = _hot_slots(layout, hot_rows := _hot_rows(layout, settings))
+        if settings.offload == "auto" and pages <= ceil_div(hot_slots, PAGE_ROWS):
+            hot_rows = hot_slots = 0  # Every request is smaller than a hot buffer.
         # Room for a whole history lets a prefill chunk fetch each row once.
         staging = settings.staging_rows or max(
             min(pages * PAGE_ROWS, MAX_DEFAULT_STAGING_ROWS), 16 * layout.top_k
@@ -46,7 +47,8 @@ class Geometry(Struct, frozen=True):
             layout=layout,
             settings=settings,
             hot_rows=hot_rows,
-            hot_pages=hot_pages,
+            hot_slots=hot_slots,
+            hot_pages=ceil_div(hot_slots, PAGE_ROWS),
             staging_rows=staging,
             table_pages=pages,
             page_bytes=layout.page_bytes,
@@ -99,3 +101,12 @@ def _hot_rows(layout: Layout, settings: CacheSettings) -> int:
         raise ConfigError(f"{hot_rows:,} hot rows are too few: a step can select {queries * k:,} rows")
     # A step's new rows get their slots first, and its selections must never need to evict them.
     return max(hot_rows, queries * (k + 1))
+
+
+def _hot_slots(layout: Layout, hot_rows: int) -> int:
+    """The selections of a group take turns in its buffer, so it need not grow past the limit for them."""
+    sparseness = {group: ratio // layout.ratio for group, ratio in layout.group_ratios.items()}
+    if hot_rows > (most := MAX_HOT_ROWS // max(sparseness.values())):
+        raise ConfigError(f"{hot_rows:,} hot rows exceed the limit for {layout.name}, {most:,}")
+    selections = Counter(layout.selections.values())
+    return min(max(hot_rows * count * sparseness[group] for group, count in selections.items()), MAX_HOT_ROWS)

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from hisparse.kernels.rows.store import RowStore
-from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.layout.layout import Layout
 from hisparse.memory.pinned import HostMemory
 from hisparse.transport.extents import Extents
 
@@ -22,17 +22,22 @@ class HostRows:
     def __init__(self, layout: Layout, memory: HostMemory) -> None:
         self.memory, self._layout = memory, layout
         self.pages = pages = len(memory.tensor) // layout.host_page_bytes
+        self._shapes = {  # Of each group's share of a page.
+            group: (layout.page_tokens // ratio, len(layers), layout.row_format.page_bytes(1))
+            for (group, layers), ratio in zip(
+                layout.groups.items(), layout.group_ratios.values(), strict=True
+            )
+        }
         self.stores = self.stores_in(self.memory.tensor)
-        widths = np.array([len(layers) for layers in layout.groups.values()] or [1])
-        self.group_page_bytes = widths * (layout.host_page_bytes // widths.sum())
+        self.group_page_bytes = np.array([*map(math.prod, self._shapes.values())] or [layout.host_page_bytes])
         self._regions = (self.group_page_bytes.cumsum() - self.group_page_bytes) * pages
 
     def stores_in(self, memory: Tensor) -> dict[int, RowStore]:
         """Views flat uint8 memory of whole pages as a pool of that many: a store for each group."""
         format, stores = self._layout.row_format, {}
-        rows = len(memory) // self._layout.host_page_bytes * PAGE_ROWS
-        for group, layers in self._layout.groups.items():
-            shape = (rows, len(layers), format.page_bytes(1))
+        pages = len(memory) // self._layout.host_page_bytes
+        for group, (rows, *others) in self._shapes.items():
+            shape = (pages * rows, *others)
             stores[group] = RowStore(memory[: math.prod(shape)].view(shape), format, page_rows=1)
             memory = memory[math.prod(shape) :]
         return stores

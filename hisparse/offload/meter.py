@@ -10,7 +10,7 @@ from torch import Tensor
 from hisparse.kernels.rows.resolve import COUNTERS
 from hisparse.kernels.rows.stopwatch import press_torch, press_triton
 from hisparse.kernels.rows.verify import VERDICTS
-from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.layout.layout import Layout
 from hisparse.offload.stats import CheckCounts, LinkStats, ReadCounts
 from hisparse.units import ceil_div
 
@@ -28,7 +28,7 @@ class Meter:
     def __init__(self, layout: Layout, counters: Tensor, verifies: bool = False) -> None:
         on_gpu = counters.is_cuda
         self.times_fetches = False  # Set it before any capture.
-        self.appended_rows = 0  # Of every offloadable layer, written through to the host.
+        self.appended_rows = 0  # Written through to the host, summed over the layers.
         self.pages_in = self.pages_out = 0
         self.state_bytes_in = self.state_bytes_out = 0
         self._layout, self._groups = layout, layout.groups
@@ -104,18 +104,18 @@ class Meter:
 
     def link(self, reads: dict[int, ReadCounts], checks: CheckCounts) -> LinkStats:
         row = self._layout.row_format.row_bytes
-        every_layer, totals = row * self._layout.offloadable_layers, self._seen_totals.tolist()
+        page, totals = row * self._layout.rows_per_page, self._seen_totals.tolist()
         return LinkStats(
             host_to_device_bytes={
                 "decode": row * sum(own.misses * len(self._groups[group]) for group, own in reads.items()),
                 "prefill": row * totals[_STAGED],
-                "pages": every_layer * PAGE_ROWS * self.pages_in,
+                "pages": page * self.pages_in,
                 "state": self.state_bytes_in,
                 "verify": row * checks.checked,
             },
             device_to_host_bytes={
-                "append": every_layer * self.appended_rows,
-                "pages": every_layer * PAGE_ROWS * self.pages_out,
+                "append": row * self.appended_rows,
+                "pages": page * self.pages_out,
                 "state": self.state_bytes_out,
             },
             fetch_wait_seconds=totals[_WAITED] / 1e9 * len(self._groups) / max(len(self._timed_groups), 1),

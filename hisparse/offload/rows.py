@@ -25,12 +25,15 @@ from hisparse.offload.lane import Lane
 from hisparse.offload.meter import Meter
 from hisparse.offload.placement import Placement
 from hisparse.offload.staging import Reader, Sources, find_sources, plan_chunks, staging_slots
+from hisparse.units import ceil_div
 
 _PAGES_AT_ONCE = 4096
 
 
 class LayerRows(NamedTuple):
     group: int  # Its place among the groups.
+    run: int  # And that of its ratio among the layout's runs.
+    mode: ResolveMode  # For a read by one query.
     pages: RowStore
     host: RowStore | None  # None if nothing can be offloaded.
 
@@ -51,7 +54,7 @@ class RowCache:
         self.tables: PageTables = table_views(geometry, buffers.tables.fill_(-1))
         self.meter = Meter(geometry.layout, buffers.counters.zero_(), verifies=geometry.verified_rows > 0)
         self.fetches = geometry.offloads and host.pages > 0
-        self._buffers, self._writes_host = buffers, writes_host
+        self._buffers, self._writes_host, self._runs = buffers, writes_host, geometry.layout.ratio_runs
         self._resident_pages = np.zeros(geometry.settings.max_requests, dtype=np.int64)
 
     def bind(self, pages: Tensor, slot_of: Tensor) -> None:
@@ -59,16 +62,19 @@ class RowCache:
         buffers, groups = self._buffers, self.geometry.layout.groups
         self.stores = page_stores(self.geometry.layout, pages)
         self.hot = HotState(slot_of, buffers.position_of, buffers.age, buffers.clock, buffers.counters)
-        self._hot = {group: self.hot.group(index) for index, group in enumerate(groups)}
-        self.layers = {
-            layer: LayerRows(
-                index,
-                self.stores[group].layer(place),
-                self.host.stores[group].layer(place) if self.fetches else None,
-            )
-            for index, (group, layers) in enumerate(groups.items())
-            for place, layer in enumerate(layers)
-        }
+        self.layers: dict[int, LayerRows] = {}
+        self._hot: dict[int, HotState] = {}  # By group.
+        self._hot_runs: list[tuple[HotState, ResolveMode]] = []
+        for run, (ratio, places) in enumerate(self._runs):
+            rows = self.geometry.layout.page_tokens // ratio
+            mode = ResolveMode(ratio, 1, self.geometry.settings.policy == "decayed", True, rows)
+            slots = ceil_div(self.geometry.hot_slots * rows, PAGE_ROWS)
+            self._hot_runs.append((self.hot.cut(places, slots), mode))
+            for index, group in [*enumerate(groups)][places]:
+                self._hot[group] = self.hot.cut(slice(index, index + 1), slots)
+                for place, layer in enumerate(groups[group]):
+                    host = self.host.stores[group].layer(place) if self.fetches else None
+                    self.layers[layer] = LayerRows(index, run, mode, self.stores[group].layer(place), host)
 
     def apply(self, placement: Placement | None) -> None:
         if placement is None:
@@ -96,10 +102,12 @@ class RowCache:
         """Copies whole pages of every group."""
         for first in range(0, len(source_pages), _PAGES_AT_ONCE):
             pages = np.stack([side[first : first + _PAGES_AT_ONCE] for side in (source_pages, target_pages)])
-            slots = pages[..., None].astype(np.int32) * PAGE_ROWS + np.arange(PAGE_ROWS, dtype=np.int32)
-            sources, targets = upload(slots.reshape(2, -1), self.device)
-            for group in source:
-                self.kernels.copy_rows(source[group], target[group], sources, targets)
+            for ratio, places in self._runs:
+                rows = self.geometry.layout.page_tokens // ratio
+                slots = pages[..., None].astype(np.int32) * rows + np.arange(rows, dtype=np.int32)
+                sources, targets = upload(slots.reshape(2, -1), self.device)
+                for group in [*source][places]:
+                    self.kernels.copy_rows(source[group], target[group], sources, targets)
 
     def plan(
         self,
@@ -119,32 +127,36 @@ class RowCache:
 
     def place(self, batch: Batch) -> None:
         """Finds the slots of a step's new rows. A decode's row of a spilled page goes into its hot buffer."""
-        new = batch.new_rows
-        if not self.stores:
-            return
-        self.kernels.new_slots(
-            batch.tokens, self.tables.resident, self.tables.host, self.geometry.layout.ratio, new
-        )
-        for requests, tokens, queries, spilled, _ in batch.chunks:
-            if queries and spilled:
-                segments, mode = batch.segments.cut(requests), self._mode(queries, reading=False)
-                found = self.kernels.resolve(new.numbers[tokens, None], segments, self.tables, self.hot, mode)
-                new.device[:, tokens] = found.slots[..., 0]
+        tables = self.tables
+        for new, (hot, mode) in zip(batch.new_rows, self._hot_runs, strict=True):
+            self.kernels.new_slots(
+                batch.tokens, tables.resident, tables.host, mode.ratio, new, mode.page_rows
+            )
+            for requests, tokens, queries, spilled, _ in batch.chunks:
+                if queries and spilled:
+                    segments, writing = (
+                        batch.segments.cut(requests),
+                        mode._replace(queries=queries, reading=False),
+                    )
+                    found = self.kernels.resolve(new.numbers[tokens, None], segments, tables, hot, writing)
+                    new.device[:, tokens] = found.slots[..., 0]
 
-    def forget(self, lines: Tensor | int, first_rows: Tensor | int) -> None:
-        """Drops rejected drafts' hot rows: of one line, or of `lines` [n] from `first_rows` [n, 1] on."""
-        positions = self.hot.position_of[:, lines]
-        self.hot.position_of[:, lines] = positions.masked_fill(positions >= first_rows, -1)
+    def forget(self, lines: Tensor | int, kept_tokens: Tensor | int) -> None:
+        """Drops rejected drafts' hot rows: of one line, or of `lines` [n] after `kept_tokens` [n, 1]."""
+        for hot, mode in self._hot_runs:
+            positions = hot.position_of[:, lines]
+            hot.position_of[:, lines] = positions.masked_fill(positions >= kept_tokens // mode.ratio, -1)
 
     def append(self, batch: Batch, layer: int, rows: Tensor | RowStore) -> None:
         """Stores a layer's new rows on the GPU and the host: values [tokens, elements], or packed ones."""
-        group, pages, host = self.layers[layer]
-        targets = [(pages, batch.new_rows.device[group])]
+        group, run, _, pages, host = self.layers[layer]
+        new = batch.new_rows[run]
+        targets = [(pages, new.device[group - self._runs[run][1].start])]
         if host and self._writes_host:
-            targets.append((host, batch.new_rows.host))
+            targets.append((host, new.host))
         if isinstance(rows, Tensor):
             return self.kernels.append(rows, *targets)
-        tokens = self._numbers(len(batch.new_rows.host))
+        tokens = self._numbers(len(new.host))
         for store, slots in targets:
             self.kernels.copy_rows(rows, store, tokens, slots)
 
@@ -156,7 +168,7 @@ class RowCache:
         entries = [
             self._resolve(batch, chunk, group, rows[chunk.tokens])
             if chunk.queries
-            else self._visible(batch, chunk.tokens, rows[chunk.tokens])
+            else self._visible(batch, chunk.tokens, group, rows[chunk.tokens])
             for chunk in batch.chunks
         ]
         return entries[0] if len(entries) == 1 else torch.cat(entries)
@@ -201,7 +213,8 @@ class RowCache:
             elif chunk.spilled:
                 yield Part(tokens, self.staging, self.stage(batch, chunk, layer, own))
             else:
-                yield Part(tokens, pages, translate(self.tables.resident, batch.tokens.line[tokens], own))
+                line = batch.tokens.line[tokens]
+                yield Part(tokens, pages, translate(self.tables.resident, line, own, pages.page_rows))
 
     def stage(
         self, batch: Batch, chunk: Chunk, layer: int, rows: Tensor, new: RowStore | None = None
@@ -211,12 +224,12 @@ class RowCache:
         Only those come from the host that are neither resident nor in `new`, which has this step's rows.
         """
         assert batch.staging
-        slots, ratio = staging_slots(batch.staging, chunk, rows), self.geometry.layout.ratio
-        self.fill_staging(layer, find_sources(batch, chunk, rows, slots, self.tables, ratio, bool(new)), new)
+        slots, mode = staging_slots(batch.staging, chunk, rows), self.layers[layer].mode
+        self.fill_staging(layer, find_sources(batch, chunk, rows, slots, self.tables, mode, bool(new)), new)
         return slots
 
     def fill_staging(self, layer: int, sources: Sources, new: RowStore | None) -> None:
-        _, pages, host = self.layers[layer]
+        *_, pages, host = self.layers[layer]
         assert host
         for store, found in zip((pages, host, new), sources, strict=True):
             if store:
@@ -224,32 +237,28 @@ class RowCache:
         self.meter.count_staged(sources.host)
 
     def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
+        mode = self.layers[group].mode._replace(queries=chunk.queries)
         if not self.fetches:
-            visible = self._visible(batch, chunk.tokens, rows)
-            return translate(self.tables.resident, batch.tokens.line[chunk.tokens], visible)
+            visible = self._visible(batch, chunk.tokens, group, rows)
+            return translate(self.tables.resident, batch.tokens.line[chunk.tokens], visible, mode.page_rows)
         rows, segments = rows.contiguous(), batch.segments.cut(chunk.requests)
         with self.meter.waiting(group, in_line):
-            mode = self._mode(chunk.queries, reading=True)
             slots, *fetch = self.kernels.resolve(rows, segments, self.tables, self._hot[group], mode)
             self.kernels.copy_rows(self.host.stores[group], self.stores[group], *fetch, follows_resolve=True)
         if samples := self.geometry.verified_rows:
             for layer in self.geometry.layout.groups[group]:
-                _, pages, host = self.layers[layer]
+                *_, pages, host = self.layers[layer]
                 assert host
-                found, copies = ListedRows(pages, slots[0]), PagedRows(host, self.tables.host, mode.ratio)
+                found = ListedRows(pages.comparable(), slots[0])
+                copies = PagedRows(host.comparable(), self.tables.host, mode.ratio)
                 self.kernels.verify(
                     rows, batch.tokens.cut(chunk.tokens), found, copies, samples, self.meter.verdicts
                 )
         return slots[0]
 
-    def _visible(self, batch: Batch, tokens: slice, rows: Tensor) -> Tensor:
-        seen = (batch.tokens.position[tokens] + 1) // self.geometry.layout.ratio
+    def _visible(self, batch: Batch, tokens: slice, layer: int, rows: Tensor) -> Tensor:
+        seen = (batch.tokens.position[tokens] + 1) // self.layers[layer].mode.ratio
         return torch.where(rows < seen[:, None], rows, -1).contiguous()
-
-    def _mode(self, queries: int, reading: bool) -> ResolveMode:
-        return ResolveMode(
-            self.geometry.layout.ratio, queries, self.geometry.settings.policy == "decayed", reading
-        )
 
     def _numbers(self, count: int) -> Tensor:
         return torch.arange(count, dtype=torch.int32, device=self.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hisparse.kernels.rows.paging import translate
-from hisparse.kernels.rows.resolve import PageTables
+from hisparse.kernels.rows.resolve import PageTables, ResolveMode
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import upload
 from hisparse.offload.batch import Batch, Chunk, Staging
@@ -79,7 +79,13 @@ def staging_slots(staging: Staging, chunk: Chunk, rows: Tensor) -> Tensor:
 
 
 def find_sources(
-    batch: Batch, chunk: Chunk, rows: Tensor, slots: Tensor, tables: PageTables, ratio: int, from_step: bool
+    batch: Batch,
+    chunk: Chunk,
+    rows: Tensor,
+    slots: Tensor,
+    tables: PageTables,
+    mode: ResolveMode,
+    from_step: bool,
 ) -> Sources:
     """A row that many tokens select is listed once. With `from_step`, a new row is not read from the host."""
     # For each slot, any one of the entries that name it. -1 names the spare place at the end.
@@ -89,7 +95,9 @@ def find_sources(
     token = entry // rows.shape[1] + chunk.tokens.start
     row = torch.where(used, rows.flatten()[entry], -1)
     line, position, start = (column[token] for column in batch.tokens)
-    resident, host = (translate(table, line, row[:, None])[:, 0] for table in (tables.resident, tables.host))
-    new = (resident < 0) & (row >= start // ratio) & from_step
-    closing = token + (row + 1) * ratio - 1 - position
+    resident, host = (
+        translate(table, line, row[:, None], mode.page_rows)[:, 0] for table in (tables.resident, tables.host)
+    )
+    new = (resident < 0) & (row >= start // mode.ratio) & from_step
+    closing = token + (row + 1) * mode.ratio - 1 - position
     return Sources(resident, host.masked_fill_((resident >= 0) | new, -1), torch.where(new, closing, -1))

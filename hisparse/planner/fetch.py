@@ -41,8 +41,9 @@ def nearest(costs: Sequence[FetchCost], top_k: int, row_bytes: int) -> FetchCost
 
 
 def group_row_bytes(layout: Layout) -> Counter[int]:
-    """How many selection groups fetch so many bytes for a miss."""
-    return Counter(len(layers) * layout.row_format.row_bytes for layers in layout.groups.values())
+    """How many selections fetch so many bytes for a miss."""
+    groups = layout.groups
+    return Counter(len(groups[group]) * layout.row_format.row_bytes for group in layout.selections.values())
 
 
 def fetch_ms(costs: Sequence[FetchCost], layout: Layout, selected_rows: int, miss_rate: float) -> float:

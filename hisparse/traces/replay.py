@@ -131,6 +131,7 @@ def _fit_layout(trace: Trace, layout: Layout, top_k: int | None) -> Layout:
         )
     if top_k < columns and not trace.ranked:
         raise ConfigError(f"the trace's columns are not ranked, so top-k must be all {columns} of them")
+    layout.check_uniform("replay")
     trace.check_fits(layout)
     groups = list(layout.groups.values())
     return structs.replace(layout.only(layer for group in groups[:layers] for layer in group), top_k=top_k)

@@ -41,7 +41,7 @@ class Trace(NamedTuple):
         return WARMUP_STEPS * (length > WARMUP_STEPS) if steps is None else steps
 
     def check_fits(self, layout: Layout) -> None:
-        if (layers := self.topk.shape[1]) > (groups := len(layout.groups)):
+        if (layers := self.topk.shape[1]) > (groups := len(layout.selections)):
             raise ConfigError(
                 f"the trace has {layers} layers, but only {groups} layers of {layout.name} select rows"
             )

@@ -21,7 +21,7 @@ from tests.driver import Driver
 from tests.support import ints, small_layout
 
 
-@pytest.mark.long_except("auto-v4-fp8", "always-glm-fp8", "never-glm-fp8")
+@pytest.mark.long_except("auto-v4-fp8", "always-glm-fp8", "never-glm-fp8", "auto-v4.1")
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("offload", ["auto", "always", "never"])
 def test_every_row_is_right_under_churn_and_nothing_leaks(device, layout, offload):

@@ -4,7 +4,7 @@ import torch
 
 from hisparse import CacheSettings, CapacityError, KVManager, RequestError
 from tests.driver import Driver
-from tests.support import REAL_ROWS, SMALL_GLM, small_layout
+from tests.support import REAL_ROWS, SMALL_GLM, SMALL_V41, small_layout
 
 V4 = small_layout(kv_format="fp8", **REAL_ROWS)
 
@@ -21,7 +21,9 @@ def driver_for(layout, device, offload, host_pages=200, pages=80, **options):
 
 
 @pytest.mark.parametrize(
-    "layout", [small_layout(kv_format="fp8"), small_layout(SMALL_GLM)], ids=["v4", "glm"]
+    "layout",
+    [small_layout(kv_format="fp8"), small_layout(SMALL_GLM), small_layout(SMALL_V41, "fp8")],
+    ids=["v4", "glm", "v4.1"],
 )
 @pytest.mark.parametrize("offload", ["always", "auto", "never"])
 @pytest.mark.parametrize("past_the_edge", [0, 7])
@@ -40,8 +42,9 @@ def test_requests_from_one_snapshot_see_its_rows_and_not_each_others(device, lay
     cache.drop(snapshots[2])
     for counts in [{"b": 40, "c": 1}, {"c": 40}] + [{"b": 1, "c": 1}] * 8:
         driver.check_whole_histories(driver.step(counts), counts)
-    for first in range(3 * page // layout.ratio - 8, 3 * page // layout.ratio + 8, 8):
-        driver.step({"b": 1, "c": 1}, choose=lambda visible, first=first: torch.arange(first, first + 8))
+    for first in (-8, 0):  # Around the third page's edge, where a page has 64 rows or 32.
+        rows = torch.arange(first, first + 8)
+        driver.step({"b": 1, "c": 1}, choose=lambda visible, rows=rows: rows + (192 if visible > 192 else 96))
     assert (cache.stats().total_reads.misses > 0) == (offload != "never")
     cache.release("b"), cache.release("c")
     assert [pool.used for pool in cache.stats().pools.values()] == [0, 0, 0]

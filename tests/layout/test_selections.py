@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from hisparse import CacheSettings, ConfigError, KVManager, load_layout
+from hisparse import ConfigError, load_layout
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import load_config
 from hisparse.layout.sharing import without_sharing
 from hisparse.units import MIB
 from tests.layout.test_layout import unnamed, written
-from tests.support import SMALL_GLM, SMALL_V4, small_layout
+from tests.support import SMALL_GLM, SMALL_V4, assert_one_line, small_layout
 
 FLASH, V41 = (load_config(name).values for name in ("deepseek-v4-flash", "deepseek-v4.1-flash"))
 EVERY_FOURTH = {first: tuple(range(first, min(first + 8, 43), 2)) for first in (2, 10, 18, 26, 34, 42)}
@@ -101,7 +101,8 @@ def test_v41_layers_read_the_latest_rows_through_the_latest_selection():
     layout = load_layout("deepseek-v4.1-flash")
     assert [layer.store for layer in layout.layers] == [0, 1, *[2] * 6, *[8] * 6, *[14] * 6, *[20] * 20]
     assert [layer.group for layer in layout.layers[18:26]] == [14, 14, 20, 20, 20, 20, 24, 24]
-    assert layout.groups == {2: (2,), 8: (8,), 14: (14,)} | dict.fromkeys((20, 24, 28, 32, 36), (20,))
+    assert layout.groups == {2: (2,), 8: (8,), 14: (14,), 20: (20,)}
+    assert layout.selections == {2: 2, 8: 8, 14: 14} | dict.fromkeys((20, 24, 28, 32, 36), 20)
     assert (layout.offloadable_layers, layout.selected_layers) == (4, 8)
     with pytest.raises(ConfigError, match="layer 24 needs layer 20, which holds its rows"):
         layout.only(range(24, 40))
@@ -115,20 +116,19 @@ def test_v41_reads_the_same_in_every_dialect(tmp_path):
         assert unnamed(load_layout(written(tmp_path, values))) == unnamed(load_layout("deepseek-v4.1-flash"))
 
 
-def test_plan_gives_each_selection_of_v41_a_hot_buffer(run):
+def test_plan_gives_each_selection_of_v41_its_hot_rows(run):
+    """Five of them select among the 64 rows that a page has at ratio 1, beside its 96 at ratio 2."""
     small, large = (
         json.loads(run("plan", "deepseek-v4.1-flash", "--context", "128K", "--hot-rows", rows, "--json")[1])
-        for rows in (1000, 2000)
+        for rows in (1024, 2048)
     )
     assert small["host_bytes"] == 2.5 * 592 * 128 * 1024
     more = large["gpu_bytes_offloaded"] - small["gpu_bytes_offloaded"]
-    assert more == pytest.approx(8 * 1000 * 584, rel=0.03)
+    assert more == pytest.approx(
+        5 * 1024 * (160 / 64 * 584 + 4 * 8), rel=0.02
+    )  # A slot has 8 bytes of state.
 
 
-def test_only_layouts_whose_layers_own_their_rows_are_cacheable():
-    small_layout(FLASH, index_topk_freq=4).check_cacheable()
-    fp8, fp4 = (load_layout("deepseek-v4.1-flash", kv_format) for kv_format in ("fp8", "fp4"))
-    keys = load_layout("deepseek-v4.1-flash", key_format="fp4")
-    for layout in (fp8, fp8.only([2]), fp8.only([20, 21]), fp4.only([20]), keys.only([20])):
-        with pytest.raises(ConfigError, match="can be planned for, but the cache does not support"):
-            KVManager(layout, CacheSettings(max_requests=1, max_tokens=64), "cpu")
+def test_replay_refuses_v41(run):
+    outcome = run("replay", "code", "--model", "deepseek-v4.1-flash")
+    assert_one_line(outcome, "replay does not support deepseek-v4.1-flash")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hisparse.kernels.rows.batch import Segments
+from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import ceil_div
 
 COUNTERS = ("resident", "hits", "misses")
@@ -22,7 +23,7 @@ class PageTables(NamedTuple):
 
 
 class HotState(NamedTuple):
-    """The hot buffers of one or more selection groups. All but `slot_of` are contiguous."""
+    """The hot buffers of one or more selection groups. All but `slot_of` are contiguous, or `cut` so."""
 
     slot_of: Tensor  # int32 [blocks, groups, PAGE_ROWS]: a cell for each row, as notes.py packs it
     position_of: Tensor  # int32 [groups, lines, hot rows]; -1 for a free slot
@@ -30,9 +31,10 @@ class HotState(NamedTuple):
     clock: Tensor  # int32 [groups, lines]
     counters: Tensor  # int64 [groups, lines, COUNTERS]
 
-    def group(self, index: int) -> "HotState":
-        part = slice(index, index + 1)
-        return HotState(self.slot_of[:, part], *(tensor[part] for tensor in self[1:]))
+    def cut(self, groups: slice, hot_rows: int) -> "HotState":
+        """Some groups, which use only their first slots."""
+        position_of, age = self.position_of[groups, :, :hot_rows], self.age[groups, :, :hot_rows]
+        return HotState(self.slot_of[:, groups], position_of, age, self.clock[groups], self.counters[groups])
 
 
 class Resolved(NamedTuple):
@@ -49,6 +51,7 @@ class ResolveMode(NamedTuple):
     queries: int  # The most tokens of any request. The hot buffer must hold `queries` x k rows.
     decayed: bool  # Evict by decayed count, not LRU.
     reading: bool  # False finds slots for rows about to be written: nothing ages or is counted.
+    page_rows: int = PAGE_ROWS  # Or fewer, which leaves cells of `slot_of` unused.
 
 
 def allocate_resolved(selected: Tensor, segments: Segments, hot: HotState, mode: ResolveMode) -> Resolved:

@@ -54,6 +54,8 @@ _FEWEST_EVICTING_WARPS, _HOT_ROWS_OF_A_WARP = 4, 128
 class _Sizes(NamedTuple):
     k: int
     hot_rows: int
+    hot_stride: int  # From one buffer's slots to the next one's.
+    page_rows: int
     lists: int  # Of a request.
     width: int  # Entries in a list.
     list_block: int
@@ -82,11 +84,17 @@ def _first_token(segments: Segments, request: tl.tensor, QUERIES: tl.constexpr) 
 
 @triton.jit
 def _cells(
-    blocks: tl.tensor, hot: HotState, row: tl.tensor, mask: tl.tensor, group: tl.tensor, slot_of_stride: int
+    blocks: tl.tensor,
+    hot: HotState,
+    row: tl.tensor,
+    mask: tl.tensor,
+    group: tl.tensor,
+    slot_of_stride: int,
+    sizes: _Sizes,
 ) -> tl.tensor:
     """Pointers into `slot_of`."""
-    block = _early(blocks + row // _PAGE, mask).to(tl.int64)
-    return hot.slot_of + block * slot_of_stride + group * _PAGE + row % _PAGE
+    block = _early(blocks + row // sizes.page_rows, mask).to(tl.int64)
+    return hot.slot_of + block * slot_of_stride + group * _PAGE + row % sizes.page_rows
 
 
 @triton.jit
@@ -106,7 +114,8 @@ def _device_slots(
     tables: PageTables, line: tl.tensor, hot_slot: tl.tensor, mask: tl.tensor, sizes: _Sizes
 ) -> tl.tensor:
     """Where the slots of a line's hot buffer lie on the device."""
-    return load_slots(tables.hot + line * tl.cdiv(sizes.hot_rows, _PAGE), hot_slot, mask, _PAGE)
+    pages = tables.hot + line * tl.cdiv(sizes.hot_rows, sizes.page_rows)
+    return load_slots(pages, hot_slot, mask, sizes.page_rows)
 
 
 @triton.jit
@@ -135,7 +144,7 @@ def _find_hits(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Which rows really are in the `hot_slot` that their cells name, and their device slots if so."""
     possible = spilled & (hot_slot < sizes.hot_rows)
-    hit = possible & (tl.load(hot.position_of + buffer * sizes.hot_rows + hot_slot, possible, -1) == row)
+    hit = possible & (tl.load(hot.position_of + buffer * sizes.hot_stride + hot_slot, possible, -1) == row)
     # Masked by `possible` and not by `hit`, this load need not wait for the one above.
     return hit, _device_slots(tables, line, hot_slot, possible, sizes)
 
@@ -198,9 +207,9 @@ def _classify_kernel(
     valid = in_batch & (row >= 0) & (row < _visible_rows(start, entry, mode, sizes))
 
     # Look each row up. These three loads do not depend on each other, so their latencies overlap.
-    resident_slot = load_slots(tables.resident + line * table_pages, row, valid, _PAGE)
-    host_slot = load_slots(tables.host + line * table_pages, row, valid, _PAGE)
-    cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride)
+    resident_slot = load_slots(tables.resident + line * table_pages, row, valid, sizes.page_rows)
+    host_slot = load_slots(tables.host + line * table_pages, row, valid, sizes.page_rows)
+    cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride, sizes)
 
     # Sort the spilled rows into hits and misses.
     buffer = group * lines + line
@@ -213,7 +222,7 @@ def _classify_kernel(
     fetched = _choose_fetchers(cell, entry, missed, mode, sizes)
 
     # Renew the hits. An inverted age tells the evicting kernel to spare the slot.
-    tl.store(hot.age + buffer * sizes.hot_rows + hot_slot, ~_selected_age(credit), hit)
+    tl.store(hot.age + buffer * sizes.hot_stride + hot_slot, ~_selected_age(credit), hit)
     tl.store(cell, pack_cell(clock + credit, hot_slot), hit)
 
     # List the fetches, and write the slots.
@@ -271,8 +280,8 @@ def _evict_kernel(
     in_batch = entry < _early(segments.tokens + request) * sizes.k
     row = _early(selected + first_token * sizes.k + entry, in_batch, -1)
     valid = (row >= 0) & (row < _visible_rows(start, entry, mode, sizes))
-    cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride)
-    positions, ages = hot.position_of + buffer * sizes.hot_rows, hot.age + buffer * sizes.hot_rows
+    cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride, sizes)
+    positions, ages = hot.position_of + buffer * sizes.hot_stride, hot.age + buffer * sizes.hot_stride
     every_slot = _lanes(sizes.hot_block)
     clock, in_buffer = _early(hot.clock + buffer), every_slot < sizes.hot_rows
     held_rows = _early(positions + every_slot, in_buffer)
@@ -324,7 +333,7 @@ def resolve_triton(
     (groups, lines, hot_rows), (tokens, k) = hot.age.shape, selected.shape
     entries, width, requests = mode.queries * k, out.host_slots.shape[2], len(segments.line)
     blocks = (max(next_power_of_two(size), _WARP_THREADS) for size in (width, entries, hot_rows))
-    sizes = _Sizes(k, hot_rows, ceil_div(entries, width), width, *blocks)
+    sizes = _Sizes(k, hot_rows, hot.age.stride(1), mode.page_rows, ceil_div(entries, width), width, *blocks)
     scratch = _Scratch(torch.empty_like(out.counts), torch.empty_like(out.hot_slots))
     strides = tables.blocks.shape[1], hot.slot_of.stride(0)
     constants = ResolveMode(*map(tl.constexpr, mode)), _Sizes(*map(tl.constexpr, sizes))

@@ -24,11 +24,11 @@ def resolve_torch(
     row = selected[token].long()
     valid = ((row >= 0) & (row < visible[..., None])).flatten(1)
     row = row.flatten(1) * valid
-    resident, host, cell = look_up((tables.resident, tables.host, tables.blocks), line, row)
+    resident, host, cell = look_up((tables.resident, tables.host, tables.blocks), line, row, mode.page_rows)
     spilled = valid & (resident < 0)
     # From here on, tensors are [groups, requests, entries or hot rows].
     hot_slot, fetched = _place_torch(row, spilled, cell * spilled, line[:, 0], start, hot, mode)
-    (slot,) = look_up((tables.hot,), line, hot_slot)
+    (slot,) = look_up((tables.hot,), line, hot_slot, mode.page_rows)
     slot = torch.where(spilled, slot, resident).masked_fill_(~valid, -1).int()
     out.slots.fill_(-1)[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
     width = out.hot_slots.shape[2]
@@ -50,7 +50,7 @@ def _place_torch(
     positions, ages, clock = (state.index_select(1, line).long() for state in hot[1:4])
     (groups, _, hot_rows), stride, clock = positions.shape, hot.slot_of.stride(0), clock[..., None]
     first_cells = torch.arange(0, groups * PAGE_ROWS, PAGE_ROWS, device=row.device).view(-1, 1, 1)
-    cell = cell // PAGE_ROWS * (stride - PAGE_ROWS) + cell + first_cells
+    cell = cell // mode.page_rows * (stride - mode.page_rows) + cell + first_cells
     slot_of = hot.slot_of.as_strided(((len(hot.slot_of) - 1) * stride + groups * PAGE_ROWS,), (1,))
     noted = slot_of.take(cell).long()
     claimed = noted & HALF_MASK

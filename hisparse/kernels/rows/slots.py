@@ -12,7 +12,6 @@ from hisparse.kernels.rows.paging import load_slots, translate
 from hisparse.layout.layout import PAGE_ROWS
 
 _BLOCK = 256
-_PAGE = tl.constexpr(PAGE_ROWS)
 
 
 class NewRows(NamedTuple):
@@ -36,29 +35,34 @@ def _new_slots_kernel(
     table_pages: int,
     group_stride: int,
     RATIO: tl.constexpr,
+    PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
     position = tl.load(tokens.position + token, token < count, -1)
     first_cell = tl.load(tokens.line + token, token < count, 0).to(tl.int64) * table_pages
     closes, row = (position >= 0) & (position % RATIO == RATIO - 1), position // RATIO
-    on_device = load_slots(resident + first_cell, row, closes, _PAGE)
+    on_device = load_slots(resident + first_cell, row, closes, PAGE)
     tl.store(out.device + group * group_stride + token, on_device, token < count)
     if group == 0:
         tl.store(out.numbers + token, tl.where(closes, row, -1), token < count)
-        tl.store(out.host + token, load_slots(host + first_cell, row, closes, _PAGE), token < count)
+        tl.store(out.host + token, load_slots(host + first_cell, row, closes, PAGE), token < count)
 
 
-def new_slots_triton(tokens: Tokens, resident: Tensor, host: Tensor, ratio: int, out: NewRows) -> None:
+def new_slots_triton(
+    tokens: Tokens, resident: Tensor, host: Tensor, ratio: int, out: NewRows, page_rows: int = PAGE_ROWS
+) -> None:
     """Fills `out` through two page tables of one shape. Every group gets the resident slot."""
     groups, count = out.device.shape
     _new_slots_kernel[triton.cdiv(count, _BLOCK), groups](
-        tokens, resident, host, out, count, host.shape[1], out.device.stride(0), ratio, _BLOCK
+        tokens, resident, host, out, count, host.shape[1], out.device.stride(0), ratio, page_rows, _BLOCK
     )
 
 
-def new_slots_torch(tokens: Tokens, resident: Tensor, host: Tensor, ratio: int, out: NewRows) -> None:
+def new_slots_torch(
+    tokens: Tokens, resident: Tensor, host: Tensor, ratio: int, out: NewRows, page_rows: int = PAGE_ROWS
+) -> None:
     position = tokens.position
     out.numbers.copy_(torch.where((position >= 0) & (position % ratio == ratio - 1), position // ratio, -1))
     for table, slots in ((host, out.host), (resident, out.device)):
-        slots.copy_(translate(table, tokens.line, out.numbers[:, None])[:, 0])
+        slots.copy_(translate(table, tokens.line, out.numbers[:, None], page_rows)[:, 0])

@@ -97,6 +97,13 @@ class RowStore:
     def layer(self, index: int) -> "RowStore":
         return RowStore(self.pages[:, index : index + 1], self.format, self.page_rows)
 
+    def comparable(self) -> "RowStore":
+        """The same rows, in a format whose values can be read. An opaque one's body becomes float32."""
+        if not self.format.is_opaque:
+            return self
+        words = plain(self.format.body_bytes // 4, 4)._replace(tail_bytes=self.format.tail_bytes)
+        return RowStore(self.pages, words, self.page_rows)
+
     def flashmla_view(self) -> Tensor:
         """The first layer as FlashMLA takes it: uint8 [pages, rows per page, 1, row bytes]."""
         row_bytes = self.format.row_bytes

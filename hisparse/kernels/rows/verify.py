@@ -14,12 +14,10 @@ from hisparse.kernels.rows.batch import Tokens
 from hisparse.kernels.rows.codec import gather, load_rows
 from hisparse.kernels.rows.paging import ListedRows, PagedRows, load_slots, translate
 from hisparse.kernels.rows.store import StoreArgument
-from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import ceil_div
 
 VERDICTS = ("checked", "wrong", "wrong since admission")
 _ROWS = 4  # Of a program.
-_PAGE = tl.constexpr(PAGE_ROWS)
 
 
 @triton.jit(do_not_specialize=["table_pages", "samples"])
@@ -42,7 +40,7 @@ def _verify_kernel(
     entry = token * K + (tl.maximum(position, 0) % K * samples + sample) % K
     row = tl.load(rows + entry, sample < samples, -1)
     earlier = (row >= 0) & (row < tl.load(tokens.start + token) // RATIO)
-    host_slot = load_slots(table + line * table_pages, row, earlier, _PAGE)
+    host_slot = load_slots(table + line * table_pages, row, earlier, device.page_rows)
     found = load_rows(device, tl.load(slots + entry, host_slot >= 0, -1), tl.float32)
     copy = load_rows(host, host_slot, tl.float32)
     differs = found.to(tl.int32, bitcast=True) != copy.to(tl.int32, bitcast=True)
@@ -79,7 +77,7 @@ def verify_torch(
     place = (first + torch.arange(samples, device=rows.device)) % rows.shape[1]
     row = rows.gather(1, place)
     row = row.masked_fill(row >= (tokens.start // host.ratio)[:, None], -1)
-    host_slot = translate(host.table, tokens.line, row)
+    host_slot = translate(host.table, tokens.line, row, found.store.page_rows)
     seen = gather(found.store, found.slots.gather(1, place).masked_fill(host_slot < 0, -1))
     copy = gather(host.store, host_slot.to(host.store.pages.device)).to(seen.device)
     wrong = (seen.view(torch.int32) != copy.view(torch.int32)).any(2).sum(1)

@@ -50,7 +50,7 @@ class Passes:
         rows, step, self._requests = self._rows, self._rows.step, requests
         if step and step.staging:
             self._entries = rows.select(step, group, selected)
-            self._readers = self._plan(step)
+            self._readers = self._plan(step, group)
         elif step or decodes:
             self._entries = rows.select(rows.decodes(requests, len(selected)), group, selected)
             self._readers = []
@@ -69,7 +69,7 @@ class Passes:
             output[one.tokens] = kernel(one)[one.tokens]
         return output
 
-    def _plan(self, step: Batch) -> list[_Readers]:
+    def _plan(self, step: Batch, group: int) -> list[_Readers]:
         """Decodes that would have the pool to themselves join the first staged prompts, if there is room."""
         rows, direct, plan = self._rows, [], []
         for chunk in step.chunks:
@@ -77,10 +77,10 @@ class Passes:
                 direct.append(chunk)
                 continue
             assert step.staging
-            selected, ratio = self._entries[chunk.tokens], rows.geometry.layout.ratio
+            selected, mode = self._entries[chunk.tokens], rows.layers[group].mode
             slots = staging_slots(step.staging, chunk, selected)
             plan.append(
-                _Readers([chunk], find_sources(step, chunk, selected, slots, rows.tables, ratio, True))
+                _Readers([chunk], find_sources(step, chunk, selected, slots, rows.tables, mode, True))
             )
         if plan and len(direct) == 1 and direct[0].queries:
             (prompts,), sources = plan[0]

@@ -15,11 +15,10 @@ from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels.rows.backend import row_kernels_for
 from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.kernels.rows.resolve import COUNTERS
-from hisparse.kernels.rows.slots import NewRows
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import upload
-from hisparse.offload.batch import Batch, Chunk
+from hisparse.offload.batch import Batch, Chunk, new_row_fields, new_rows_in
 from hisparse.offload.buffers import Buffers
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.guest.blocks import tables_per_block
@@ -78,14 +77,16 @@ class GuestRows(RowCache):
             tables=zeros(sum(count * width for count, width in table_shapes(geometry).values())),
             counters=zeros(groups, lines, len(COUNTERS), dtype=torch.int64),
             staging=store(geometry.staging_rows),
-            position_of=zeros(groups, lines, geometry.hot_rows),
-            age=zeros(groups, lines, geometry.hot_rows),
+            position_of=zeros(groups, lines, geometry.hot_slots),
+            age=zeros(groups, lines, geometry.hot_slots),
             clock=zeros(groups, lines),
         )
         super().__init__(geometry, buffers, host, row_kernels_for(device), writes_host)
         self.outbox = store(step_tokens)
         self._by_request = zeros(len(Segments._fields), round_up(lines, 4))
-        self._by_token = zeros(len(Tokens._fields) + 2 + groups, round_up(step_tokens, 4))
+        self._by_token = zeros(
+            len(Tokens._fields) + new_row_fields(geometry.layout), round_up(step_tokens, 4)
+        )
         self._token_numbers = self._numbers(step_tokens)
         self.step: Batch | None = None
         self.page_table = zeros(0, 0)  # Of the step's prompts: into the staging buffer, or else the pool.
@@ -136,7 +137,7 @@ class GuestRows(RowCache):
         torch.add(self._token_numbers[:total], own.start - own.first_token, out=batch.tokens.position)
         batch.tokens.line.copy_(own.line), batch.tokens.start.copy_(own.start)
         if queries > 1:  # The rows of rejected drafts will be written again.
-            self.forget(line, start[:, None] // self.geometry.layout.ratio)
+            self.forget(line, start[:, None])
         chunks, batch.staging = self.plan(lines, counts, ends, np.arange(count) < decodes, paged=True)
         batch.chunks = [chunk._replace(queries=queries) if chunk.queries else chunk for chunk in chunks]
         self.place(batch)
@@ -174,7 +175,11 @@ class GuestRows(RowCache):
         for chunk in batch.chunks:
             if chunk.spilled and not chunk.queries:
                 self.stage(
-                    batch, chunk, layer, self._visible(batch, chunk.tokens, rows[chunk.tokens]), self.outbox
+                    batch,
+                    chunk,
+                    layer,
+                    self._visible(batch, chunk.tokens, layer, rows[chunk.tokens]),
+                    self.outbox,
                 )
                 yield chunk.requests, self.staging, self.page_table
             elif not chunk.queries:
@@ -190,21 +195,21 @@ class GuestRows(RowCache):
         """The position of a decode's first token in this step, and its rows [groups, k]. It waits."""
         assert self.step and self._selections is not None
         token = int(self.step.segments.first_token[request])
-        rows = self._visible(self.step, slice(token, token + 1), self._selections[:, token])
+        rows = self._visible(self.step, slice(token, token + 1), min(self.layers), self._selections[:, token])
         return int(self.step.tokens.position[token]), rows.clamp_min_(-1)
 
     def warm(self) -> None:
         """Launches every kernel in every shape, on no row, so that none is compiled while requests wait."""
         settings, groups = self.geometry.settings, reversed(self.geometry.layout.groups.items())
-        for layer in {len(layers): group for group, layers in groups}.values():
+        for layer in {(len(layers), self.layers[group].run): group for group, layers in groups}.values():
             for requests in {min(size, settings.max_requests, len(self._token_numbers)) for size in _SHAPES}:
                 none = self._token_numbers.new_full((requests, self.geometry.layout.top_k), -1)
                 batch = self.decodes(requests, requests)
                 self.place(batch)
                 self.select(batch, layer, none)
-        self.write(layer, 1)
-        for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
-            self.kernels.copy_rows(store, self.staging, none[0], none[0])
+            self.write(layer, 1)
+            for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
+                self.kernels.copy_rows(store, self.staging, none[0], none[0])
         self.copy_pages(self.host.stores, np.full(1, -1), self.stores, np.full(1, -1))
         with self.meter.restoring():
             warm_copy(self.host.memory.tensor, self.pool.view(-1))
@@ -226,9 +231,9 @@ class GuestRows(RowCache):
 
     def _view(self, requests: int, tokens: int) -> Batch:
         """The fixed buffers, as a batch of decodes."""
-        line, start, position, numbers, host = self._by_token[:5, :tokens].unbind()
+        line, start, position = self._by_token[:3, :tokens].unbind()
         chunk = Chunk(slice(None), slice(None), self.geometry.settings.max_queries, spilled=True)
-        new_rows = NewRows(numbers, host, self._by_token[5:, :tokens])
+        new_rows = new_rows_in(self._by_token[3:, :tokens], self._runs)
         return Batch(
             Segments(*self._by_request[:, :requests]), Tokens(line, position, start), new_rows, [chunk], None
         )

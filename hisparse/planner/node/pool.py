@@ -115,7 +115,7 @@ def _windows(layout: Layout) -> list[_Window]:
 def _fixed_bytes(geometry: Geometry) -> int:
     """What the connector keeps outside the pool: page tables, two words for each hot row, and staging."""
     layout = geometry.layout
-    words = 3 * geometry.table_pages + 2 * len(layout.groups) * geometry.hot_rows
+    words = 3 * geometry.table_pages + 2 * len(layout.groups) * geometry.hot_slots
     rows = geometry.table_pages * PAGE_ROWS + STEP_TOKENS
     return 4 * words * geometry.settings.max_requests + rows * layout.row_format.row_bytes
 
