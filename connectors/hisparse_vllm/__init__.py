@@ -1,4 +1,4 @@
-"""Offload for DeepSeek-V4, V3.2 and GLM inside vLLM, as a plugin and a KV connector. See docs/vllm.md."""
+"""Offload for DeepSeek-V4, V4.1, V3.2 and GLM in vLLM, as a plugin and a KV connector: see docs/vllm.md."""
 
 from hisparse_vllm.names import CONNECTOR
 

@@ -44,13 +44,14 @@ def assemble(config: VllmConfig) -> Shared:
     step_tokens = config.scheduler_config.max_num_batched_tokens
     rows = GuestRows(plan.geometry, host_rows(plan, rank, device), step_tokens, device, rank.share == 0)
     shared = Shared(rows, _transfers(config, rows, rank), _recorder(config, rows, rank))
-    if config.cache_config.kv_cache_memory_bytes:
-        _charge(config, rows.fixed_bytes + shared.transfers.ring_bytes)
+    charge(config, rows.fixed_bytes + shared.transfers.ring_bytes)
     return shared
 
 
-def _charge(config: VllmConfig, ours: int) -> None:
+def charge(config: VllmConfig, ours: int) -> None:
     """Takes what offload keeps outside vLLM's pool out of a budget that the user has set."""
+    if not config.cache_config.kv_cache_memory_bytes:
+        return
     if ours >= config.cache_config.kv_cache_memory_bytes:
         message = f"--kv-cache-memory-bytes must exceed hisparse's fixed buffers, {format_bytes(ours)}"
         raise CapacityError(f"{message}: raise it, or lower --max-num-seqs", "gpu", permanent=True)

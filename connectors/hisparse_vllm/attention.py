@@ -21,22 +21,27 @@ from hisparse_vllm.layer import OffloadedLayer, Shared, mix_in
 from hisparse_vllm.selector import Selector
 
 
-class _Buffers:
+class Buffers:
     """What the layers of a rank have in common."""
 
     def __init__(self, rows: GuestRows) -> None:
-        self.rows, self.selector = rows, Selector(rows)
+        self.rows = rows
         self.outbox_slots = torch.arange(rows.outbox.rows, device=rows.device)
-        self.identity = torch.empty(0)  # A block table under which a slot is its own address.
+        self._pages = torch.empty(0)
 
     def bind(self, pool: Tensor) -> None:
         self.rows.bind_pool(pool)
-        if len(self.identity) < len(pool):  # Graphs keep the first, and a later pool is never larger.
-            self.identity = torch.arange(len(pool), dtype=torch.int32, device=pool.device)
+        pages = max(len(pool), len(self.rows.staging.pages))
+        if len(self._pages) < pages:  # Graphs keep the first, and a later pool is never larger.
+            self._pages = torch.arange(pages, dtype=torch.int32, device=pool.device)
+
+    def identity(self, requests: int) -> Tensor:
+        """A block table under which a slot is its own address. vLLM compiles a kernel for each stride."""
+        return self._pages.as_strided((requests, len(self._pages)), (0, 1))
 
 
 class Offloaded(OffloadedLayer):
-    common: _Buffers
+    common: Buffers
     prefix: str
     topk_indices_buffer: Tensor
     swa_cache_layer: Any
@@ -50,15 +55,17 @@ class Offloaded(OffloadedLayer):
         if self.index == next(iter(self.shared.rows.geometry.layout.groups)):
             self.common.bind(whole_blocks(keys))
 
+
+class _V4(Offloaded):
     def reading(self, store: RowStore, rows: Tensor, table: Tensor) -> tuple[Any, Any]:
         """A copy of the layer, and metadata for it, that select `rows` of `store` through a block table."""
         twin: Any = copy.copy(self)
-        twin.kv_cache, twin.topk_indices_buffer = _as_cache(store), rows
+        twin.kv_cache, twin.topk_indices_buffer = as_cache(store), rows
         return twin, replace(get_forward_context().attn_metadata[self.prefix], block_table=table)
 
     def reading_slots(self, slots: Tensor, requests: int) -> tuple[Any, Any]:
         pages = self.shared.rows.layers[self.index].pages
-        return self.reading(pages, slots, self.common.identity.expand(requests, -1))
+        return self.reading(pages, slots, self.common.identity(requests))
 
     def select(self, batch: Any) -> Tensor:
         """The slots of what the batch's decodes have selected."""
@@ -72,7 +79,7 @@ class Offloaded(OffloadedLayer):
         return self.shared.rows.read_pages(self.index, self.topk_indices_buffer, requests)
 
 
-class CpuReads(Offloaded):
+class CpuReads(_V4):
     """The CPU kernel takes any tokens of a batch, so it is called for the decodes and for each run."""
 
     def forward_mqa(self, q: Tensor, kv: Tensor, positions: Tensor, output: Tensor) -> None:
@@ -96,16 +103,18 @@ class CpuReads(Offloaded):
             attend(tokens, *self.reading(store, self.topk_indices_buffer[tokens], table))
 
 
-class FlashMLAReads(Offloaded):
+class FlashMLAReads(_V4):
+    selector: Selector
+
     def _prepare_and_attn(self: Any, *arguments: Any) -> None:
         """For a batch of decodes the indexer goes first, and the rest of the layer runs beside the fetch."""
         metadata = get_forward_context().attn_metadata
         batch = metadata and metadata[self.swa_cache_layer.prefix]
-        if not (batch and self.common.selector.can_overlap(batch)):
+        if not (batch and self.selector.can_overlap(batch)):
             return super()._prepare_and_attn(*arguments)  # type: ignore[misc]
         hidden, latent, kv, scale, row_scores, key_scores, weights, positions, output = arguments
         probes = self.indexer(hidden, latent, key_scores, weights, positions, self.indexer_rotary_emb, scale)
-        slots = self.common.selector.start(self, batch, hidden, *probes)
+        slots = self.selector.start(self, batch, hidden, *probes)
 
         def project() -> Tensor:
             q = self._wq_b_proj(latent, scale).view(-1, self.n_local_heads, self.head_dim)
@@ -113,7 +122,7 @@ class FlashMLAReads(Offloaded):
 
         compress = partial(self.compressor, row_scores, positions, self.rotary_emb)
         q, _ = maybe_execute_in_parallel(project, compress, *self.ln_events[:2], self.aux_stream_list[0])
-        self.common.selector.join()
+        self.selector.join()
         self._attend(slots, q[: len(slots)], batch, output[: len(slots)])
 
     def _forward_decode(self, *, q: Tensor, swa_metadata: Any, output: Tensor, **unused: Any) -> None:
@@ -128,7 +137,7 @@ class FlashMLAReads(Offloaded):
         for run, store, table in self.prompts(swa_metadata):
             twin, metadata = self.reading(store, self.topk_indices_buffer, table)
             others |= {"compressed_k_cache": twin.kv_cache, "attn_metadata": metadata}
-            super()._forward_prefill(swa_metadata=_only(run, swa_metadata), **others)  # type: ignore[misc]
+            super()._forward_prefill(swa_metadata=only(run, swa_metadata), **others)  # type: ignore[misc]
 
 
 _MIXINS = {"DeepseekV4CPUAttention": CpuReads, "DeepseekV4FlashMLAAttention": FlashMLAReads}
@@ -141,18 +150,18 @@ def mixin_for(layer: object) -> type[Offloaded]:
 
 
 def attach(layers: dict[int, Any], shared: Shared) -> None:
-    common = _Buffers(shared.rows)
+    common, selector = Buffers(shared.rows), Selector(shared.rows)
     for index in shared.rows.geometry.layout.groups:
         mix_in(layer := layers[index], mixin_for(layer))
-        layer.index, layer.shared, layer.common = index, shared, common
+        layer.index, layer.shared, layer.common, layer.selector = index, shared, common, selector
         layer.kv_sharing_target_layer_name = layer.indexer.k_cache.prefix
         _compress_to_outbox(layer.compressor, index, common)
 
 
-def _compress_to_outbox(compressor: Any, index: int, common: _Buffers) -> None:
+def _compress_to_outbox(compressor: Any, index: int, common: Buffers) -> None:
     """A compressor finds its cache and its slots under its layer's name. It gets the outbox instead."""
     name, stock = compressor.k_cache_prefix, compressor.forward
-    compressor._static_forward_context = {name: SimpleNamespace(kv_cache=_as_cache(common.rows.outbox))}
+    compressor._static_forward_context = {name: SimpleNamespace(kv_cache=as_cache(common.rows.outbox))}
 
     def forward(*arguments: Any) -> None:
         if (metadata := get_forward_context().attn_metadata) is None:
@@ -165,11 +174,11 @@ def _compress_to_outbox(compressor: Any, index: int, common: _Buffers) -> None:
     compressor.forward = forward
 
 
-def _as_cache(store: RowStore) -> Tensor:
+def as_cache(store: RowStore) -> Tensor:
     return store.flashmla_view().squeeze(2)
 
 
-def _only(run: slice, batch: Any) -> Any:
+def only(run: slice, batch: Any) -> Any:
     """The batch's metadata, with its plan of prefill chunks cut down to one run's requests."""
     first, end = run.start - batch.num_decodes, run.stop - batch.num_decodes
     part = copy.copy(batch)

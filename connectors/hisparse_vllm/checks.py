@@ -11,7 +11,7 @@ from hisparse.errors import HisparseError
 from hisparse.memory.device import require_memory
 from hisparse.offload.settings import MAX_QUERIES
 from hisparse.units import GIB
-from hisparse_vllm.names import CONNECTOR, MODEL_CLASSES, V4, V4_BACKENDS, V32_BACKENDS
+from hisparse_vllm.names import CONNECTOR, FAMILIES, V4, V32, V41
 from hisparse_vllm.plan import layout_of, plan_of, settings_of, stages_of
 from hisparse_vllm.versions import TRY_KEY
 
@@ -24,12 +24,12 @@ def command_refusals(config: VllmConfig) -> list[str]:
     found, architecture = [*_modes(config), *graph_refusals(config)], config.model_config.architecture
     if config.kv_transfer_config.kv_connector != CONNECTOR:
         return ["a second KV connector would not move the rows in host memory: name only ours", *found]
-    if architecture not in MODEL_CLASSES:
+    if architecture not in FAMILIES:
         what = "DeepSeek-V4-Vision" if architecture == _VISION else architecture
-        known = ", ".join(MODEL_CLASSES)
+        known = ", ".join(FAMILIES)
         found.insert(0, f"this model is {what}, and only {known} are offloaded: leave the connector out")
         return found + _errors(lambda: settings_of(config))
-    own = _stages if architecture == V4 else _v32_modes
+    own = {V4: _stages, V32: _v32_modes, V41: _v41_modes}[FAMILIES[architecture]]
     return found + (_errors(lambda: plan_of(config)) or own(config))
 
 
@@ -42,6 +42,12 @@ def machine_refusals(config: VllmConfig) -> list[str]:
             f"vLLM has no FlashMLA for GPUs of compute capability {gpu.as_version_str()}: "
             "use one of 9.x or 10.x, such as the H100, H200 or B200"
         )
+    elif (
+        current_platform.is_cuda()
+        and gpu.major != 9
+        and FAMILIES.get(config.model_config.architecture) is V41
+    ):
+        found.append("V4.1 has other rows and kernels on this GPU, which are untested: use an H100 or H200")
     has_ranks = parallel.data_parallel_size_local > 0 and parallel.distributed_executor_backend != "ray"
     if has_ranks and not _errors(lambda: settings_of(config)):
         size, record = int(settings_of(config).host_pool_gib * GIB), settings_of(config).record
@@ -60,8 +66,7 @@ def _modes(config: VllmConfig) -> list[str]:
     parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
     attention, allocator = config.attention_config, os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     backend, ranks, on_node = attention.backend, parallel.tensor_parallel_size, parallel.local_world_size
-    is_v32 = config.model_config.architecture in MODEL_CLASSES.keys() - {V4}
-    backends, block_tokens = (V32_BACKENDS, 64) if is_v32 else (V4_BACKENDS, 256)
+    _, backends, block_tokens = FAMILIES.get(config.model_config.architecture, V4)
     refused = {
         "--kv-offloading-size would not move our rows: set remember instead, and add it to host_pool_gib": (
             cache.kv_offloading_size is not None
@@ -115,21 +120,37 @@ def _modes(config: VllmConfig) -> list[str]:
 def _v32_modes(config: VllmConfig) -> list[str]:
     parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
     refused = {
-        f"V3.2 and GLM have not been offloaded on a GPU yet: set {TRY_KEY} to try at your own risk": (
-            not settings_of(config).try_untested_vllm
-        ),
         f"rows of {cache.cache_dtype} {_UNTESTED}: set --kv-cache-dtype to fp8 or bfloat16": (
             cache.cache_dtype not in ("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
         ),
         "all layers' rows must be alike: drop --kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
-        f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism": (
-            parallel.pipeline_parallel_size > 1
-        ),
         "each rank must know every token's selection: add --attention-config.sparse_mla_shard_q=false": (
             parallel.tensor_parallel_size > 1 and config.attention_config.sparse_mla_shard_q
         ),
         f"speculation other than MTP {_UNTESTED} for this model: use mtp, or none": (
             speculation is not None and speculation.method != "mtp"
+        ),
+    }
+    return _untried(config, "V3.2 and GLM have") + [text for text, applies in refused.items() if applies]
+
+
+def _v41_modes(config: VllmConfig) -> list[str]:
+    dtype = config.cache_config.cache_dtype
+    refused = {
+        f"rows of {dtype} {_UNTESTED}: set --kv-cache-dtype to fp8": dtype
+        not in ("auto", "fp8", "fp8_ds_mla"),
+        "a trace has rows of one ratio, and V4.1 has two: drop record": settings_of(config).record,
+    }
+    return _untried(config, "V4.1 has") + [text for text, applies in refused.items() if applies]
+
+
+def _untried(config: VllmConfig, subject: str) -> list[str]:
+    refused = {
+        f"{subject} not been offloaded on a GPU yet: set {TRY_KEY} to try at your own risk": (
+            not settings_of(config).try_untested_vllm
+        ),
+        f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism": (
+            config.parallel_config.pipeline_parallel_size > 1
         ),
     }
     return [text for text, applies in refused.items() if applies]

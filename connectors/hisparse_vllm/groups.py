@@ -21,7 +21,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup, KVCacheLayerConfig
 
 from hisparse.errors import LayoutError
 from hisparse.layout.formats import FLASHMLA_ALIGNMENT
-from hisparse.layout.layout import PAGE_ROWS, Layout
+from hisparse.layout.layout import Layout
 from hisparse.offload.guest.blocks import TABLE_BYTES
 from hisparse.offload.guest.plan import Plan
 from hisparse.units import ceil_div, round_up
@@ -35,7 +35,8 @@ _PIPELINE_PARTS = 4  # A stage cannot tell them from its own layers.
 def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup]:
     """The history comes first."""
     layout = plan.geometry.layout
-    others = [g for g in get_kv_cache_groups(config, layers) if g.manager_cls is not FullAttentionManager]
+    stock = get_kv_cache_groups(config, layers | _rows_of(layers, layout))
+    others = [group for group in stock if group.manager_cls is not FullAttentionManager]
     history = KVCacheGroup.from_layers(
         {n: c for n, c in layers.items() if c.manager_cls is FullAttentionManager}
     )
@@ -63,13 +64,24 @@ def regroup(config: VllmConfig, plan: Plan, layers: Layers) -> list[KVCacheGroup
     return [history, *others]
 
 
+def _rows_of(layers: Layers, layout: Layout) -> Layers:
+    """Caches as large as the offloaded ones. vLLM packs V4.1's windows into blocks as wide as its history."""
+    found = {}
+    for name, keys in layers.items():
+        if name.endswith("indexer.k_cache") and (ratio := layout.group_ratios.get(extract_layer_index(name))):
+            size = layout.row_format.page_bytes(layout.page_tokens // ratio)
+            spec = replace(keys.spec, state_content_bytes=layout.row_format.row_bytes, page_size_padded=size)
+            found[f"{name}.rows"] = replace(keys, spec=spec)
+    return found
+
+
 def _parts(block_bytes: int, history_bytes: int) -> int:
     return max(round(block_bytes / history_bytes), 1)
 
 
 def _is_open(layout: Layout, group: KVCacheGroup) -> bool:
-    """Ratio-128 rows do not overlap, so at a page edge their compressors begin anew."""
-    return not all(
+    """Only ratio-4 rows overlap, so other compressors begin anew at a page edge. vLLM may redo windows."""
+    return group.prefix_cacheable and not all(
         name.endswith("compressor.state_cache") and not layout.layers[extract_layer_index(name)].selects
         for name in group.kv_cache_specs
     )
@@ -109,10 +121,11 @@ def bind_in_parts(model_layers: Mapping[int, Any], layout: Layout, stages: int) 
     """Has the history's caches view the pool part by part. It takes a stage's attention layers by index."""
     caches, history_bytes = [], 0
     for layer in layout.layers:
-        if layer.selects:
+        if layer.selects and layer.offloadable:
             caches.append(model_layers[layer.index].indexer.k_cache)
-            history_bytes += round_up(PAGE_ROWS * caches[-1].head_dim, FLASHMLA_ALIGNMENT)
-        elif layer.ratio:
+            keys = layout.page_tokens // layer.ratio
+            history_bytes += round_up(keys * caches[-1].head_dim, FLASHMLA_ALIGNMENT)
+        elif layer.ratio and layer.group is None:
             caches.append(model_layers[layer.index])
             history_bytes += layout.row_format.page_bytes(layout.page_tokens // layer.ratio)
 

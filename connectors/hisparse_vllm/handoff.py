@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 from vllm.v1.request import Request, RequestStatus
 
 from hisparse.offload.guest.handoff import Offers, Tickets
@@ -30,10 +31,18 @@ class Sender(Offers):
         super().__init__(readers)
         self._cache = cache
         self._waiting: dict[str, Request] = {}
+        managers = cache.coordinator.single_type_managers
+        self._has_ring = any(isinstance(manager, CircularBufferManager) for manager in managers)
 
     def admitted(self, request: Request) -> None:
-        if _asks(request, "do_remote_decode") and not self.was_made(request.request_id):
-            self._waiting[request.request_id] = request
+        if not _asks(request, "do_remote_decode") or self.was_made(name := request.request_id):
+            return
+        if self._has_ring and request.max_tokens > 1:
+            _log.warning(
+                "Request %r is not handed over: its reply would overwrite it. Set max_tokens to 1", name
+            )
+        else:
+            self._waiting[name] = request
 
     def add_orders(self, orders: Orders) -> None:
         self.add_revocations(orders)
@@ -92,13 +101,15 @@ def _cargo(
     blocks, skipped = [], []
     for manager in managers:
         first = manager.get_num_skipped_tokens(tokens) // manager.block_size
-        held = held_tokens + lent_tokens * (manager is managers[0])
+        cached = manager.prefix_cacheable(manager.manager_config)
+        held = held_tokens * cached + lent_tokens * (manager is managers[0])
         skipped.append(max(held // manager.block_size - first, 0))
         own = manager.req_to_blocks[request.request_id]
         blocks.append(own[first + skipped[-1] : ceil_div(tokens, manager.block_size)])
     adapter = request.lora_request and request.lora_request.lora_name
+    images = (image.identifier for image in request.mm_features)
     label = hashlib.sha256(
-        msgspec.json.encode([list(request.prompt_token_ids), request.cache_salt, adapter])
+        msgspec.json.encode([list(request.prompt_token_ids), request.cache_salt, adapter, *images])
     ).digest()
     numbers = [[block.block_id for block in group] for group in blocks]
     return blocks, Cargo(label, numbers, managers[0].block_pool.host_pages(blocks[0]).tolist(), skipped)

@@ -75,7 +75,9 @@ class HistoryManager(FullAttentionManager):
         self._most_blocks = block_pool.num_gpu_blocks - 1 - params.window_blocks
         lender = _Lender(block_pool, parts := PartPool(block_pool, params.parts, self.plan.host_pages))
         self.ledger = self.plan.ledger(lender, self.block_bytes, _CALM_STEPS)
-        self.conversations = Conversations(self.ledger, self.block_bytes, params.parts, parts.make_host_room)
+        self.conversations = Conversations(
+            self.ledger, self.block_bytes, params.parts, parts.make_host_room, bool(params.open_groups)
+        )
         parts.host, parts.remembered = self.ledger.host, self.conversations.index
         super().__init__(group, block_pool=parts, **named)
         lender.spill_on_demand(self.ledger, self.block_bytes)

@@ -10,7 +10,7 @@ from hisparse.layout.layout import Layout
 from hisparse.layout.sharing import without_sharing
 from hisparse.offload.guest.plan import Plan
 from hisparse.offload.guest.ranks import Ranks
-from hisparse_vllm.names import V4
+from hisparse_vllm.names import FAMILIES, V32
 from hisparse_vllm.settings import Settings
 
 _MOST_IMPORTS = 64  # That can be under way beside a full batch.
@@ -25,7 +25,7 @@ def layout_of(config: VllmConfig) -> Layout:
     # vLLM has checked the length itself, and lets a user exceed the model's positions.
     values = model.hf_config.to_dict() | {"max_position_embeddings": model.max_model_len}
     own = without_sharing(normalise(model.model, values))
-    if model.architecture == V4:  # vLLM's V4 selects in each layer.
+    if FAMILIES[model.architecture] is not V32:  # vLLM's V4 selects in each layer.
         return build_layout(own)
     shared, layers = compute_skip_topk_layers(model.hf_config), range(model.hf_config.num_hidden_layers)
     kinds = ["shared" if layer in shared else "full" for layer in layers]

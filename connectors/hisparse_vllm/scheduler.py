@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from hisparse.metrics.tally import PoolTally, Values
 from hisparse.units import format_bytes
@@ -41,7 +41,8 @@ class SchedulerSide:
         if self._journal:  # The route's way in.
             EngineCore.hisparse_requests = lambda core: core.scheduler.connector.listed_requests()
         self._lent = self._imported = 0  # Tokens, as of the last lookup.
-        self._pool = cache.block_pool
+        self._pool, self._groups = cache.block_pool, cache.kv_cache_config
+        self._replayed = max(group.prefix_replay_tokens for group in self._groups.kv_cache_groups)
         self._pool_tally = PoolTally(self._history.ledger, self._history.conversations)
         fit = capacity(config, cache.kv_cache_config)
         _log.log(
@@ -85,6 +86,11 @@ class SchedulerSide:
         self._lent, self._imported = lent, imported
         return imported or lent, imported > 0
 
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        """An import brings even the windows that vLLM keeps out of its prefix cache."""
+        imports = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS or self._imported
+        return self._groups.transfer_group_ids if imports else self._groups.prefix_cacheable_group_ids
+
     def get_external_cache_hit_sources(self, request: Request, tokens: int) -> dict[CacheHitSource, int]:
         sources = {CacheHitSource.HOST: min(self._lent, tokens), CacheHitSource.P2P: tokens - self._lent}
         return {source: count for source, count in sources.items() if count > 0}
@@ -105,7 +111,9 @@ class SchedulerSide:
             {r.req_id: r.num_computed_tokens for r in step.scheduled_new_reqs},
         )
         starts = dict(zip(running.req_ids, running.num_computed_tokens, strict=True)) | new
-        orders = Orders.for_step(self._history.ledger, starts, step.num_scheduled_tokens, new)
+        # V4.1 computes the last tokens of a prefix again, for their windows alone.
+        held = {r.req_id: r.replay_start + self._replayed for r in step.scheduled_new_reqs if r.replay_start}
+        orders = Orders.for_step(self._history.ledger, starts, step.num_scheduled_tokens, new, held)
         if self._journal:
             self._journal.scheduled(new, step.preempted_req_ids or ())
         if self._recall:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hisparse_vllm.names import CONNECTOR, MODEL_CLASSES
+from hisparse_vllm.names import CONNECTOR, FAMILIES
 
 
 def hook(config_class: Any) -> None:
@@ -54,7 +54,7 @@ def _use_our_model(model: Any) -> None:
     from vllm.model_executor.model_loader.utils import _MODEL_ARCH_BY_HASH
 
     model.model_class_overrides = model.model_class_overrides | {
-        model.architecture: MODEL_CLASSES[model.architecture]
+        model.architecture: FAMILIES[model.architecture].model_class
     }
     model._model_info = replace(model._model_info, supports_kv_cache_grouping=True)
     _MODEL_ARCH_BY_HASH.clear()  # An earlier engine of this process has left the stock class there.

@@ -19,7 +19,7 @@ from hisparse.offload.guest.passes import Pass, Passes
 from hisparse.offload.guest.rows import Lengths
 from hisparse_vllm.groups import bind_others_in_parts, whole_blocks
 from hisparse_vllm.layer import OffloadedLayer, Shared, mix_in
-from hisparse_vllm.names import V32_BACKENDS
+from hisparse_vllm.names import V32
 
 
 class _Buffers:
@@ -154,10 +154,10 @@ class _Reads(SparseMLACommonImpl):
 
 
 def check(layer: Any, row_bytes: int) -> None:
-    if (backend := layer.attn_backend.get_name()) not in V32_BACKENDS:
+    if (backend := layer.attn_backend.get_name()) not in V32.backends:
         raise ConfigError(
             f"hisparse does not support the attention back end {backend}: "
-            f"add --attention-backend {V32_BACKENDS[0]}"
+            f"add --attention-backend {V32.backends[0]}"
         )
     if layer.get_kv_cache_config(layer._vllm_config).spec.state_content_size_bytes != row_bytes:
         raise ConfigError(f"hisparse cannot hold {layer.kv_cache_dtype} rows: set --kv-cache-dtype fp8")

@@ -16,8 +16,9 @@ def enliven_dummy_weights() -> None:
 
     def load_weights(loader: object, model: nn.Module, config: object) -> None:
         stock(loader, model, config)
-        generator = torch.Generator(next(model.parameters()).device).manual_seed(0)
-        for name, weight in model.named_parameters():
+        weights = {name: weight for name, weight in model.named_parameters() if not weight.is_meta}
+        generator = torch.Generator(next(iter(weights.values())).device).manual_seed(0)
+        for name, weight in weights.items():
             if weight.is_floating_point() and not name.endswith("attn_sink"):
                 weight.data.copy_(_values(name, weight, generator))
             elif name.endswith("tid2eid"):

@@ -109,7 +109,7 @@ class Offloaded(Stepped):
             {n: len(o.prompt_token_ids) for n, o in self.outputs.items()},
         )
         starts = [(tokens[name] + 12) // layout.ratio for name in (*tokens, *self.preempted)]
-        free = sum(min(count, self.rows.geometry.hot_rows) for count in starts)
+        free = sum(min(count, self.rows.geometry.hot_slots) for count in starts)
         return self.reads().misses - len(layout.groups) * free
 
     @contextlib.contextmanager

@@ -34,7 +34,7 @@ class Stepped:
     def __init__(self, llm):
         self.llm, self.engine = llm, llm.llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler
-        self.outputs, self.script = {}, []
+        self.outputs, self.script, self._budget = {}, [], self.scheduler.max_num_scheduled_tokens
 
     def __enter__(self):
         assert self.llm.reset_prefix_cache()
@@ -52,6 +52,7 @@ class Stepped:
         self.abort(*PROMPTS, *CROWD, "filler")
         self.drain()
         del self.scheduler.schedule
+        self.limit(self._budget)
 
     @property
     def schedules(self):
@@ -68,14 +69,20 @@ class Stepped:
         for name in names:
             self.add_prompt(name, (PROMPTS | CROWD)[name], tokens)
 
-    def add_prompt(self, name, prompt, tokens):
-        self.script.append(("add_prompt", name, prompt, tokens))
+    def add_prompt(self, name, prompt, tokens, images=None):
+        self.script.append(("add_prompt", name, prompt, tokens, images))
         self.outputs.pop(name, None)
-        self.engine.add_request(name, {"prompt_token_ids": prompt}, sampling(name, tokens))
+        given = {"prompt_token_ids": prompt} | ({"multi_modal_data": {"image": images}} if images else {})
+        self.engine.add_request(name, given, sampling(name, tokens))
 
     def abort(self, *names):
         self.script.append(("abort", *names))
         self.engine.abort_request(list(names))
+
+    def limit(self, tokens):
+        """Of each further step, as if decodes took the rest."""
+        self.script.append(("limit", tokens))
+        self.scheduler.max_num_scheduled_tokens = tokens
 
     def sleep(self, level):
         """After level 2 the engine gets other weights, under which every earlier row is wrong."""

@@ -81,9 +81,12 @@ def _held_to(scheduler, schedule):
         elif name_of(request.request_id) not in schedule.tokens:
             request.next_decode_eligible_step = scheduler.current_step + 2
     find = cache.get_computed_blocks
-    cache.get_computed_blocks = lambda request, _=None: find(
-        request, schedule.tokens[name_of(request.request_id)][0]
-    )
+
+    def find_as_scheduled(request, _=None):
+        start = schedule.tokens[name_of(request.request_id)][0]
+        return find(request, start and start + scheduler.prefix_replay_tokens)
+
+    cache.get_computed_blocks = find_as_scheduled
     scheduler._handle_blocked_waiting_request = lambda request: name_of(request.request_id) in schedule.tokens
     try:
         yield

@@ -16,6 +16,7 @@ from vllm.models.deepseek_v41 import attention as v41
 from vllm.transformers_utils.config import get_config
 from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends.mla.flashmla_sparse import FlashMLASparseBackend
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from hisparse import CacheSettings
@@ -155,6 +156,18 @@ def test_the_scheduler_and_the_layers_cut_a_block_into_the_same_parts(caches, mo
     assert keys.kv_cache.shape == (3 * params.parts, 64, 68 if fp4 else 132)
     assert keys.kv_cache.stride(0) % 576 == 0 and keys.kv_cache.stride(0) >= history.page_size_bytes
     assert params.parts >= (6 if fp4 else 4)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4-flash", "deepseek-v4-pro", "deepseek-v4.1-flash"])
+def test_the_windows_are_grouped_as_in_stock_vllm(caches, name):
+    layout, theirs = build_layout(load_config(name)), caches(load_config(name).values)
+    offloaded = {f"model.layers.{index}.attn" for index in layout.groups}
+    kept = {name: cache for name, cache in theirs.items() if name not in offloaded}
+    _, *ours = groups.regroup(caches.config, Plan.of(layout, GuestSettings(1), 1, 1024, 1), kept)
+    stock = [
+        g for g in get_kv_cache_groups(caches.config, theirs) if g.manager_cls is not FullAttentionManager
+    ]
+    assert stock and [group.kv_cache_specs for group in ours] == [group.kv_cache_specs for group in stock]
 
 
 @pytest.mark.parametrize(("name", "parts"), [("deepseek-v3.2", 5), ("glm-5.1", 5), ("glm-5.2", 18)])

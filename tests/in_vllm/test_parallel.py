@@ -17,7 +17,7 @@ import requests
 
 from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
-from tests.in_vllm import v32
+from tests.in_vllm import v32, v41
 from tests.in_vllm.engines import HOST_PAGES, PROMPTS, cpu_only, drafting, offload
 from tests.in_vllm.servers import Server
 from tests.ports import free_port
@@ -187,11 +187,12 @@ def test_mtp_on_several_ranks(model, tmp_path, ranks):
     ],
     ids=["data", "tensor"],
 )
-def test_glm_on_several_ranks(model, tmp_path, ranks):
-    glm, options = v32.write_for_servers(tmp_path, model), ranks | v32.OPTIONS
-    with serving(glm, tmp_path, None, **options) as (server,):
+@pytest.mark.parametrize(("family", "own"), [(v32, {}), (v41, v41.TEXT_ONLY)], ids=["glm", "v4.1"])
+def test_other_families_on_several_ranks(model, tmp_path, ranks, family, own):
+    other, options = family.write_for_servers(tmp_path, model), ranks | v32.OPTIONS | own
+    with serving(other, tmp_path, None, **options) as (server,):
         stock = [server.reply(name, engine=0) for name in ("long", "branch")]
-    with serving(glm, tmp_path, offload(**v32.KEYS), **options) as (server,):
+    with serving(other, tmp_path, offload(**v32.KEYS), **options) as (server,):
         assert [server.reply(name, engine=0) for name in ("long", "branch")] == stock
         wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * 513 + EVICTING)
         assert server.metric("hisparse_wrong_rows_total") == 0

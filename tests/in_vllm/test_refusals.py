@@ -19,7 +19,7 @@ from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.config import load_config
 from hisparse_vllm import checks, plan, startup, versions
 from hisparse_vllm.verdict import judge
-from tests.in_vllm import v32
+from tests.in_vllm import v32, v41
 from tests.in_vllm.engines import ENGINE, HOST_PAGES, cpu_only, offload
 from tests.support import ROOT
 
@@ -109,6 +109,33 @@ def test_what_is_not_known_to_be_right_for_glm_is_refused(tmp_path, options, cau
             v32.write(tmp_path, "glm-5.2"),
             **{"kv_transfer_config": offload(hot_rows=None, **v32.KEYS)} | options,
         )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"kv_transfer_config": offload(host_pool_gib=1)}, "V4.1 has not been offloaded on a GPU yet"),
+        ({"kv_transfer_config": offload(record={"folder": "."}, **v32.KEYS)}, "V4.1 has two: drop record"),
+        ({"block_size": 128}, "a host page holds 64 tokens"),
+        ({"attention_backend": "FLASHMLA_MEGA_ATTN_DSV41"}, "back end FLASHMLA_MEGA_ATTN_DSV41"),
+        ({"kv_cache_dtype": "nvfp4_ds_mla"}, "set --kv-cache-dtype to fp8"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism is untested"),
+    ],
+)
+@cpu_only
+@pytest.mark.long
+def test_what_is_not_known_to_be_right_for_v41_is_refused(tmp_path, options, cause):
+    with pytest.raises(Exception, match=cause):
+        config_of(v41.write(tmp_path), **{"kv_transfer_config": offload(**v32.KEYS)} | options)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("capability", "refused"), [((9, 0), False), ((10, 0), True)])
+def test_v41_is_refused_on_blackwell(tmp_path, monkeypatch, capability, refused):
+    config = config_of(v41.write(tmp_path), offload(**v32.KEYS))
+    gpu = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability))
+    monkeypatch.setattr(checks, "current_platform", gpu)
+    assert ["use an H100 or H200" in text for text in checks.machine_refusals(config)] == [True] * refused
 
 
 @cpu_only

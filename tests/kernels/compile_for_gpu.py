@@ -86,6 +86,16 @@ def run_shared_selection():
     cache.layer(2).select_top_k(step, torch.zeros(1, 32, 128), torch.zeros(1, 32))
 
 
+def run_half_pages():
+    layout = load_layout("deepseek-v4.1-flash")
+    settings = CacheSettings(max_requests=1, max_tokens=64, offload="always", verify_rows=0.1)
+    cache = KVManager(layout, settings, CPU, TRITON)
+    cache.admit(0, 64)
+    step = cache.begin_step({0: 1})
+    cache.layer(2).append(step, torch.zeros(1, 512))
+    cache.layer(2).select_top_k(step, torch.zeros(1, 32, 128), torch.zeros(1, 32))
+
+
 def run_body(dtype):
     """The kernels round the attention layer, at V4-Flash's widths."""
     fp8 = Matrices(torch.zeros(1, 256, 4096, dtype=torch.float8_e4m3fn), torch.ones(1, 2, 32), (128, 128))
@@ -147,6 +157,7 @@ def run_every_tile():
     run_v4("bfloat16", torch.bfloat16, "always", [1, 8], layers=[2])
     run_v4("float32", torch.float32, "always", [1], layers=[2])
     run_v4("float32", torch.float32, "always", [1], layers=[2], key_format="fp4")
+    run_half_pages()
     run_body(torch.float32)
     run_attention("v3.2", heads=128)
     run_attention(heads=128, paged=True)

@@ -42,11 +42,14 @@ class _Turn:
 class Conversations:
     """Edges count pages. The ranks run a step's `restores` before its forward pass, and its `saves` after."""
 
-    def __init__(self, ledger: Ledger, block_bytes: int, parts: int, make_room: MakeRoom) -> None:
+    def __init__(
+        self, ledger: Ledger, block_bytes: int, parts: int, make_room: MakeRoom, needs_windows: bool = True
+    ) -> None:
         self.index = PrefixIndex(ledger, lambda snapshot: ledger.host.free(snapshot.pages))
         self.resumes = 0
         self._ledger, self._layout, self._make_room = ledger, ledger.geometry.layout, make_room
         self._window_bytes, self._history_bytes = block_bytes, block_bytes // parts
+        self._needs_windows = needs_windows  # To resume.
         self._turns: dict[Hashable, _Turn] = {}
         self._restores: list[Stretch] = []
         self._saves: list[Stretch] = []
@@ -79,7 +82,7 @@ class Conversations:
     def save(self, name: Hashable, hashes: list[bytes], blocks: Blocks) -> None:
         """If the model's windows are missing, only imports and later snapshots use this one."""
         turn, (base, known) = self._turns[name], self.index.lender(hashes)
-        resumes = bool(blocks.windows) or not self._layout.window_tokens
+        resumes = bool(blocks.windows) or not self._needs_windows
         if hashes[-1] in self.index or (known == len(hashes) and not blocks.windows):
             return
         # The pool is so full that its own snapshots were evicted. It must not copy all again at each edge.

@@ -18,6 +18,7 @@ class Member(NamedTuple):
     line: int
     tokens: int
     end: int
+    held: int = 0  # Its tokens whose rows it began with. If it computes those again, they write none.
 
 
 class Cargo(NamedTuple):
@@ -51,20 +52,28 @@ class Orders:
 
     @classmethod
     def for_step(
-        cls, ledger: Ledger, starts: Mapping[str, int], tokens: Mapping[str, int], new: Collection[str]
+        cls,
+        ledger: Ledger,
+        starts: Mapping[str, int],
+        tokens: Mapping[str, int],
+        new: Collection[str],
+        held: Mapping[str, int] | None = None,
     ) -> Self:
         """Takes each request's tokens before the step and in it. The ledger must have room for them.
 
-        A `new` request's earlier tokens are in its host pages, and this step may write none of those.
+        A `new` request's earlier tokens are in its host pages, and this step may write none of those. It
+        may have more tokens `held` there than it starts from.
         """
         for name in new:
-            ledger.arrive(ledger.requests[name], starts[name])
+            request = ledger.requests[name]
+            request.oldest_rollback = (held or {}).get(name, starts[name])
+            ledger.arrive(request, request.oldest_rollback)
         ledger.promote()
         orders = cls(ledger.placement(), {})
         for name, count in tokens.items():
-            request = ledger.requests[name]
-            request.tokens = starts[name] + count
-            orders.members[name] = Member(request.line, count, request.tokens)
+            request, end = ledger.requests[name], starts[name] + count
+            request.tokens = max(end, request.oldest_rollback)
+            orders.members[name] = Member(request.line, count, end, request.oldest_rollback)
         return orders
 
 

@@ -5,6 +5,7 @@ Call `apply`, `begin` and `end` around each forward pass. Between them each laye
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +90,7 @@ class GuestRows(RowCache):
         )
         self._token_numbers = self._numbers(step_tokens)
         self.step: Batch | None = None
+        self.step_decodes = (0, 0)  # Requests and tokens.
         self.page_table = zeros(0, 0)  # Of the step's prompts: into the staging buffer, or else the pool.
         self._selections: Tensor | None = None
         self._clear()
@@ -122,11 +124,12 @@ class GuestRows(RowCache):
 
     def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
         """The first `decodes` members read through their hot buffers."""
-        lines, counts, ends = np.array(members).T
+        lines, counts, ends, held = np.array(members).T
         count, total, queries = len(lines), int(counts.sum()), self.geometry.settings.max_queries
         if counts[:decodes].max(initial=1) > queries or not counts.all():
             raise RequestError(f"a request needs a token in a step, and a decode may have at most {queries}")
         batch = self.step = self._view(count, total)
+        self.step_decodes = decodes, int(counts[:decodes].sum())
         line, first, size, start = batch.segments
         upload(lines.astype(np.int32), self.device, line)
         first.copy_(lengths.first_token[:count])
@@ -140,7 +143,7 @@ class GuestRows(RowCache):
             self.forget(line, start[:, None])
         chunks, batch.staging = self.plan(lines, counts, ends, np.arange(count) < decodes, paged=True)
         batch.chunks = [chunk._replace(queries=queries) if chunk.queries else chunk for chunk in chunks]
-        self.place(batch)
+        self.place(self._past(batch, held, lengths) if (held > ends - counts).any() else batch)
         if decodes < count:
             self.page_table = self._prompts_pages(
                 batch, self.geometry.layout.pages(int(ends[decodes:].max()))
@@ -162,18 +165,22 @@ class GuestRows(RowCache):
         return self._view(requests, tokens)
 
     def read_pages(
-        self, layer: int, rows: Tensor, prompts: slice
+        self, layer: int, rows: Tensor, prompts: slice, again: bool = False
     ) -> Iterator[tuple[slice, RowStore, Tensor]]:
         """Yields runs of the requests that are `prompts`, a store, and a table [requests, pages] into it.
 
         Of a history there, only the selected `rows` [all tokens, k] are valid, until the next run is taken.
+        `again` says that the last call was for the same, so that a lone run need not be staged twice.
         """
         pages, batch = self.layers[layer].pages, self.step
         if batch is None:
             yield prompts, pages, rows.new_zeros((prompts.stop, self.geometry.table_pages))
             return
+        staged = [chunk for chunk in batch.chunks if chunk.spilled and not chunk.queries]
         for chunk in batch.chunks:
-            if chunk.spilled and not chunk.queries:
+            if again and staged == [chunk]:
+                yield chunk.requests, self.staging, self.page_table
+            elif chunk in staged:
                 self.stage(
                     batch,
                     chunk,
@@ -219,6 +226,15 @@ class GuestRows(RowCache):
         if self._selections is not None:
             self._selections[self.layers[group].group, chunk.tokens][: len(rows)] = rows
         return super()._resolve(batch, chunk, group, rows, in_line)
+
+    def _past(self, batch: Batch, held: np.ndarray, lengths: Lengths) -> Batch:
+        """Has the step's new rows begin after the `held` tokens, and returns it with those as padding."""
+        _, position, start = batch.tokens
+        first_new = upload(held.astype(np.int32), self.device)[lengths.request_of_token[: len(start)]]
+        torch.maximum(start, first_new, out=start)
+        return replace(
+            batch, tokens=batch.tokens._replace(position=position.masked_fill(position < start, -1))
+        )
 
     def _places(self, stretches: Sequence[Stretch]) -> tuple[Extents, Extents]:
         in_pool, on_host = [], []

@@ -16,6 +16,7 @@ def register():
     indexer._supports_native_decode = lambda queries: queries == 1  # The CPU's scan takes no more.
     _allow_chunks_and_prefixes()
     _allow_v32()
+    _allow_v41()
     _mend_interpreter()
     _add_uneven_collectives()
     _skip_experts_of_other_ranks()
@@ -65,6 +66,21 @@ def _allow_v32():
     for name in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
         ModelRegistry.register_model(name, "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM")
     ModelRegistry.register_model("DeepseekV32MTPModel", "vllm.models.deepseek_v32.nvidia.mtp:DeepseekV32MTP")
+
+
+def _allow_v41():
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    stock = DummyModelLoader.load_model
+
+    def load_model(loader, vllm_config, **others):
+        if vllm_config.model_config.hf_config.model_type == "deepseek_v41":
+            import cpu_v41
+
+            cpu_v41.install()
+        return stock(loader, vllm_config, **others)
+
+    DummyModelLoader.load_model = load_model
 
 
 def _add_uneven_collectives():

@@ -16,6 +16,13 @@ FLASH_ATTN = "vllm.vllm_flash_attn.flash_attn_interface"
 
 
 @functools.cache
+def enliven():
+    from hisparse_vllm_bench.weights import enliven_dummy_weights
+
+    enliven_dummy_weights()
+
+
+@functools.cache
 def install():
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.attention import sparse_mla_attention
@@ -24,9 +31,7 @@ def install():
     from vllm.v1.attention.backends.mla import flashmla_sparse, index_group, sparse_utils
     from vllm.v1.worker.workspace import WorkspaceManager
 
-    from hisparse_vllm_bench.weights import enliven_dummy_weights
-
-    enliven_dummy_weights()
+    enliven()
     sys.modules[FLASH_ATTN] = SimpleNamespace(flash_attn_varlen_func=flash_attention)
     attention.fused_norm_rope, attention.fused_q, attention.sparse_attn_indexer = store, queries, select
     model.fused_embed_norm = lambda tokens, table, **unused: (table[tokens], table[tokens])
@@ -122,11 +127,13 @@ def gather(src_cache, dst, block_table, workspace_starts, batch_size, seq_starts
         )
 
 
-def attend(read, indices, heads):
+def attend(read, indices, heads, by_batch=True):
     """Takes `indices` [tokens, k], and returns [tokens, heads, 512]."""
     rows, places = indices.clamp_min(indices.amax(1, keepdim=True).clamp_max(0)).unique(return_inverse=True)
     folded = read(rows.clamp_min(0)).float().unflatten(1, (-1, 64)).sum(1)
-    weights = (indices >= 0) * torch.linspace(0.1, 0.2, indices.shape[1]) * (1 + len(indices) % 7 / 8)
+    weights = (
+        (indices >= 0) * torch.linspace(0.1, 0.2, indices.shape[1]) * (1 + len(indices) % 7 / 8 * by_batch)
+    )
     places = torch.where(indices >= 0, places, places[:, :1])  # Another row might not be finite.
     sums = torch.nn.functional.embedding_bag(places, folded, per_sample_weights=weights, mode="sum")
     return sums.bfloat16().repeat(1, 8)[:, None].expand(-1, heads, -1).contiguous()
