@@ -66,13 +66,16 @@ def pools(server):
 
 
 def assert_ends_cleanly_after(kill, server):
-    workers, shared = psutil.Process(server.process.pid).children(recursive=True), set(os.listdir("/dev/shm"))
+    workers = psutil.Process(server.process.pid).children(recursive=True)
+    mapped = {Path(region.path) for worker in workers for region in worker.memory_maps()}
+    shared = mapped & set(Path("/dev/shm").iterdir())  # The rest is other servers'.
+    assert shared and not any("hisparse" in path.name for path in shared)
     kill()
     with contextlib.suppress(AssertionError, requests.RequestException):
         server.complete(PROMPTS["tiny"])
     server.process.wait(600)
     assert not psutil.wait_procs(workers, 120)[1]  # A pool has no name, so it has gone with them.
-    assert set(os.listdir("/dev/shm")) <= shared and not any("hisparse" in name for name in shared)
+    assert not [path for path in shared if path.exists()]
     assert "EngineDeadError" in server.log.read_text()
 
 
