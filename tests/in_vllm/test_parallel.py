@@ -69,7 +69,7 @@ def assert_ends_cleanly_after(kill, server):
     workers = psutil.Process(server.process.pid).children(recursive=True)
     mapped = {Path(region.path) for worker in workers for region in worker.memory_maps()}
     shared = mapped & set(Path("/dev/shm").iterdir())  # The rest is other servers'.
-    assert shared and not any("hisparse" in path.name for path in shared)
+    assert shared and not [*Path("/dev/shm").glob("*hisparse*")]
     kill()
     with contextlib.suppress(AssertionError, requests.RequestException):
         server.complete(PROMPTS["tiny"])
