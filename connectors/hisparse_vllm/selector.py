@@ -21,6 +21,7 @@ from hisparse.units import round_up
 
 _LARGE_BATCH = 96  # With fewer tokens, a further top-k costs more than the fetch that it hides.
 _WAVE = 128  # The tokens that top-k takes at once.
+_FEW_TOKENS = 32  # For more, vLLM's persistent top-k beats the one that it would choose up to 64.
 _SPARED_MULTIPROCESSORS = 8  # A scan fills each one that it gets, so the later ones leave the fetch its own.
 
 
@@ -28,8 +29,13 @@ def parts_of(requests: int, queries: int) -> list[slice]:
     """At most three. The last is the smallest, since only its fetch is waited for."""
     if requests * queries < _LARGE_BATCH:
         return [slice(0, requests)]
-    size = round_up(max(min(_WAVE // queries, requests * 3 // 4), requests * 2 // 5), 4)
+    size = round_up(max(min(_WAVE // queries, requests * 5 // 8), requests * 2 // 5), 4)
     return [slice(first, min(first + size, requests)) for first in range(0, requests, size)]
+
+
+def top_k_for(asked: str, k: int, tokens: int) -> str:
+    """Which of vLLM's kernels selects. They find the same rows."""
+    return "persistent" if asked == "auto" and k == 512 and tokens > _FEW_TOKENS else asked
 
 
 class Selector:
@@ -96,7 +102,7 @@ class Selector:
                 deep_gemm.set_num_sms(multiprocessors)
 
         def top_k(scores: Tensor, tokens: slice) -> Tensor:
-            get_indexer_topk(op.topk_backend)(
+            get_indexer_topk(top_k_for(op.topk_backend, op.topk_tokens, len(scores)))(
                 scores, lengths[scans(tokens)], together, selected[tokens], op.topk_tokens, keys.max_seq_len
             )
             return selected[tokens]

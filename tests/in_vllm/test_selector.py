@@ -27,6 +27,19 @@ def top_k(scores, lengths, queries, out, k, longest):
     out.copy_(scores.masked_fill(torch.arange(ROWS) >= lengths.view(-1, 1), -torch.inf).topk(k).indices)
 
 
+@pytest.mark.parametrize(
+    ("asked", "k", "tokens", "kernel"),
+    [
+        ("auto", 512, 33, "persistent"),
+        ("auto", 512, 32, "auto"),
+        ("auto", 256, 48, "auto"),
+        ("per_row", 512, 48, "per_row"),
+    ],
+)
+def test_the_top_k_kernel_is_ours_to_choose_only_if_the_user_has_not(asked, k, tokens, kernel):
+    assert selector.top_k_for(asked, k, tokens) == kernel
+
+
 @pytest.mark.parametrize(("queries", "together"), [(1, 1), (2, 2), (3, 1)])
 def test_each_token_gets_the_rows_of_its_own_scores(monkeypatch, queries, together):
     engine = HostEngine(LAYOUT, torch.device("cpu"), TORCH, 256, REQUESTS, queries, blocks=400)
