@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
+from vllm.forward_context import get_forward_context, in_piecewise_cudagraph
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.v1.attention.backends.mla import sparse_utils
 
@@ -31,6 +31,7 @@ class _Buffers:
         self.token_numbers = torch.arange(tokens, device=device)
         self.outbox_slots = torch.full_like(self.token_numbers, -1)
         self.first_request = torch.zeros(tokens, dtype=torch.int32, device=device)
+        self.converted: dict[tuple[int, bool], Any] = {}  # What the latest selection's last pass read.
 
 
 class _Layer(OffloadedLayer):
@@ -42,6 +43,7 @@ class _Layer(OffloadedLayer):
     act_dtype: torch.dtype
     kv_cache_dtype: str
     kv_sharing_target_layer_name: str
+    q_b_proj: torch.nn.Module
     _vllm_config: Any
 
     def step_of(self, metadata: dict[str, Any], members: Sequence[Member]) -> tuple[int, Lengths]:
@@ -58,21 +60,29 @@ class _Layer(OffloadedLayer):
             bind_others_in_parts(self._vllm_config, self.shared.rows.geometry.layout, keys)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        slots, common, keys = get_forward_context().slot_mapping, self.common, self.kv_cache
-        if (of_keys := slots.get(self.kv_sharing_target_layer_name)) is not None:
-            slots[self.layer_name] = own = common.outbox_slots[: len(of_keys)]
+        context, common, keys = get_forward_context(), self.common, self.kv_cache
+        if context.attn_metadata is None:
+            return super().forward(positions=positions, hidden_states=hidden_states)  # type: ignore[misc]
+        if (of_keys := context.slot_mapping.get(self.kv_sharing_target_layer_name)) is not None:
+            context.slot_mapping[self.layer_name] = own = common.outbox_slots[: len(of_keys)]
             if not self.index:  # Padding has no slot.
                 torch.where(of_keys < 0, of_keys, common.token_numbers[: len(own)], out=own)
         self.kv_cache = self.as_cache(self.shared.rows.outbox)
+        # The rows are there before the queries are projected. Adapters replace that module after `attach`.
+        hook = self.q_b_proj.register_forward_pre_hook(
+            lambda *_: common.passes.write(self.index, len(positions))
+        )
         try:
-            return super().forward(positions=positions, hidden_states=hidden_states)  # type: ignore[misc]
+            output = super().forward(positions=positions, hidden_states=hidden_states)  # type: ignore[misc]
         finally:
             self.kv_cache = keys
+            hook.remove()
+        common.passes.fetch_ahead(self.index)
+        return output
 
-    def _sparse_indexer_and_attn(self, positions: Tensor, *others: Any) -> None:
-        if get_forward_context().attn_metadata is not None:
-            self.shared.rows.write(self.index, len(positions))
-        super()._sparse_indexer_and_attn(positions, *others)  # type: ignore[misc]
+    def _sparse_indexer_and_attn(self, *arguments: Any) -> None:
+        self.common.passes.join()
+        super()._sparse_indexer_and_attn(*arguments)  # type: ignore[misc]
 
     def as_cache(self, store: RowStore) -> Tensor:
         cache = store.flashmla_view().squeeze(2)
@@ -94,7 +104,11 @@ class _Reads(SparseMLACommonImpl):
         if batch.prefill and batch.prefill.route is sparse_utils.SparseMLAPrefillRoute.DENSE_MHA:
             selected[batch.num_decode_tokens :] = torch.arange(selected.shape[1], device=selected.device)
         decodes = not batch.num_prefills and len(selected) <= batch.num_reqs * queries
-        layer.common.passes.select(layer.index, selected, batch.num_reqs, decodes)
+        # A piecewise graph is cut around this call, so no stream may be forked for its sake.
+        layer.common.passes.select(
+            layer.index, selected, batch.num_reqs, decodes, not in_piecewise_cudagraph()
+        )
+        layer.common.converted.clear()
 
     def forward_mqa(self, q: Any, cache: Tensor, batch: Any, layer: Any) -> tuple[Tensor, None]:
         def attend(one: Pass) -> Tensor:
@@ -124,15 +138,18 @@ class _Reads(SparseMLACommonImpl):
     def _convert_logical_to_physical_topk(
         self, rows: Tensor, batch: Any, *, block_stride_rows: int | None, return_valid_counts: bool
     ) -> Any:
-        """vLLM would convert once for a group of layers, but each pass has another table."""
-        return sparse_utils.triton_convert_req_index_to_global_index(
-            batch.req_id_per_token[: len(rows)],
-            batch.block_table,
-            rows,
-            BLOCK_STRIDE_ROWS=block_stride_rows,
-            NUM_TOPK_TOKENS=rows.shape[1],
-            return_valid_counts=return_valid_counts,
-        )
+        """vLLM would always convert once for a group of layers, but their passes may differ."""
+        common, asked = self.layer.common, (len(rows), return_valid_counts)
+        if not (common.passes.is_alike and asked in common.converted):
+            common.converted[asked] = sparse_utils.triton_convert_req_index_to_global_index(
+                batch.req_id_per_token[: len(rows)],
+                batch.block_table,
+                rows,
+                BLOCK_STRIDE_ROWS=block_stride_rows,
+                NUM_TOPK_TOKENS=rows.shape[1],
+                return_valid_counts=return_valid_counts,
+            )
+        return common.converted[asked]
 
     def _through(self, one: Pass, batch: Any) -> Any:
         """The batch's metadata with the pass's table, and without the workspaces that it does not need."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hisparse.kernels.rows.backend import RowKernels
 from hisparse.kernels.rows.paging import ListedRows, PagedRows, translate
-from hisparse.kernels.rows.resolve import HotState, PageTables, ResolveMode
+from hisparse.kernels.rows.resolve import HotState, PageTables, Resolved, ResolveMode
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import upload
@@ -203,6 +203,27 @@ class RowCache:
                     entries[tokens] = found
         return entries
 
+    def select_for_first(self, batch: Batch, group: int, rows: Tensor) -> tuple[Tensor, Callable[[], None]]:
+        """`select` for decodes of a group of layers, which fetches the first layer's rows alone.
+
+        The function that it returns fetches the others', on whichever stream is current then.
+        """
+        (chunk,), rows, host, pages = (
+            batch.chunks,
+            rows.contiguous(),
+            self.host.stores[group],
+            self.stores[group],
+        )
+        with self.meter.waiting(group, True):
+            slots, *fetch = self._find(batch, chunk, group, rows)
+            self.kernels.copy_rows(host.layer(0), pages.layer(0), *fetch, follows_resolve=True)
+
+        def fetch_others() -> None:
+            self.kernels.copy_rows(host.cut(slice(1, None)), pages.cut(slice(1, None)), *fetch)
+            self._verify(batch, chunk, group, rows, slots[0])
+
+        return slots[0], fetch_others
+
     def read(self, batch: Batch, layer: int, entries: Tensor) -> Iterator[Part]:
         """A layer's selected rows on the device, chunk by chunk. The next may overwrite the last."""
         pages = self.layers[layer].pages
@@ -237,24 +258,32 @@ class RowCache:
         self.meter.count_staged(sources.host)
 
     def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
-        mode = self.layers[group].mode._replace(queries=chunk.queries)
         if not self.fetches:
-            visible = self._visible(batch, chunk.tokens, group, rows)
-            return translate(self.tables.resident, batch.tokens.line[chunk.tokens], visible, mode.page_rows)
-        rows, segments = rows.contiguous(), batch.segments.cut(chunk.requests)
+            visible, page_rows = self._visible(batch, chunk.tokens, group, rows), self.stores[group].page_rows
+            return translate(self.tables.resident, batch.tokens.line[chunk.tokens], visible, page_rows)
+        rows = rows.contiguous()
         with self.meter.waiting(group, in_line):
-            slots, *fetch = self.kernels.resolve(rows, segments, self.tables, self._hot[group], mode)
+            slots, *fetch = self._find(batch, chunk, group, rows)
             self.kernels.copy_rows(self.host.stores[group], self.stores[group], *fetch, follows_resolve=True)
+        self._verify(batch, chunk, group, rows, slots[0])
+        return slots[0]
+
+    def _find(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor) -> Resolved:
+        segments, mode = batch.segments.cut(chunk.requests), self.layers[group].mode
+        return self.kernels.resolve(
+            rows, segments, self.tables, self._hot[group], mode._replace(queries=chunk.queries)
+        )
+
+    def _verify(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, slots: Tensor) -> None:
         if samples := self.geometry.verified_rows:
             for layer in self.geometry.layout.groups[group]:
-                *_, pages, host = self.layers[layer]
+                _, _, mode, pages, host = self.layers[layer]
                 assert host
-                found = ListedRows(pages.comparable(), slots[0])
+                found = ListedRows(pages.comparable(), slots)
                 copies = PagedRows(host.comparable(), self.tables.host, mode.ratio)
                 self.kernels.verify(
                     rows, batch.tokens.cut(chunk.tokens), found, copies, samples, self.meter.verdicts
                 )
-        return slots[0]
 
     def _visible(self, batch: Batch, tokens: slice, layer: int, rows: Tensor) -> Tensor:
         seen = (batch.tokens.position[tokens] + 1) // self.layers[layer].mode.ratio

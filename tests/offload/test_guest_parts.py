@@ -17,10 +17,11 @@ from hisparse.offload.guest.orders import Cargo, Member, Orders, Report
 from hisparse.offload.guest.passes import Passes
 from hisparse.offload.guest.plan import Plan
 from hisparse.offload.guest.ranks import Rank, Ranks
+from hisparse.offload.guest.rows import Lengths
 from hisparse.offload.guest.transfers import Transfers
 from hisparse_vllm.settings import Settings, StagedTransfers
 from tests.offload.host_engine import HostEngine
-from tests.support import REAL_ROWS, SMALL_GLM, small_layout, wait_until
+from tests.support import REAL_ROWS, SMALL_GLM, ints, small_layout, wait_until
 
 LAYOUT = small_layout(kv_format="fp8", **REAL_ROWS)
 
@@ -153,6 +154,34 @@ def test_the_table_of_slots_covers_a_pool_that_is_bound_after_a_smaller_one(devi
     passes.bind_pool(pool[:8]), passes.bind_pool(pool)
     passes.select(0, torch.full((1, 8), -1, dtype=torch.int32, device=device), requests=1, decodes=True)
     assert passes.attend(0, lambda one: one.table).tolist() == [[*range(64)]]
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_group_s_later_layers_can_be_fetched_after_its_first(backend, ahead):
+    (device, kernels), layout = backend, small_layout(SMALL_GLM, "fp8", kv_lora_rank=512, qk_rope_head_dim=64)
+    engine = HostEngine(layout, device, kernels, tokens=256, hot_rows=64, verify_rows=1)
+    rows, (group, layers) = engine.rows, max(layout.groups.items(), key=lambda item: len(item[1]))
+    rows.host.memory.tensor.random_(64)
+    (passes := Passes(rows)).bind_pool(rows.pool)
+    pages = engine.ledger.admit("a", 100, True).host_pages
+    orders = Orders.for_step(engine.ledger, {"a": 99}, {"a": 1}, ["a"])
+    rows.apply(orders.placement)
+    rows.begin([*orders.members.values()], 1, Lengths(*(ints(one, device) for one in ([0, 1], [100], [0]))))
+    selected = [3, 70, 98, 0, 64, 63, 17, 41]
+    on_host = [int(pages[row // 64]) * 64 + row % 64 for row in selected]
+
+    def is_there(layer):
+        found = passes.attend(layer, lambda one: one.store.read(one.entries[0]))[:, 0]
+        return torch.equal(found.cpu(), rows.host.stores[group].pages[on_host, layers.index(layer)])
+
+    passes.select(group, ints([selected], device), requests=1, decodes=True, ahead=ahead)
+    assert len(layers) > 2 and [*map(is_there, layers)] == [True] + [not ahead] * (len(layers) - 1)
+    for layer in layers:
+        passes.join()
+        assert is_there(layer)
+        passes.fetch_ahead(layer)
+    rows.meter.publish(), rows.meter.wait()
+    assert (rows.meter.checks().checked, rows.meter.checks().wrong) == (8 * len(layers), 0)
 
 
 def test_groups_of_different_sizes_each_keep_their_host_pages(device, reads_in_one_process):

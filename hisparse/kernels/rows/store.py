@@ -95,7 +95,10 @@ class RowStore:
         return self.pages.shape[1]
 
     def layer(self, index: int) -> "RowStore":
-        return RowStore(self.pages[:, index : index + 1], self.format, self.page_rows)
+        return self.cut(slice(index, index + 1))
+
+    def cut(self, layers: slice) -> "RowStore":
+        return RowStore(self.pages[:, layers], self.format, self.page_rows)
 
     def comparable(self) -> "RowStore":
         """The same rows, in a format whose values can be read. An opaque one's body becomes float32."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from hisparse.kernels.rows.store import RowStore
 from hisparse.offload.batch import Batch, Chunk
 from hisparse.offload.guest.rows import GuestRows
+from hisparse.offload.lane import Lane
 from hisparse.offload.staging import Sources, find_sources, staging_slots
 
 
@@ -31,13 +32,20 @@ class _Readers(NamedTuple):
 
 
 class Passes:
-    """Call `select` for a group's first layer, and then `attend` for each of its layers."""
+    """A layer calls `write`, `join`, `select` if it is its group's first, `attend`, and `fetch_ahead`."""
 
     def __init__(self, rows: GuestRows) -> None:
         self._rows = rows
         self._identity = self._entries = torch.empty(0)  # Under that table a slot is its own address.
         self._readers: list[_Readers] = []  # Empty if all are decodes.
         self._requests = 0
+        self._lane = Lane(rows.device, urgent=True)
+        self._fetch_others: Callable[[], None] | None = None
+
+    @property
+    def is_alike(self) -> bool:
+        """Whether the group's layers each make one pass, with the same table and entries."""
+        return not self._readers
 
     def bind_pool(self, pool: Tensor) -> None:
         self._rows.bind_pool(pool)
@@ -45,15 +53,29 @@ class Passes:
         if self._identity.shape[-1] < (width := max(len(pool), len(self._rows.staging.pages))):
             self._identity = torch.arange(width, dtype=torch.int32, device=pool.device)[None]
 
-    def select(self, group: int, selected: Tensor, requests: int, decodes: bool) -> None:
-        """Outside a step, the engine says whether the pass is shaped as one of `decodes`."""
-        rows, step, self._requests = self._rows, self._rows.step, requests
+    def write(self, layer: int, tokens: int) -> None:
+        """Sends the outbox on, beside whatever the engine does until `join`."""
+        with self._lane.fork():
+            self._rows.write(layer, tokens)
+
+    def join(self) -> None:
+        self._lane.join()
+
+    def select(self, group: int, selected: Tensor, requests: int, decodes: bool, ahead: bool = False) -> None:
+        """Outside a step, the engine says whether the pass is shaped as one of `decodes`.
+
+        With `ahead`, a batch of decodes leaves the rows of the group's later layers to `fetch_ahead`.
+        """
+        rows, step, self._requests, self._fetch_others = self._rows, self._rows.step, requests, None
         if step and step.staging:
             self._entries = rows.select(step, group, selected)
             self._readers = self._plan(step, group)
         elif step or decodes:
-            self._entries = rows.select(rows.decodes(requests, len(selected)), group, selected)
-            self._readers = []
+            batch, self._readers = rows.decodes(requests, len(selected)), []
+            if ahead and rows.stores[group].layers > 1:
+                self._entries, self._fetch_others = rows.select_for_first(batch, group, selected)
+            else:
+                self._entries = rows.select(batch, group, selected)
         else:
             self._entries, self._readers = selected, [_Readers([])]
 
@@ -68,6 +90,12 @@ class Passes:
             one = self._prepare(layer, readers)
             output[one.tokens] = kernel(one)[one.tokens]
         return output
+
+    def fetch_ahead(self, layer: int) -> None:
+        """Call it as the layer's experts begin. Attention would wait for the multiprocessors of the fetch."""
+        if self._fetch_others and layer in self._rows.stores:
+            with self._lane.fork():
+                self._fetch_others()
 
     def _plan(self, step: Batch, group: int) -> list[_Readers]:
         """Decodes that would have the pool to themselves join the first staged prompts, if there is room."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels.rows.backend import row_kernels_for
 from hisparse.kernels.rows.batch import Segments, Tokens
-from hisparse.kernels.rows.resolve import COUNTERS
+from hisparse.kernels.rows.resolve import COUNTERS, Resolved
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import upload
@@ -214,6 +214,8 @@ class GuestRows(RowCache):
                 batch = self.decodes(requests, requests)
                 self.place(batch)
                 self.select(batch, layer, none)
+                if self.stores[layer].layers > 1:
+                    self.select_for_first(batch, layer, none)[1]()
             self.write(layer, 1)
             for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
                 self.kernels.copy_rows(store, self.staging, none[0], none[0])
@@ -222,10 +224,10 @@ class GuestRows(RowCache):
             warm_copy(self.host.memory.tensor, self.pool.view(-1))
         warm_checksum(self.device)
 
-    def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:
+    def _find(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor) -> Resolved:
         if self._selections is not None:
             self._selections[self.layers[group].group, chunk.tokens][: len(rows)] = rows
-        return super()._resolve(batch, chunk, group, rows, in_line)
+        return super()._find(batch, chunk, group, rows)
 
     def _past(self, batch: Batch, held: np.ndarray, lengths: Lengths) -> Batch:
         """Has the step's new rows begin after the `held` tokens, and returns it with those as padding."""
