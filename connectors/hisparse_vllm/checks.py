@@ -13,7 +13,6 @@ from hisparse.offload.settings import MAX_QUERIES
 from hisparse.units import GIB
 from hisparse_vllm.names import CONNECTOR, FAMILIES, V4, V32, V41
 from hisparse_vllm.plan import layout_of, plan_of, settings_of, stages_of
-from hisparse_vllm.versions import TRY_KEY
 
 _UNTESTED = "is untested with offload"
 _VISION = "DeepseekV4ForConditionalGeneration"
@@ -131,7 +130,7 @@ def _v32_modes(config: VllmConfig) -> list[str]:
             speculation is not None and speculation.method != "mtp"
         ),
     }
-    return _untried(config, "V3.2 and GLM have") + [text for text, applies in refused.items() if applies]
+    return _one_stage(config) + [text for text, applies in refused.items() if applies]
 
 
 def _v41_modes(config: VllmConfig) -> list[str]:
@@ -141,19 +140,12 @@ def _v41_modes(config: VllmConfig) -> list[str]:
         not in ("auto", "fp8", "fp8_ds_mla"),
         "a trace has rows of one ratio, and V4.1 has two: drop record": settings_of(config).record,
     }
-    return _untried(config, "V4.1 has") + [text for text, applies in refused.items() if applies]
+    return _one_stage(config) + [text for text, applies in refused.items() if applies]
 
 
-def _untried(config: VllmConfig, subject: str) -> list[str]:
-    refused = {
-        f"{subject} not been offloaded on a GPU yet: set {TRY_KEY} to try at your own risk": (
-            not settings_of(config).try_untested_vllm
-        ),
-        f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism": (
-            config.parallel_config.pipeline_parallel_size > 1
-        ),
-    }
-    return [text for text, applies in refused.items() if applies]
+def _one_stage(config: VllmConfig) -> list[str]:
+    staged = config.parallel_config.pipeline_parallel_size > 1
+    return [f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism"] * staged
 
 
 def _stages(config: VllmConfig) -> list[str]:

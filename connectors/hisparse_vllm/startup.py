@@ -35,7 +35,8 @@ def refusals(config: Any) -> tuple[list[str], list[str]]:
     """Of the command, and of this machine. Under an unknown vLLM the checks themselves might not run."""
     from hisparse_vllm.versions import version_refusals
 
-    if unknown := version_refusals(config.kv_transfer_config.kv_connector_extra_config):
+    settings = config.kv_transfer_config.kv_connector_extra_config
+    if unknown := version_refusals(settings, config.model_config.architecture):
         return unknown, []
     from hisparse_vllm.checks import command_refusals, machine_refusals
 

@@ -14,24 +14,44 @@ from typing import Any
 import vllm
 from packaging.version import Version
 
+from hisparse_vllm.names import FAMILIES, V4, V32, V41, Family
+
 TRY_KEY = "try_untested_vllm"
 _DIGESTS = Path(__file__).with_name("seams.json")
 # By file: its classes, functions and methods, or none for all of it.
-_SEAMS = {
+_COMMON = {
     "config/vllm.py": ["VllmConfig.try_verify_and_update_config"],
     "distributed/kv_transfer/kv_connector/v1/base.py": ["KVConnectorBase_V1"],
     "model_executor/layers/sparse_attn_indexer.py": ["sparse_attn_indexer"],
-    "models/deepseek_v4/attention.py": [],
-    "models/deepseek_v4/compressor.py": [],
-    "models/deepseek_v4/cpu/cpu_sparse.py": ["DeepseekV4CPUAttention"],
-    "models/deepseek_v4/nvidia/flashmla.py": [],
-    "models/deepseek_v4/sparse_mla.py": [],
-    "v1/attention/backends/mla/sparse_swa.py": [],
     "v1/core/block_pool.py": ["BlockPool"],
     "v1/core/kv_cache_manager.py": ["KVCacheManager.allocate_slots"],
     "v1/core/kv_cache_planning.py": ["_get_kv_cache_bytes_per_block", "get_kv_cache_config_from_groups"],
     "v1/core/single_type_kv_cache_manager.py": ["SingleTypeKVCacheManager", "FullAttentionManager"],
     "v1/worker/gpu/kv_connector.py": ["ActiveKVConnector"],
+}
+_OF_FAMILY: dict[Family, dict[str, list[str]]] = {
+    V4: {
+        "models/deepseek_v4/attention.py": [],
+        "models/deepseek_v4/compressor.py": [],
+        "models/deepseek_v4/cpu/cpu_sparse.py": ["DeepseekV4CPUAttention"],
+        "models/deepseek_v4/nvidia/flashmla.py": [],
+        "models/deepseek_v4/sparse_mla.py": [],
+        "v1/attention/backends/mla/sparse_swa.py": [],
+    },
+    V32: {
+        "model_executor/layers/attention/sparse_mla_attention.py": ["SparseMLACommonImpl"],
+        "models/deepseek_v32/attention.py": [],
+        "v1/attention/backends/mla/flashattn_mla_sparse.py": [],
+        "v1/attention/backends/mla/flashmla_sparse.py": [],
+    },
+    V41: {
+        "models/deepseek_v41/attention.py": [],
+        "models/deepseek_v41/compressor.py": [],
+        "models/deepseek_v41/decoder_replay_layers.py": [],
+        "models/deepseek_v41/nvidia/flashmla.py": [],
+        "models/deepseek_v41/nvidia/specialized_decode/hopper/attention.py": [],
+        "v1/attention/backends/mla/sparse_swa.py": [],
+    },
 }
 
 
@@ -41,7 +61,7 @@ def release() -> str:
     return f"{version.major}.{version.minor}.0"
 
 
-def version_refusals(settings: Mapping[str, Any]) -> list[str]:
+def version_refusals(settings: Mapping[str, Any], architecture: str) -> list[str]:
     known, version = json.loads(_DIGESTS.read_bytes()), Version(vllm.__version__)
     is_later = version > min(map(Version, known))
     if version.public in known or (is_later and settings.get(TRY_KEY) is True):
@@ -51,14 +71,15 @@ def version_refusals(settings: Mapping[str, Any]) -> list[str]:
     )
     if release() not in known or not is_later:
         return [f"vLLM {version} is untested, and we attach to internals that change: {advice}"]
-    changed = [seam for seam, digest in digests().items() if digest != known[release()][seam]]
+    found = digests(FAMILIES.get(architecture, V4))
+    changed = [seam for seam, digest in found.items() if digest != known[release()][seam]]
     return [f"vLLM {version} has changed {', '.join(changed)}, which we attach to: {advice}"] * bool(changed)
 
 
-def digests() -> dict[str, str]:
+def digests(family: Family) -> dict[str, str]:
     """From the files, none of which is imported."""
     found: dict[str, str] = {}
-    for file, names in _SEAMS.items():
+    for file, names in (_COMMON | _OF_FAMILY[family]).items():
         path = Path(vllm.__file__).parent / file
         source = path.read_text(encoding="utf-8") if path.exists() else ""
         tree = ast.parse(source if names else "")
@@ -76,4 +97,5 @@ def _definition(source: str, node: Any, dotted: str) -> str:
 
 
 if __name__ == "__main__":
-    print(json.dumps({release(): digests()}, indent=2))
+    every = {seam: digest for family in _OF_FAMILY for seam, digest in digests(family).items()}
+    print(json.dumps({release(): every}, indent=2, sort_keys=True))

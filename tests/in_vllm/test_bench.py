@@ -63,7 +63,6 @@ def test_both_sides_fill_their_pools_and_ours_reads_the_right_rows(model, tmp_pa
 
 
 @pytest.mark.long
-@v32.on_request
 def test_glm_reads_a_trace_s_rows_as_runs_of_tokens_and_has_a_third_side(tmp_path):
     topk = (np.arange(400)[:, None, None] * 32 + np.arange(128)) % 1792
     np.savez(tmp_path / "trace.npz", topk=topk, rows=np.full(400, 1792))

@@ -18,6 +18,7 @@ from vllm.platforms.interface import DeviceCapability
 from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.config import load_config
 from hisparse_vllm import checks, plan, startup, versions
+from hisparse_vllm.names import FAMILIES
 from hisparse_vllm.verdict import judge
 from tests.in_vllm import v32, v41
 from tests.in_vllm.engines import ENGINE, HOST_PAGES, cpu_only, offload
@@ -89,10 +90,6 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (
-            {"kv_transfer_config": offload(host_pool_gib=1)},
-            "not been offloaded on a GPU yet: set try_untested",
-        ),
         ({"block_size": 256}, "a host page holds 64 tokens"),
         ({"attention_backend": "FLASHINFER_MLA_SPARSE"}, "back end FLASHINFER_MLA_SPARSE"),
         ({"kv_cache_dtype": "nvfp4_ds_mla"}, "set --kv-cache-dtype to fp8 or bfloat16"),
@@ -114,7 +111,6 @@ def test_what_is_not_known_to_be_right_for_glm_is_refused(tmp_path, options, cau
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"kv_transfer_config": offload(host_pool_gib=1)}, "V4.1 has not been offloaded on a GPU yet"),
         ({"kv_transfer_config": offload(record={"folder": "."}, **v32.KEYS)}, "V4.1 has two: drop record"),
         ({"block_size": 128}, "a host page holds 64 tokens"),
         ({"attention_backend": "FLASHMLA_MEGA_ATTN_DSV41"}, "back end FLASHMLA_MEGA_ATTN_DSV41"),
@@ -212,22 +208,33 @@ class TestVersions:
         minor = vllm.__version__.rpartition(".")[0]
         return pretend
 
-    def test_a_patch_release_with_the_same_seams_is_accepted(self, model, pretend):
-        pretend("{minor}.1")
-        assert config_of(model).model_config.model_class_overrides
-
-    def test_one_that_changed_a_seam_is_refused_by_its_name(self, pretend, monkeypatch, tmp_path):
-        for file in versions._SEAMS:
+    @pytest.fixture
+    def patched(self, pretend, monkeypatch, tmp_path):
+        """A patch release, whose source is a copy."""
+        for file in {seam.partition(":")[0] for seam in json.loads(versions._DIGESTS.read_text())["0.35.0"]}:
             (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(Path(vllm.__file__).parent / file, tmp_path / file)
         monkeypatch.setattr(vllm, "__file__", str(tmp_path / "__init__.py"))
         pretend("{minor}.2+cu130")
-        pool = tmp_path / "v1/core/block_pool.py"
+        return tmp_path
+
+    def test_a_patch_release_with_the_same_seams_is_accepted(self, model, pretend):
+        pretend("{minor}.1")
+        assert config_of(model).model_config.model_class_overrides
+
+    @pytest.mark.parametrize("architecture", FAMILIES)
+    def test_one_that_changed_a_seam_is_refused_by_its_name(self, patched, architecture):
+        pool = patched / "v1/core/block_pool.py"
         pool.write_text("# A change beside the seam.\n" + pool.read_text())
-        assert not versions.version_refusals({})
+        assert not versions.version_refusals({}, architecture)
         pool.write_text(pool.read_text().replace("def touch(", "def feel("))
-        (cause,) = versions.version_refusals({})
+        (cause,) = versions.version_refusals({}, architecture)
         assert "has changed v1/core/block_pool.py:BlockPool, which" in cause
+
+    def test_a_change_to_one_model_refuses_no_other(self, patched):
+        (patched / "models/deepseek_v32/attention.py").write_text("")
+        refused = {name for name in FAMILIES if versions.version_refusals({}, name)}
+        assert refused == {"DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"}
 
     def test_a_later_one_can_be_tried_with_the_self_check_on(self, model, pretend):
         pretend("1.2.0")

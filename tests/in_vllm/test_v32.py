@@ -17,13 +17,10 @@ from tests.in_vllm.v32 import (
     OPTIONS,
     OneV32Engine,
     offloaded_v32,
-    on_request,
     write,
     write_for_servers,
 )
 from tests.support import random_tokens, wait_until, without_fetches
-
-pytestmark = on_request
 
 
 def passes(run):

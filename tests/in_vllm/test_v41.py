@@ -12,7 +12,7 @@ from tests.in_vllm import test_v32
 from tests.in_vllm.engines import PROMPTS, drafting, offload
 from tests.in_vllm.servers import Server
 from tests.in_vllm.test_engine import EveryRowSpilled
-from tests.in_vllm.v32 import KEYS, OPTIONS, offloaded_v32, on_request
+from tests.in_vllm.v32 import KEYS, OPTIONS, offloaded_v32
 from tests.in_vllm.v41 import (
     IMAGE_TOKEN,
     TEXT_ONLY,
@@ -23,7 +23,6 @@ from tests.in_vllm.v41 import (
 )
 from tests.support import random_tokens, wait_until, without_fetches
 
-pytestmark = on_request
 SHARED = PROMPTS["long"][:2816]
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -21,14 +20,10 @@ if not ON_GPU:
     SMALL |= {"qk_nope_head_dim": 32, "v_head_dim": 32}
 MANY_HEADS, FEW_HEADS = (64, 16) if ON_GPU else (4, 2)  # FlashMLA prefills them with different kernels.
 GLM = {"indexer_types": ["full", "full", "shared", "shared"]}
-KEYS = {"host_pool_gib": 0.1, "try_untested_vllm": True}
+KEYS = {"host_pool_gib": 0.1, "verify_rows": 0.01}
 OPTIONS = {"max_num_batched_tokens": 701, "load_format": "dummy"} | ASYNC
 if not ON_GPU:
     OPTIONS["block_size"] = 64  # CUDA vLLM's default for these models.
-
-on_request = pytest.mark.skipif(
-    ON_GPU and "HISPARSE_V32" not in os.environ, reason="never run on a GPU: set HISPARSE_V32=1 to try"
-)
 
 
 def write(folder, preset, **changes):

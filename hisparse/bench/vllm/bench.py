@@ -38,7 +38,7 @@ def run(settings: VllmSettings, track: Track, log: Path | None = None) -> VllmRe
             (folder / "config.json").write_text(json.dumps(rank_config(preset) | cut))
         (log := log or folder / "log").write_text("")
         given = ["--model", name if preset else str(settings.model), *flags]
-        ours = sides.connector_flags(host_bytes, **{"try_untested_vllm": True} if is_v32 else {})
+        ours = sides.connector_flags(host_bytes)
         result = VllmResult(
             vllm_version=version,
             settings=settings,
