@@ -31,6 +31,7 @@ _COMMON = {
 }
 _OF_FAMILY: dict[Family, dict[str, list[str]]] = {
     V4: {
+        "model_executor/layers/indexer_topk.py": [],
         "models/deepseek_v4/attention.py": [],
         "models/deepseek_v4/compressor.py": [],
         "models/deepseek_v4/cpu/cpu_sparse.py": ["DeepseekV4CPUAttention"],
@@ -43,13 +44,16 @@ _OF_FAMILY: dict[Family, dict[str, list[str]]] = {
         "models/deepseek_v32/attention.py": [],
         "v1/attention/backends/mla/flashattn_mla_sparse.py": [],
         "v1/attention/backends/mla/flashmla_sparse.py": [],
+        "v1/attention/backends/mla/sparse_utils.py": [],
     },
     V41: {
         "models/deepseek_v41/attention.py": [],
         "models/deepseek_v41/compressor.py": [],
         "models/deepseek_v41/decoder_replay_layers.py": [],
         "models/deepseek_v41/nvidia/flashmla.py": [],
+        "models/deepseek_v41/nvidia/model.py": ["DeepseekV4DecoderLayer", "DeepseekV4Model"],
         "models/deepseek_v41/nvidia/specialized_decode/hopper/attention.py": [],
+        "models/deepseek_v41/sparse_mla.py": [],
         "v1/attention/backends/mla/sparse_swa.py": [],
     },
 }

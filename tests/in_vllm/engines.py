@@ -58,6 +58,7 @@ ENGINE = {
 FAR = {"max_model_len": 8192}
 ASYNC = {"additional_config": {"async_scheduling": True}}
 HOST_PAGES = 64
+GRAPHS = [1, 2, 3, 4, 8, 12, 72, 104, 264]
 if ON_GPU:  # FlashMLA and DeepGEMM need V4's real sizes.
     ENGINE |= {
         "load_format": "dummy",
@@ -65,7 +66,7 @@ if ON_GPU:  # FlashMLA and DeepGEMM need V4's real sizes.
         "max_num_seqs": 112,
         "kv_cache_memory_bytes": 1 << 30,
         "gpu_memory_utilization": 0.02,
-        "compilation_config": {"cudagraph_capture_sizes": [1, 2, 3, 4, 8, 12, 72, 104, 264]},
+        "compilation_config": {"cudagraph_capture_sizes": GRAPHS},
     }
     ASYNC, HOST_PAGES = {}, 256  # There it is the default.
 HOST_PAGE_GIB = 2 * 64 * 592 / 2**30

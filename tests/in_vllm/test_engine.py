@@ -17,6 +17,7 @@ from tests.in_vllm.engines import (
     ASYNC,
     CROWD,
     FAR,
+    GRAPHS,
     HOST_PAGE_GIB,
     ON_GPU,
     PROMPTS,
@@ -84,16 +85,19 @@ class EveryRowSpilled(OneEngine):
         assert run.finish()[name] != run.stock_replies()[name]
 
     @pytest.mark.gpu
-    def test_a_batch_that_is_scanned_in_two_parts(self, run):
+    @pytest.mark.parametrize("count", [40, 100], ids=["another top-k than stock's", "two scans"])
+    def test_a_large_batch(self, run, count):
         run.add("long")
         run.drain()
-        run.add(*CROWD)
-        run.assert_stock("long", *CROWD)
-        assert max(len(step.tokens) for step in run.schedules) == 100 and run.evictions() > 50_000
+        run.add(*[*CROWD][:count])
+        run.assert_stock("long", *[*CROWD][:count])
+        assert max(len(step.tokens) for step in run.schedules) == count and run.evictions() > 500 * count
 
 
 class TestEveryRowSpilled(EveryRowSpilled):
     """On a GPU, in full and piecewise graphs."""
+
+    OPTIONS = (("compilation_config", {"cudagraph_capture_sizes": sorted([*GRAPHS, 48])}),) * ON_GPU
 
 
 @pytest.mark.gpu

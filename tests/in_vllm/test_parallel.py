@@ -195,7 +195,7 @@ def test_other_families_on_several_ranks(model, tmp_path, ranks, family, own):
     other, options = family.write_for_servers(tmp_path, model), ranks | v32.OPTIONS | own
     with serving(other, tmp_path, None, **options) as (server,):
         stock = [server.reply(name, engine=0) for name in ("long", "branch")]
-    with serving(other, tmp_path, offload(**v32.KEYS), **options) as (server,):
+    with serving(other, tmp_path, offload(verify_rows=0.01, **v32.KEYS), **options) as (server,):
         assert [server.reply(name, engine=0) for name in ("long", "branch")] == stock
         wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * 513 + EVICTING)
         assert server.metric("hisparse_wrong_rows_total") == 0

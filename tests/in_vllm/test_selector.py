@@ -1,5 +1,6 @@
 """Hopper's scan in parts, on a CPU. DeepGEMM's scan and vLLM's top-k are replaced by plain torch."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -22,8 +23,8 @@ def scan(probes, cache, weights, lengths, table, schedule, width):
     return scores.flatten(0, 1) * weights
 
 
-def top_k(scores, lengths, queries, out, k, longest):
-    assert queries == lengths.shape[1]
+def top_k(chosen_for, scores, lengths, queries, out, k, longest):
+    assert chosen_for == ("auto", k, len(scores)) and queries == lengths.shape[1]
     out.copy_(scores.masked_fill(torch.arange(ROWS) >= lengths.view(-1, 1), -torch.inf).topk(k).indices)
 
 
@@ -61,7 +62,8 @@ def test_each_token_gets_the_rows_of_its_own_scores(monkeypatch, queries, togeth
     kernels.get_paged_mqa_logits_metadata = lambda lengths, *others: lengths
     monkeypatch.setattr(forward_context, "_forward_context", SimpleNamespace(attn_metadata=metadata))
     monkeypatch.setattr(selector, "deep_gemm", kernels)
-    monkeypatch.setattr(selector, "get_indexer_topk", lambda backend: top_k)
+    monkeypatch.setattr(selector, "top_k_for", lambda *given: given)
+    monkeypatch.setattr(selector, "get_indexer_topk", lambda chosen_for: partial(top_k, chosen_for))
     own = selector.Selector(engine.rows)
     own._on_hopper = True
     layer = SimpleNamespace(index=1, indexer=SimpleNamespace(indexer_op=op, k_cache=cache))

@@ -7,6 +7,7 @@ import torch
 
 from hisparse.kernels.rows.backend import row_kernels_for
 from hisparse.offload.guest import rows as guest
+from hisparse.offload.guest.passes import Passes
 from tests.in_vllm.engines import ON_GPU, PROMPTS, drafting, offload
 from tests.in_vllm.servers import Server
 from tests.in_vllm.test_engine import EveryRowSpilled
@@ -15,6 +16,7 @@ from tests.in_vllm.v32 import (
     GLM,
     KEYS,
     OPTIONS,
+    PAIRS,
     OneV32Engine,
     offloaded_v32,
     write,
@@ -116,7 +118,7 @@ class TestFp8WithFewHeads(Spilled):
 
 
 class TestBfloat16(Spilled):
-    OPTIONS = (("kv_cache_dtype", "bfloat16"),)
+    MODEL, OPTIONS = (*PAIRS.items(),), (("kv_cache_dtype", "bfloat16"),)
 
 
 class TestBfloat16InFlashMla(Spilled):
@@ -127,6 +129,7 @@ class TestBfloat16InFlashMla(Spilled):
 class TestV32(OneV32Engine):
     PRESET, MODEL = "deepseek-v3.2", (("index_topk", 2048),) if ON_GPU else ()
     SETTINGS = (("offload", "auto"), ("hot_rows", 2049 if ON_GPU else 513), ("remember", True))
+    SETTINGS += (("verify_rows", 0.01),)
 
     def test_with_room_no_row_crosses_the_link(self, run):
         run.add("tiny", "long")
@@ -175,6 +178,7 @@ class Mtp(OneV32Engine):
         values = {metric.name: getattr(metric, "value", None) for metric in run.llm.get_metrics()}
         drafted, accepted = (values[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
         assert 10 < accepted < drafted - 10 and run.evictions() > 2000
+        assert run.rows.meter.checks().wrong == 0
 
     def test_a_turn_resumes_with_the_history_of_the_draft(self, run):
         run.add("long", tokens=2)
@@ -185,6 +189,7 @@ class Mtp(OneV32Engine):
 
 
 class TestMtp(Mtp):
+    MODEL, SETTINGS = (*PAIRS.items(),), (*Mtp.SETTINGS, ("verify_rows", 0.01))
     OPTIONS = (*drafting("mtp", 2).items(), ("disable_log_stats", False))
 
 
@@ -193,8 +198,16 @@ class TestMtpInBfloat16(Mtp):
 
 
 @pytest.mark.long
-def test_control_without_the_fetch_the_replies_differ(tmp_path, monkeypatch):
-    monkeypatch.setattr(guest, "row_kernels_for", lambda device: without_fetches(row_kernels_for(device)))
+@pytest.mark.parametrize(
+    "missing",
+    [
+        (guest, "row_kernels_for", lambda device: without_fetches(row_kernels_for(device))),
+        (Passes, "fetch_ahead", lambda *arguments: None),
+    ],
+    ids=["all layers", "later layers"],
+)
+def test_control_without_the_fetch_the_replies_differ(tmp_path, monkeypatch, missing):
+    monkeypatch.setattr(*missing)
     with offloaded_v32(write(tmp_path, "glm-5.2", **GLM), {}) as begin, begin() as run:
         run.add("short")
         found, stock = run.finish()["short"], run.stock_replies()["short"]

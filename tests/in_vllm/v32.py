@@ -20,7 +20,8 @@ if not ON_GPU:
     SMALL |= {"qk_nope_head_dim": 32, "v_head_dim": 32}
 MANY_HEADS, FEW_HEADS = (64, 16) if ON_GPU else (4, 2)  # FlashMLA prefills them with different kernels.
 GLM = {"indexer_types": ["full", "full", "shared", "shared"]}
-KEYS = {"host_pool_gib": 0.1, "verify_rows": 0.01}
+PAIRS = {"indexer_types": ["full", "shared", "full", "shared"]}
+KEYS = {"host_pool_gib": 0.1}
 OPTIONS = {"max_num_batched_tokens": 701, "load_format": "dummy"} | ASYNC
 if not ON_GPU:
     OPTIONS["block_size"] = 64  # CUDA vLLM's default for these models.
