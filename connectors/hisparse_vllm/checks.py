@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
@@ -12,7 +13,7 @@ from hisparse.memory.device import require_memory
 from hisparse.offload.settings import MAX_QUERIES
 from hisparse.units import GIB
 from hisparse_vllm.names import CONNECTOR, FAMILIES, V4, V32, V41
-from hisparse_vllm.plan import layout_of, plan_of, settings_of, stages_of
+from hisparse_vllm.plan import expects_transfers, layout_of, plan_of, settings_of, stages_of
 
 _UNTESTED = "is untested with offload"
 _VISION = "DeepseekV4ForConditionalGeneration"
@@ -20,7 +21,8 @@ _VISION = "DeepseekV4ForConditionalGeneration"
 
 def command_refusals(config: VllmConfig) -> list[str]:
     """Those that hold on any machine."""
-    found, architecture = [*_modes(config), *graph_refusals(config)], config.model_config.architecture
+    found = [*_modes(config), *_ranks(config), *graph_refusals(config)]
+    architecture = config.model_config.architecture
     if config.kv_transfer_config.kv_connector != CONNECTOR:
         return ["a second KV connector would not move the rows in host memory: name only ours", *found]
     if architecture not in FAMILIES:
@@ -28,8 +30,9 @@ def command_refusals(config: VllmConfig) -> list[str]:
         known = ", ".join(FAMILIES)
         found.insert(0, f"this model is {what}, and only {known} are offloaded: leave the connector out")
         return found + _errors(lambda: settings_of(config))
-    own = {V4: _stages, V32: _v32_modes, V41: _v41_modes}[FAMILIES[architecture]]
-    return found + (_errors(lambda: plan_of(config)) or own(config))
+    with suppress(HisparseError):  # A model that has no layout has no plan either, and is listed for that.
+        found += {V4: _stages, V32: _v32_modes, V41: _v41_modes}[FAMILIES[architecture]](config)
+    return found + _errors(lambda: plan_of(config))
 
 
 def machine_refusals(config: VllmConfig) -> list[str]:
@@ -62,9 +65,9 @@ def graph_refusals(config: VllmConfig) -> list[str]:
 
 
 def _modes(config: VllmConfig) -> list[str]:
-    parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
+    cache, speculation = config.cache_config, config.speculative_config
     attention, allocator = config.attention_config, os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    backend, ranks, on_node = attention.backend, parallel.tensor_parallel_size, parallel.local_world_size
+    backend = attention.backend
     _, backends, block_tokens = FAMILIES.get(config.model_config.architecture, V4)
     refused = {
         "--kv-offloading-size would not move our rows: set remember instead, and add it to host_pool_gib": (
@@ -81,6 +84,35 @@ def _modes(config: VllmConfig) -> list[str]:
         f"a host page holds {block_tokens} tokens: set --block-size to that, or drop it": (
             cache.user_specified_block_size and cache.block_size != block_tokens
         ),
+        f"speculation by {speculation and speculation.method} {_UNTESTED}: use mtp, dspark, ngram or none": (
+            speculation is not None and speculation.method not in ("mtp", "dspark", "ngram", "ngram_gpu")
+        ),
+        "the scheduler must know how many drafts a step verifies: drop enable_adaptive_verification": (
+            speculation is not None and speculation.enable_adaptive_verification
+        ),
+        f"a hot buffer serves no more than {MAX_QUERIES - 1} speculative tokens: lower their number": (
+            config.num_speculative_tokens >= MAX_QUERIES
+        ),
+        f"--disable-hybrid-kv-cache-manager {_UNTESTED}: drop it": (
+            config.scheduler_config.disable_hybrid_kv_cache_manager
+        ),
+        "vLLM's checksums would not find our rows: drop enable_kv_checksum, as we check each chunk": (
+            getattr(config.kv_transfer_config, "enable_kv_checksum", False)
+        ),
+        "--kv-sharing-fast-prefill would skip the offloaded layers: drop it": cache.kv_sharing_fast_prefill,
+        "vLLM allows no connector under expandable_segments: take that out of PYTORCH_CUDA_ALLOC_CONF": (
+            "expandable_segments:True" in allocator and not config.model_config.enable_cumem_allocator
+        ),
+    }
+    return [text for text, applies in refused.items() if applies]
+
+
+def _ranks(config: VllmConfig) -> list[str]:
+    parallel = config.parallel_config
+    ranks, on_node = parallel.tensor_parallel_size, parallel.local_world_size
+    executor, other = parallel.distributed_executor_backend, "--distributed-executor-backend mp"
+    is_own = executor in (None, "mp", "uni")
+    refused = {
         "context parallelism splits a request's rows between ranks: use tensor or data parallelism": (
             parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
         ),
@@ -96,22 +128,13 @@ def _modes(config: VllmConfig) -> list[str]:
         "micro-batches would share one step's buffers: drop --enable-dbo and --ubatch-size": (
             parallel.use_ubatching
         ),
-        f"speculation by {speculation and speculation.method} {_UNTESTED}: use mtp, dspark, ngram or none": (
-            speculation is not None and speculation.method not in ("mtp", "dspark", "ngram", "ngram_gpu")
+        f"pipeline or data parallelism under {executor} {_UNTESTED}: use {other}": (
+            not is_own and (parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1)
         ),
-        "the scheduler must know how many drafts a step verifies: drop enable_adaptive_verification": (
-            speculation is not None and speculation.enable_adaptive_verification
+        f"a transfer needs one scheduler for all ranks: use {other}": (
+            executor == "external_launcher" and expects_transfers(config)
         ),
-        f"a hot buffer serves no more than {MAX_QUERIES - 1} speculative tokens: lower their number": (
-            config.num_speculative_tokens >= MAX_QUERIES
-        ),
-        f"--disable-hybrid-kv-cache-manager {_UNTESTED}: drop it": (
-            config.scheduler_config.disable_hybrid_kv_cache_manager
-        ),
-        "--kv-sharing-fast-prefill would skip the offloaded layers: drop it": cache.kv_sharing_fast_prefill,
-        "vLLM allows no connector under expandable_segments: take that out of PYTORCH_CUDA_ALLOC_CONF": (
-            "expandable_segments:True" in allocator and not config.model_config.enable_cumem_allocator
-        ),
+        f"--enable-fault-tolerance {_UNTESTED}: drop it": parallel.enable_fault_tolerance,
     }
     return [text for text, applies in refused.items() if applies]
 
@@ -138,7 +161,9 @@ def _v41_modes(config: VllmConfig) -> list[str]:
     refused = {
         f"rows of {dtype} {_UNTESTED}: set --kv-cache-dtype to fp8": dtype
         not in ("auto", "fp8", "fp8_ds_mla"),
-        "a trace has rows of one ratio, and V4.1 has two: drop record": settings_of(config).record,
+        "a trace has rows of one ratio, and V4.1 has two: drop record": (
+            config.kv_transfer_config.get_from_extra_config("record", None)
+        ),
     }
     return _one_stage(config) + [text for text, applies in refused.items() if applies]
 

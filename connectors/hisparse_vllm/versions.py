@@ -26,8 +26,10 @@ _COMMON = {
     "v1/core/block_pool.py": ["BlockPool"],
     "v1/core/kv_cache_manager.py": ["KVCacheManager.allocate_slots"],
     "v1/core/kv_cache_planning.py": ["_get_kv_cache_bytes_per_block", "get_kv_cache_config_from_groups"],
+    "v1/core/sched/scheduler.py": ["Scheduler._handle_failed_recving"],
     "v1/core/single_type_kv_cache_manager.py": ["SingleTypeKVCacheManager", "FullAttentionManager"],
     "v1/worker/gpu/kv_connector.py": ["ActiveKVConnector"],
+    "v1/worker/gpu/model_runner.py": ["GPUModelRunner.execute_model", "GPUModelRunner.sample_tokens"],
 }
 _OF_FAMILY: dict[Family, dict[str, list[str]]] = {
     V4: {
@@ -37,6 +39,7 @@ _OF_FAMILY: dict[Family, dict[str, list[str]]] = {
         "models/deepseek_v4/cpu/cpu_sparse.py": ["DeepseekV4CPUAttention"],
         "models/deepseek_v4/nvidia/flashmla.py": [],
         "models/deepseek_v4/sparse_mla.py": [],
+        "v1/attention/backends/mla/indexer.py": ["DeepseekV32IndexerMetadataBuilder"],
         "v1/attention/backends/mla/sparse_swa.py": [],
     },
     V32: {

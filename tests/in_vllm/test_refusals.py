@@ -143,6 +143,45 @@ def test_glm_s_layers_share_selections_as_vllm_has_them_do(tmp_path):
     assert layout.groups == {0: (0, 1), 2: (2,), 3: (3,)} and layout.row_format.row_bytes == 1152
 
 
+@pytest.mark.parametrize(
+    ("changes", "role", "cause"),
+    [
+        ({"distributed_executor_backend": "ray", "tensor_parallel_size": 2}, "kv_producer", None),
+        ({"distributed_executor_backend": "ray", "pipeline_parallel_size": 2}, "kv_both", "under ray"),
+        ({"distributed_executor_backend": "external_launcher"}, "kv_both", None),
+        ({"distributed_executor_backend": "external_launcher"}, "kv_producer", "needs one scheduler"),
+        (
+            {"distributed_executor_backend": "external_launcher", "data_parallel_size": 2},
+            "kv_both",
+            "under ext",
+        ),
+        ({"data_parallel_backend": "ray"}, "kv_both", "data parallelism under Ray"),
+        ({"enable_elastic_ep": True}, "kv_both", "drop --enable-elastic-ep"),
+        ({"enable_fault_tolerance": True}, "kv_both", "--enable-fault-tolerance is untested"),
+    ],
+)
+def test_other_ways_to_start_ranks(model, changes, role, cause):
+    """The changes are made afterwards, since vLLM would want Ray, torchrun or several GPUs."""
+    config = config_of(model, offload(role))
+    vars(config.parallel_config).update(changes)
+    assert [cause in text for text in checks.command_refusals(config)] == [True] * bool(cause)
+
+
+def test_vllm_s_own_checksums_are_refused(model):
+    config = config_of(model)
+    config.kv_transfer_config.enable_kv_checksum = True  # A field since 0.36.
+    assert ["drop enable_kv_checksum" in text for text in checks.command_refusals(config)] == [True]
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("keys", "cause"), [({"host_pool_gib": 0.0001}, "one request"), ({"hot": 1}, "`hot`")]
+)
+def test_a_bad_key_hides_no_refusal_of_the_model(tmp_path, keys, cause):
+    with pytest.raises(Exception, match=rf"\(1\) .*sparse_mla_shard_q=false; \(2\) .*{cause}"):
+        config_of(v32.write(tmp_path, "glm-5.2"), offload(**keys), tensor_parallel_size=2)
+
+
 def test_one_message_lists_every_refusal(model):
     with pytest.raises(
         Exception, match=r"\(1\) --kv-offloading-size.*\(2\) cudagraph_mode.*\(3\).*`hot_row`"
