@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import requests
+from safetensors.torch import load_file, save_file
 
 from hisparse.metrics.dashboard.remote import Remote
 from hisparse.metrics.dashboard.watch import Watch
@@ -26,20 +27,24 @@ from tests.support import random_tokens, wait_until
 pytestmark = [cpu_only, pytest.mark.long]
 POOL_BYTES = HOST_PAGES * 2 * 64 * 592
 TWO_POOLS = {"host_pool_gib": 2 * POOL_BYTES / 2**30}
+MISSES = "hisparse_cache_misses_total"
 EVICTING = 2 * 513 + 2000  # More misses than the hot buffers have slots.
 
 
 @contextlib.contextmanager
 def serving(model, folder, connector, nodes=1, **options):
     """Each node's server. The first has the API."""
-    if nodes > 1:
+    place = "data_parallel_start_rank" if "data_parallel_size_local" in options else "node_rank"
+    if place != "node_rank":
+        options |= {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
+    elif nodes > 1:
         options |= {"nnodes": nodes, "master_addr": "127.0.0.1", "master_port": free_port()}
     folder = folder / str(len([*folder.iterdir()]))
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         servers = []
         for node in range(nodes):
-            own = options | ({"node_rank": node, "headless": True} if node else {})
+            own = options | ({place: node, "headless": True} if node else {})
             servers.append(
                 stack.enter_context(
                     contextlib.closing(Server(model, folder / f"{node}.log", connector, **own))
@@ -98,7 +103,7 @@ def test_data_and_expert_parallel_ranks_have_their_own_pools_and_ports(model, tm
         assert replies(server) == stock
         for engine in "01":
             assert server.metric("hisparse_pool_capacity_bytes", pool="host", engine=engine) == POOL_BYTES
-            wait_until(lambda own=engine: server.metric("hisparse_cache_misses_total", engine=own) > EVICTING)
+            wait_until(lambda own=engine: server.metric(MISSES, engine=own) > EVICTING)
         watch = Watch("vllm", remote := Remote(server.url))
         watch.poll(), watch.poll()
         assert [(card.name, card.state) for card, _ in watch.cards()] == [
@@ -130,8 +135,33 @@ def test_data_parallel_ranks_that_are_each_split_by_tensor(model, tmp_path):
     with serving(model, tmp_path, offload(**TWO_POOLS), **options) as (server,):
         assert server.reply("long", engine=1) == stock
         assert len(pools(server)) == 4 and len(set(pools(server).values())) == 2
-        wait_until(lambda: server.metric("hisparse_cache_misses_total", engine="1") > EVICTING)
-        assert server.metric("hisparse_cache_misses_total", engine="0") == 0
+        wait_until(lambda: server.metric(MISSES, engine="1") > EVICTING)
+        assert server.metric(MISSES, engine="0") == 0
+        assert_ends_cleanly_after(lambda: os.kill(max(pools(server)), signal.SIGKILL), server)
+
+
+def test_data_parallel_ranks_on_two_nodes_each_have_their_node_s_budget(model, tmp_path):
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True, "data_parallel_size_local": 1}
+    with serving(model, tmp_path, None, nodes=2, **options) as (server, _):
+        stock = [server.reply("long", engine=rank) for rank in range(2)]
+    with serving(model, tmp_path, offload(), nodes=2, **options) as (server, _):
+        assert [server.reply("long", engine=rank) for rank in range(2)] == stock
+        for engine in "01":
+            assert server.metric("hisparse_pool_capacity_bytes", pool="host", engine=engine) == POOL_BYTES
+            wait_until(lambda own=engine: server.metric(MISSES, engine=own) > EVICTING)
+
+
+def test_a_stage_of_two_ranks_on_each_of_two_nodes(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKS_ON_A_NODE", "2")
+    options = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    with serving(model, tmp_path, None, nodes=2, **options) as (server, _):
+        stock = server.reply("long")
+    with serving(model, tmp_path, offload(), nodes=2, **options) as nodes:
+        assert nodes[0].reply("long") == stock
+        assert [(len(own), len(set(own.values()))) for own in map(pools, nodes)] == [(2, 1)] * 2
+        assert nodes[0].metric("hisparse_pool_capacity_bytes", pool="host") == 2 * POOL_BYTES
+        for layer in "13":  # One in each stage.
+            wait_until(lambda own=layer: nodes[0].metric(MISSES, layer=own) > EVICTING // 2)
 
 
 def test_two_nodes_have_a_pool_each_and_the_loss_of_one_ends_the_server(model, tmp_path):
@@ -141,7 +171,7 @@ def test_two_nodes_have_a_pool_each_and_the_loss_of_one_ends_the_server(model, t
         assert two_turns(server) == stock
         wait_until(lambda: server.metric("hisparse_resumes_total"))
         assert not pools(server) and not pools(other)
-        wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * EVICTING)
+        wait_until(lambda: server.metric(MISSES) > 2 * EVICTING)
         assert_ends_cleanly_after(other.close, server)
 
 
@@ -160,7 +190,7 @@ def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
         report = server.explained(server.complete(PROMPTS["short"]))
         assert report["fetched_rows"] == 2 * 62  # Each of the prompt's rows once, in each stage.
         for layer in "13":
-            wait_until(lambda own=layer: server.metric("hisparse_cache_misses_total", layer=own) > EVICTING)
+            wait_until(lambda own=layer: server.metric(MISSES, layer=own) > EVICTING)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +208,7 @@ def test_mtp_on_several_ranks(model, tmp_path, ranks):
         stock = server.complete(prompt, max_tokens=24)["choices"]
     with serving(model, tmp_path, offload(hot_rows=2 * 513, **TWO_POOLS), **options) as (server,):
         assert server.complete(prompt, max_tokens=24)["choices"] == stock
-        wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * 513 + EVICTING)
+        wait_until(lambda: server.metric(MISSES) > 2 * 513 + EVICTING)
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 3
 
 
@@ -197,7 +227,7 @@ def test_other_families_on_several_ranks(model, tmp_path, ranks, family, own):
         stock = [server.reply(name, engine=0) for name in ("long", "branch")]
     with serving(other, tmp_path, offload(verify_rows=0.01, **v32.KEYS), **options) as (server,):
         assert [server.reply(name, engine=0) for name in ("long", "branch")] == stock
-        wait_until(lambda: server.metric("hisparse_cache_misses_total") > 2 * 513 + EVICTING)
+        wait_until(lambda: server.metric(MISSES) > 2 * 513 + EVICTING)
         assert server.metric("hisparse_wrong_rows_total") == 0
 
 
@@ -232,15 +262,43 @@ def test_two_servers_under_kv_both_behind_a_real_router(model, stock, tmp_path):
         wait_until(lambda: prefill.is_empty() and decode.is_empty())
 
 
-def test_a_prefill_server_of_one_rank_feeds_a_decode_server_of_two(model, stock, tmp_path):
-    """No stock engine prefills and decodes with different ranks, so the oracle's rounding differs."""
-    ring = {"chunk_bytes": 1 << 18}
+def write_one_sided(model, folder):
+    """Of each matrix whose products two ranks add up, one rank's half is zero. So a split changes no bit."""
+    shutil.copytree(model, folder)
+    for path in folder.glob("*.safetensors"):
+        weights = load_file(path)
+        for name, weight in weights.items():
+            if name.startswith("layers.") and name.endswith(("wo_b.weight", "w2.weight")):
+                weight.chunk(2, 1)[int(name.split(".")[1]) // 2].zero_()
+        save_file({name: weight.clone() for name, weight in weights.items()}, path)
+    return str(folder)
+
+
+def test_prefill_and_decode_servers_of_one_and_two_ranks_feed_each_other(model, tmp_path):
+    model, ring = write_one_sided(model, tmp_path / "model"), {"chunk_bytes": 1 << 18}
+    with serving(model, tmp_path, None) as (server,):
+        stock = {name: server.reply(name) for name in ("whole", "other")}
     with (
-        serving(model, tmp_path, offload("kv_producer", transfer=ring | {"decode_ranks": 2})) as (prefill,),
-        serving(model, tmp_path, offload("kv_consumer", transfer=ring), tensor_parallel_size=2) as (decode,),
+        serving(model, tmp_path, offload(transfer=ring | {"decode_ranks": 2})) as (one,),
+        serving(model, tmp_path, offload(transfer=ring), tensor_parallel_size=2) as (two,),
     ):
-        (token, logprob), *_ = decode.reply("whole", prefill.prefill(PROMPTS["whole"]))
-        assert [token, logprob] == [stock["whole"][0][0], pytest.approx(stock["whole"][0][1], abs=0.05)]
-        wait_until(lambda: prefill.is_empty() and decode.is_empty())
-        assert decode.metric("hisparse_transfer_bytes_total") > 12 * (75_776 + 2 * 19_008)
+        assert two.reply("whole", one.prefill(PROMPTS["whole"])) == stock["whole"]
+        wait_until(lambda: two.metric(MISSES) > EVICTING)
+        assert two.metric("hisparse_transfer_bytes_total", direction="received") > 12 * (75_776 + 2 * 19_008)
+        assert two.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0
+        assert one.reply("other", two.prefill(PROMPTS["other"])) == stock["other"]
+        wait_until(lambda: one.metric("hisparse_transfer_bytes_total", direction="received") > 4 * 75_776)
+        assert not any(server.metric("hisparse_transfer_failures_total") for server in (one, two))
+        wait_until(lambda: one.is_empty() and two.is_empty())
+
+
+def test_pipelined_servers_hand_over_stage_by_stage(model, stock, tmp_path):
+    options, ring = {"pipeline_parallel_size": 2}, {"chunk_bytes": 1 << 18}
+    with (
+        serving(model, tmp_path, offload("kv_producer", transfer=ring), **options) as (prefill,),
+        serving(model, tmp_path, offload("kv_consumer", transfer=ring), **options) as (decode,),
+    ):
+        assert decode.reply("whole", prefill.prefill(PROMPTS["whole"])) == stock["whole"]
+        wait_until(lambda: decode.metric(MISSES) > EVICTING)
         assert decode.metric("hisparse_host_to_device_bytes_total", path="prefill") == 0
+        wait_until(lambda: prefill.is_empty() and decode.is_empty())

@@ -2,18 +2,22 @@
 
 import ctypes
 import dataclasses
+import os
 
 import torch
 
 
 def register():
     from vllm import ModelRegistry
+    from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.mla import indexer, sparse_swa
     from vllm.v1.worker.utils import KVBlockZeroer
 
     ModelRegistry.register_model("DeepSeekV4MTPModel", "cpu_drafter:Drafter")
     ModelRegistry.register_model("DSparkDraftModel", "cpu_drafter:BlockDrafter")
     indexer._supports_native_decode = lambda queries: queries == 1  # The CPU's scan takes no more.
+    if ranks := os.environ.get("RANKS_ON_A_NODE"):  # By that count vLLM tells which ranks share a node.
+        CpuPlatform.device_count = staticmethod(lambda: int(ranks))
     _allow_chunks_and_prefixes()
     _allow_v32()
     _allow_v41()
