@@ -57,7 +57,11 @@ def flag(result, name):
     return result["arguments"][result["arguments"].index(name) + 1]
 
 
-@pytest.mark.parametrize("path", [fit_planner.VLLM, *fit_planner.UNFITTED], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [fit_planner.VLLM, *fit_planner.UNFITTED, fit_planner.VLLM.with_stem("vllm-mtp")],
+    ids=lambda path: path.stem,
+)
 def test_full_cards_are_predicted_within_a_tenth_on_capacity_and_a_quarter_on_speed(run, rank, path):
     measured = fit_planner.read(path, VllmResult)
     pairs = [pair for pair in measured.pairs() if pair[0].asked is None]
@@ -65,6 +69,8 @@ def test_full_cards_are_predicted_within_a_tenth_on_capacity_and_a_quarter_on_sp
     flags += ["--gpu", gpu_of(measured).name, "--host-gib", measured.settings.host_bytes / GIB]
     if measured.settings.gpu_bytes:
         flags += ["--gpu-gib", measured.stock.pool_bytes / GIB]
+    if drafts := measured.settings.speculative_tokens:
+        flags += ["--speculative-tokens", drafts, "--acceptance", measured.settings.acceptance]
     plans = json.loads(run("plan", rank, *flags, "--json")[1])
     for result, pair in zip(plans if len(pairs) > 1 else [plans], pairs, strict=True):
         for side, point in zip((result["stock"], result["offloaded"]), pair, strict=True):
