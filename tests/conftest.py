@@ -128,7 +128,6 @@ def run(capsys):
 
 @pytest.fixture
 def broken_fetch(monkeypatch):
-    from hisparse.kernels import backend
-    from tests.support import without_fetches
+    from tests.support import break_fetches
 
-    monkeypatch.setattr(backend, "TORCH", without_fetches(backend.TORCH))
+    break_fetches(monkeypatch.setattr)

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from hisparse.cache.pools import Pools
 from hisparse.cli.main import main
-from hisparse.kernels import backend
 from hisparse.transport.exporter import Exporter
 from hisparse.transport.importer import Importer
 from hisparse.transport.ring import Slot
-from tests.support import without_fetches
+from tests.support import break_fetches
 
 
 def break_transfers(order):
@@ -48,7 +47,7 @@ def report_release(kind, released=lambda self: True):
 if __name__ == "__main__":
     order = Path(sys.argv[1])
     break_transfers(order)
-    backend.TORCH = without_fetches(backend.TORCH, order.with_suffix(".fetch").exists)
+    break_fetches(setattr, order.with_suffix(".fetch").exists)
     report_release(Exporter), report_release(Importer)
     report_release(Pools, lambda pools: not pools.host_rows.memory.close.alive)
     sys.exit(main(sys.argv[2:]))

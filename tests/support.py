@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from hisparse.cache import pools
+from hisparse.kernels import backend
 from hisparse.kernels.rows.batch import Tokens
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout import formats
@@ -159,3 +161,10 @@ def without_fetches(kernels, when=lambda: True):
             kernels.copy_rows(source, target, source_slots, target_slots, counts, **options)
 
     return kernels._replace(copy_rows=copy_rows)
+
+
+def break_fetches(patch, when=lambda: True):
+    """On the CPU. Pools begin as zeros, since fresh memory may hold NaN or an earlier test's right rows."""
+    allocate = pools.allocate_device
+    patch(pools, "allocate_device", lambda *arguments: allocate(*arguments).zero_())
+    patch(backend, "TORCH", without_fetches(backend.TORCH, when))

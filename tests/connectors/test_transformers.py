@@ -9,11 +9,9 @@ from transformers import DeepseekV4ForCausalLM, DynamicCache, StoppingCriteria
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from hisparse import ConfigError, RequestError
-from hisparse.kernels import backend
-from hisparse.kernels.backend import TORCH
 from hisparse_transformers import disable, enable
 from tests.oracle import load_reference, read_tensors, reference_logits
-from tests.support import TINY_MODEL, random_tokens, without_fetches, write_model
+from tests.support import TINY_MODEL, random_tokens, write_model
 
 PROMPTS = [random_tokens(length, seed) for seed, length in enumerate([301, 127, 3, 258])]
 NEW = 24
@@ -69,8 +67,7 @@ def test_sharing_that_transformers_would_not_follow_is_refused_by_name(model):
     enable(model)
 
 
-def test_without_the_fetch_the_logits_differ(folder, model, monkeypatch):
-    monkeypatch.setattr(backend, "TORCH", without_fetches(TORCH))
+def test_without_the_fetch_the_logits_differ(folder, model, broken_fetch):
     enable(model)
     assert not largest_difference(load_reference(folder), PROMPTS, *generate(model, PROMPTS)) < 1e-3
 
