@@ -86,6 +86,8 @@ class HistoryManager(FullAttentionManager):
         self._being_written: set[int] = set()  # Parts that are cached already, but that this step fills.
         self.lent: dict[str, np.ndarray] = {}  # The host pages with which a request's external tokens begin.
         self._borrowed = _NO_PAGES
+        # Requests that resume in the background, and the host pages that their new tokens will need.
+        self.parked: dict[str, int] = {}
 
     def get_num_blocks_to_allocate(
         self,
@@ -102,9 +104,11 @@ class HistoryManager(FullAttentionManager):
             return 0
         new = max(pages - len(held) - len(hits), 0)
         host_pages = new + pool.count_available(pool.host_pages(hits))
+        if not held:
+            host_pages += sum(self.parked.values())
         if total_computed_tokens > num_local_computed_tokens:
             lent = self.lent.get(request_id, _NO_PAGES)
-            # An import cannot be preempted, so it leaves a page for everyone's next step.
+            # A load cannot be preempted, so it leaves a page for everyone's next step.
             host_pages += pool.count_available(lent) - len(lent) + len(ledger.requests) + 1
         if (
             host_pages > pool.available_host_pages

@@ -36,7 +36,7 @@ class SchedulerSide:
             _stand_alone(self._history, cache.block_pool)
         self._sender = Sender(cache, readers_of(config)) if role.is_kv_producer else None
         self._receiver = Receiver(cache, ranks_of(config), transfer) if role.is_kv_consumer else None
-        self._recall = Recall(cache) if settings_of(config).remember else None
+        self._recall = Recall(cache, config) if settings_of(config).remember else None
         self._journal = Journal(ranks_of(config).stages) if settings_of(config).explain else None
         if self._journal:  # The route's way in.
             EngineCore.hisparse_requests = lambda core: core.scheduler.connector.listed_requests()
@@ -84,12 +84,14 @@ class SchedulerSide:
         imported = self._receiver.importable_tokens(request, num_computed_tokens) if self._receiver else 0
         lent = self._recall.look_up(request, num_computed_tokens, imported > 0) if self._recall else 0
         self._lent, self._imported = lent, imported
-        return imported or lent, imported > 0
+        return imported or lent, imported > 0 or bool(self._recall and self._recall.parks)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         """An import brings even the windows that vLLM keeps out of its prefix cache."""
         imports = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS or self._imported
-        return self._groups.transfer_group_ids if imports else self._groups.prefix_cacheable_group_ids
+        if imports and request.request_id not in self._history.parked:
+            return self._groups.transfer_group_ids
+        return 0, *self._history.manager_config.params.open_groups
 
     def get_external_cache_hit_sources(self, request: Request, tokens: int) -> dict[CacheHitSource, int]:
         sources = {CacheHitSource.HOST: min(self._lent, tokens), CacheHitSource.P2P: tokens - self._lent}

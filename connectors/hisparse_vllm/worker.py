@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from hisparse.errors import LayoutError
 from hisparse.metrics.tally import Tally, Values
 from hisparse.offload.guest.blocks import tables_per_block
+from hisparse.offload.guest.copies import Copies
 from hisparse.offload.guest.misses import Misses
 from hisparse.offload.guest.transfers import Transfers
 from hisparse.traces.guest import GuestRecorder
@@ -33,6 +34,7 @@ class WorkerSide:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
         self._layer = next(layer for layer in layers if isinstance(layer, OffloadedLayer))
         self._rows, self._transfers, self._recorder = self._layer.shared
+        self._copies, self._resumed = Copies(self._rows, self._meet), set[str]()
         self._tally = Tally(
             self._rows.meter,
             self._transfers,
@@ -66,11 +68,8 @@ class WorkerSide:
         **unused: Any,
     ) -> None:
         orders, self._idle = self._connector_metadata, not request_ids
-        if orders.restores or orders.pulls:  # A rank that shares the pool may still be saving to it.
-            self._meet()
-        self._rows.restore(orders.restores)
-        if orders.restores:  # The pages may have been given away.
-            self._meet()
+        self._copies.start(orders)
+        self._resumed.update(orders.resumed)
         self._rows.apply(orders.placement)
         self._decodes: Sequence[str] = ()
         if request_ids:
@@ -81,7 +80,6 @@ class WorkerSide:
         self._transfers.start(orders)
 
     def _meet(self) -> None:
-        """No rank's stream goes on before all have come here."""
         if (group := get_tp_group()).world_size > 1:
             group.all_reduce(torch.zeros(16, device=self._rows.device))
 
@@ -94,7 +92,7 @@ class WorkerSide:
 
     def wait_for_save(self) -> None:
         """It follows any draft model, whose windows are saved and offered with the others."""
-        self._rows.save(self._connector_metadata.saves)
+        self._copies.finish(self._connector_metadata)
         self._transfers.written()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
@@ -104,7 +102,8 @@ class WorkerSide:
             self._finished |= finished_req_ids
         ended = self._transfers.ended_pulls(finished_req_ids)
         failed = {request for request, succeeded in ended.items() if not succeeded}
-        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+        resumed, self._resumed = self._resumed, set()  # Their copies end with this step.
+        return KVConnectorTransferResults(finished_recving={*ended, *resumed}, failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Report | None:
         """It follows the forward pass, so this step's offers are made here."""

@@ -54,7 +54,7 @@ class RowCache:
         self.tables: PageTables = table_views(geometry, buffers.tables.fill_(-1))
         self.meter = Meter(geometry.layout, buffers.counters.zero_(), verifies=geometry.verified_rows > 0)
         self.fetches = geometry.offloads and host.pages > 0
-        self._buffers, self._writes_host, self._runs = buffers, writes_host, geometry.layout.ratio_runs
+        self._buffers, self.writes_host, self._runs = buffers, writes_host, geometry.layout.ratio_runs
         self._resident_pages = np.zeros(geometry.settings.max_requests, dtype=np.int64)
 
     def bind(self, pages: Tensor, slot_of: Tensor) -> None:
@@ -152,7 +152,7 @@ class RowCache:
         group, run, _, pages, host = self.layers[layer]
         new = batch.new_rows[run]
         targets = [(pages, new.device[group - self._runs[run][1].start])]
-        if host and self._writes_host:
+        if host and self.writes_host:
             targets.append((host, new.host))
         if isinstance(rows, Tensor):
             return self.kernels.append(rows, *targets)

@@ -67,8 +67,10 @@ class Tagged:
         self._check(step, self._read[1:])  # vLLM lets a request read windows that its step writes.
         connector.finish_forward()
         connector.wait_for_save()
-        connector.get_transfer_results(step.finished_req_ids)
-        report = KVConnectorOutput(kv_connector_worker_meta=connector.build_connector_worker_meta())
+        report = KVConnectorOutput(
+            finished_recving=connector.get_transfer_results(step.finished_req_ids).finished_recving,
+            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+        )
         connector.clear_connector_metadata()
         self._output = ModelRunnerOutput(ids, sampled_token_ids=sampled, kv_connector_output=report)
         return _done(None if ids else self._output)

@@ -1,5 +1,6 @@
 """Conversations that leave the GPU whole, and resume from the host pool."""
 
+import contextlib
 from itertools import pairwise
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.in_vllm.engines import HOST_PAGE_GIB, ON_GPU, PROMPTS, cpu_only
+from tests.in_vllm.background import in_background, resume_beside_a_decode
+from tests.in_vllm.engines import FAR, HOST_PAGE_GIB, ON_GPU, PROMPTS, cpu_only
 from tests.in_vllm.offloaded import OneEngine
 from tests.in_vllm.tagged import PAGE, Tagged
 from tests.support import random_tokens
@@ -17,6 +19,48 @@ from tests.support import random_tokens
 def tagged(run):
     with Tagged(run).in_place() as model:
         yield model
+
+
+TURN = st.tuples(
+    st.just("turn"),
+    st.integers(0, 30),  # Which earlier text it continues,
+    st.sampled_from([0, 0, 0, 3, 300, 1000]),  # less so many tokens,
+    st.sampled_from([1, 5, 250, 256, 700, 1500]),  # with so many new ones,
+    st.sampled_from([1, 2, 9]),  # and a reply so long.
+)
+EVENT = st.tuples(st.sampled_from(["steps", "steps", "crowd", "abort", "preempt"]), st.integers(1, 6))
+EVENTS = st.lists(TURN | EVENT, min_size=25, max_size=50)
+SEARCH = settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])
+TIMINGS = ["in line", "soon", "late"]
+
+
+def converse(begin, events, timing):
+    """The tagged model checks what each request starts from."""
+    with begin() as run, contextlib.ExitStack() as stack:
+        if timing != "in line":
+            stack.enter_context(in_background(run, timing == "late"))
+        model = stack.enter_context(Tagged(run).in_place())
+        texts = [(random_tokens(PAGE - 4, salt), str(salt)) for salt in range(2)]
+        for number, (event, which, *sizes) in enumerate(events):
+            if event == "turn":
+                (text, salt), (cut, new, reply) = texts[-1 - which % len(texts)], sizes
+                prompt = text[: min(max(len(text) - cut, 1), 2000)] + random_tokens(new, number)
+                model.add(f"t{number}", prompt, reply, salt)
+                texts.append((model.texts[f"t{number}"], salt))
+            elif event == "abort":
+                run.abort(*[*model.texts][-which:][:1])
+            elif event == "preempt":
+                run.preempt_last()
+            elif event == "crowd":
+                with run.crowded() as blocks, torch.inference_mode():
+                    run.rows.pool[[block.block_id for block in blocks], :4] = 0
+                    run.step()
+            for _ in range(which if event == "steps" else 0):
+                run.step()
+        run.assert_nothing_held()
+        assert run.llm.reset_prefix_cache() and not run.scheduler.connector.listed_requests()[1]["unfinished"]
+        assert run.history.ledger.host.free_pages == run.history.plan.host_pages
+        assert not run.history.ledger.host.references.any() and not run.history.parked
 
 
 class TestConversations(OneEngine):
@@ -43,6 +87,35 @@ class TestConversations(OneEngine):
         run.assert_stock("long", "long+7", "edge")
         assert [run.outputs[name].num_cached_tokens for name in ("long+7", "edge")] == [3072, 2816]
         assert run.bytes_in("state") > 2 * 11 * run.history.block_bytes // run.rows.parts
+
+    @pytest.mark.parametrize("late", [pytest.param(False, marks=pytest.mark.long), True])
+    def test_a_large_resume_and_the_saves_of_a_reply_run_beside_decodes(self, run, late):
+        with in_background(run, late) as orders:
+            run.add("long")
+            run.empty_the_gpu()
+        assert {member.tokens for step in orders if step.early_saves for member in step.members.values()} == {
+            1
+        }
+        assert all(
+            member.tokens > 1 for step in orders if step.late_saves for member in step.members.values()
+        )
+        turn = PROMPTS["long"] + run.outputs["long"].outputs[0].token_ids[:7]
+        resume_beside_a_decode(run, "long+7", turn, 3, late)
+        run.assert_stock("long", "tiny", "long+7")
+        assert run.outputs["long+7"].num_cached_tokens == 3072
+
+    def test_a_resume_that_is_aborted_in_the_background_leaves_nothing(self, run, tagged):
+        tagged.add("first", random_tokens(1000), 1)
+        run.empty_the_gpu()
+        tagged.add("other", random_tokens(3), 20)
+        run.until_decoding("other")
+        with in_background(run, late=True):
+            tagged.add("again", random_tokens(1000), 1)
+            run.step()
+            assert run.history.parked
+            run.abort("again")
+            run.assert_nothing_held()
+        assert "again" not in tagged.starts and not run.history.parked
 
     @pytest.mark.parametrize("damaged", ["blocks", pytest.param("windows", marks=pytest.mark.long)])
     def test_control_other_bytes_in_a_snapshot_change_the_reply(self, run, damaged):
@@ -121,40 +194,36 @@ class TestConversations(OneEngine):
         assert (listed["unfinished"], a["state"], a["preemptions"], b["state"]) == (0, "length", 1, "abort")
         assert [phase for phase, spent in a["seconds"].items() if not spent] == ["import"]
 
-    TURN = st.tuples(
-        st.just("turn"),
-        st.integers(0, 30),  # Which earlier text it continues,
-        st.sampled_from([0, 0, 0, 3, 300, 1000]),  # less so many tokens,
-        st.sampled_from([1, 5, 250, 256, 700, 1500]),  # with so many new ones,
-        st.sampled_from([1, 2, 9]),  # and a reply so long.
-    )
-    EVENT = st.tuples(st.sampled_from(["steps", "steps", "crowd", "abort", "preempt"]), st.integers(1, 6))
+    @pytest.mark.parametrize("timing", TIMINGS)
+    @given(EVENTS)
+    @SEARCH
+    def test_random_conversations_read_no_wrong_byte_and_leak_no_page(self, begin, timing, events):
+        converse(begin, events, timing)
 
-    @given(st.lists(TURN | EVENT, min_size=25, max_size=50))
-    @settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])
-    def test_random_conversations_read_no_wrong_byte_and_leak_no_page(self, begin, events):
-        with begin() as run, Tagged(run).in_place() as model:
-            texts = [(random_tokens(PAGE - 4, salt), str(salt)) for salt in range(2)]
-            for number, (event, which, *sizes) in enumerate(events):
-                if event == "turn":
-                    (text, salt), (cut, new, reply) = texts[-1 - which % len(texts)], sizes
-                    prompt = text[: min(max(len(text) - cut, 1), 2000)] + random_tokens(new, number)
-                    model.add(f"t{number}", prompt, reply, salt)
-                    texts.append((model.texts[f"t{number}"], salt))
-                elif event == "abort":
-                    run.abort(*[*model.texts][-which:][:1])
-                elif event == "preempt":
-                    run.preempt_last()
-                elif event == "crowd":
-                    with run.crowded() as blocks, torch.inference_mode():
-                        run.rows.pool[[block.block_id for block in blocks], :4] = 0
-                        run.step()
-                for _ in range(which if event == "steps" else 0):
-                    run.step()
-            run.assert_nothing_held()
-            assert (
-                run.llm.reset_prefix_cache()
-                and not run.scheduler.connector.listed_requests()[1]["unfinished"]
-            )
-            assert run.history.ledger.host.free_pages == run.history.plan.host_pages
-            assert not run.history.ledger.host.references.any()
+
+@pytest.mark.long
+class TestFullHostPool(OneEngine):
+    SETTINGS = (*TestConversations.SETTINGS, ("host_pool_gib", 36 * HOST_PAGE_GIB))
+    OPTIONS = (*FAR.items(),)
+
+    @pytest.mark.skipif(ON_GPU, reason="its pages are counted for the CPU model's windows")
+    @pytest.mark.parametrize("salt", [None, "a new prompt"])
+    def test_no_later_request_takes_the_pages_that_a_resume_needs(self, run, tagged, salt):
+        short, long = random_tokens(PAGE + 1, 1), random_tokens(12 * PAGE + 1, 2)
+        for name, prompt in (("long", long), ("short", short)):
+            tagged.add(name, prompt, 1)
+            run.empty_the_gpu()
+        tagged.add("other", random_tokens(3), 8)
+        run.until_decoding("other")
+        with in_background(run, late=True) as orders:
+            tagged.add("grown", short + random_tokens(30 * PAGE, 3), 1)
+            tagged.add("later", long, 1, salt)
+            run.drain()
+        assert [*tagged.starts][-2:] == ["grown", "later"] and tagged.starts["grown"] == PAGE
+        assert len(orders[0].resumed) == 1
+
+    @pytest.mark.parametrize("timing", TIMINGS)
+    @given(EVENTS)
+    @settings(SEARCH, max_examples=60)
+    def test_random_conversations_all_end_and_read_no_wrong_byte(self, begin, timing, events):
+        converse(begin, events, timing)

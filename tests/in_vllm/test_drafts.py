@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from tests.in_vllm.background import in_background, resume_beside_a_decode
 from tests.in_vllm.engines import CROWD, ON_GPU, PROMPTS, drafting, offload
 from tests.in_vllm.offloaded import OneEngine
 from tests.in_vllm.servers import Server
@@ -52,6 +53,16 @@ class Drafts(OneEngine):
         run.add_prompt("again", NEAR, REPLY)
         run.assert_stock("first", "again")
         assert run.outputs["again"].num_cached_tokens == 2816 and run.bytes_in("state")
+
+    def test_a_turn_resumes_in_the_background_from_the_end_of_a_reply(self, run):
+        prompt = PROMPTS["long"][:3060]
+        with in_background(run, late=False) as orders:
+            run.add_prompt("first", prompt, 30)
+            run.empty_the_gpu()
+        assert any(step.early_saves for step in orders)
+        resume_beside_a_decode(run, "turn", prompt + run.outputs["first"].outputs[0].token_ids, 8, late=True)
+        run.assert_stock("first", "tiny", "turn")
+        assert run.outputs["turn"].num_cached_tokens == 3072
 
     def test_control_other_bytes_in_the_window_of_the_draft_change_the_reply(self, run):
         run.add("short", tokens=REPLY)

@@ -1,10 +1,26 @@
-"""Tensor parallelism. Two ranks round differently from one, so the oracle has two as well."""
+"""Two ranks of one engine. Split by tensor they round differently, so that oracle has two as well."""
+
+from unittest import mock
 
 import pytest
 
 from tests.in_vllm.engines import counters, cpu_only, generate, offload, running
 
 TWO_RANKS = {"tensor_parallel_size": 2}
+
+
+def resume(llm, *names):
+    """The last reply after the GPU has forgotten every prefix, and the resumes in the background."""
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    pool, history = scheduler.kv_cache_manager.block_pool, scheduler.connector._history
+    pool.free_blocks(pool.get_new_blocks(pool.get_num_free_blocks()))
+    history.conversations.background_bytes, before = 0, history.conversations.resumes
+    with mock.patch.object(
+        scheduler, "_update_waiting_for_remote_kv", wraps=scheduler._update_waiting_for_remote_kv
+    ) as parked:
+        replies = generate(llm, *names)
+    assert history.conversations.resumes == before + 1
+    return replies[names[-1]], parked.call_count
 
 
 @pytest.mark.long
@@ -20,8 +36,13 @@ def test_two_ranks_share_one_host_pool_and_agree(model):
         assert first == second and len(first[2]) == 1
         first, second = counters(llm)
         assert sum(first) == sum(second) == 2 * 2 * 9 * 512 and first[1] > 2000 + 2 * 2 * 513
-        cache = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
-        pool, conversations = cache.block_pool, cache.coordinator.single_type_managers[0].conversations
-        pool.free_blocks(pool.get_new_blocks(pool.get_num_free_blocks()))  # The GPU forgets every prefix.
-        before = conversations.resumes
-        assert generate(llm, "branch") == resumed and conversations.resumes == before + 1
+        assert resume(llm, "branch") == (resumed["branch"], 0)
+        assert resume(llm, "tiny", "branch") == (resumed["branch"], 1)
+
+
+@pytest.mark.long
+@cpu_only
+def test_pipeline_stages_resume_in_the_background(model, stock):
+    with running(model, kv_transfer_config=offload(remember=True), pipeline_parallel_size=2) as llm:
+        generate(llm, "long")
+        assert resume(llm, "tiny", "branch") == (stock["branch"], 1)

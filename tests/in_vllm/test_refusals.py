@@ -19,6 +19,7 @@ from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.config import load_config
 from hisparse_vllm import checks, plan, startup, versions
 from hisparse_vllm.names import FAMILIES
+from hisparse_vllm.recall import may_park
 from hisparse_vllm.verdict import judge
 from tests.in_vllm import v32, v41
 from tests.in_vllm.engines import ENGINE, HOST_PAGES, cpu_only, offload
@@ -348,3 +349,19 @@ def test_the_doctor_gives_the_verdict_without_weights(published):
         "--kv-offloading-size",
         "--kv-sharing-fast-prefill",
     ]
+
+
+def test_resumes_stay_in_the_batch_where_vllm_could_not_reset_or_admit_beside_them(model, monkeypatch):
+    config = config_of(model)
+    assert may_park(config)
+    for owner, name, value in (
+        (config, "weight_transfer_config", object()),
+        (config.model_config, "enable_sleep_mode", True),
+        (config.scheduler_config, "max_num_inflight_kv_loads", 4),
+        (config.scheduler_config, "max_async_kv_loads_per_step", 4),
+        (config.scheduler_config, "scheduler_reserve_full_isl", False),
+        (vllm.envs, "VLLM_SERVER_DEV_MODE", True),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            assert not may_park(config), name

@@ -8,6 +8,7 @@ import torch
 from hisparse.kernels.rows.backend import row_kernels_for
 from hisparse.offload.guest import rows as guest
 from hisparse.offload.guest.passes import Passes
+from tests.in_vllm.background import resume_beside_a_decode
 from tests.in_vllm.engines import ON_GPU, PROMPTS, drafting, offload
 from tests.in_vllm.servers import Server
 from tests.in_vllm.test_engine import EveryRowSpilled
@@ -162,6 +163,13 @@ class TestV32(OneV32Engine):
         run.add("branch")
         run.assert_stock("long", "branch")
         assert run.outputs["branch"].num_cached_tokens == 2816 and run.bytes_in("state")
+
+    def test_a_turn_resumes_in_the_background(self, run):
+        run.add("long", tokens=2)
+        run.empty_the_gpu()
+        resume_beside_a_decode(run, "branch", PROMPTS["branch"], 10, late=True)
+        run.assert_stock("long", "tiny", "branch")
+        assert run.outputs["branch"].num_cached_tokens == 2816
 
 
 @pytest.mark.long

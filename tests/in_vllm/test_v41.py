@@ -107,6 +107,7 @@ class TestResidency(OneV41Engine):
     SETTINGS = (("offload", "auto"), ("remember", True), ("verify_rows", 0.25))
     test_reset = test_v32.TestV32.test_a_reset_of_the_prefix_cache_leaves_no_prefix_in_either_pool
     test_resume = test_v32.TestV32.test_a_turn_resumes_from_the_host_pool
+    test_background = test_v32.TestV32.test_a_turn_resumes_in_the_background
     test_room = test_v32.TestV32.test_with_room_no_row_crosses_the_link
     test_spills = test_v32.TestV32.test_spills_in_the_middle_of_a_prompt_and_of_decodes
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from hisparse.kernels.backend import kernels_for
+from hisparse.offload.guest import Orders
 from hisparse.offload.guest.conversations import Blocks, Conversations
+from hisparse.offload.guest.copies import Copies
 from hisparse.offload.prefixes import extend_hashes
 from tests.offload.host_engine import HostEngine
 from tests.support import REAL_ROWS, random_tokens, small_layout
@@ -22,7 +24,12 @@ class Remembering(HostEngine):
             PARTS,
             lambda pages, kept: self.conversations.index.make_room(pages),
         )
-        self.text = random_tokens(4096)
+        self.text, self.copies = random_tokens(4096), Copies(self.rows)
+
+    def copy(self):
+        self.conversations.add_copies(orders := Orders(None, {}))
+        self.copies.start(orders), self.copies.finish(orders)
+        return orders
 
     def hashes(self, pages):
         extend_hashes(hashes := [], self.text[: pages * 256], 256)
@@ -41,13 +48,13 @@ class Remembering(HostEngine):
     def save(self, name, blocks):
         hashes = self.hashes(len(blocks.history))
         self.conversations.begin(name, hashes, 0)
-        self.conversations.save(name, hashes, blocks)
-        self.rows.save(self.conversations.take_copies()[1])
+        self.conversations.save(name, hashes, blocks, early=True)
+        return self.copy()
 
     def restore(self, first_page, blocks):
         snapshot = self.conversations.index.find(self.hashes(len(blocks.history)))
         self.conversations.restore(snapshot, first_page, blocks)
-        self.rows.restore(self.conversations.take_copies()[0])
+        self.copy()
         return snapshot
 
 
@@ -101,7 +108,43 @@ def test_a_snapshot_that_is_evicted_within_its_step_is_not_saved(device):
         engine.text, blocks = random_tokens(512, seed), engine.new_blocks(2)
         conversations.begin(name, engine.hashes(2), 0)
         conversations.save(name, engine.hashes(2), blocks)
-    assert {block for save in conversations.take_copies()[1] for block in save.blocks} == {
+    assert {block for save in engine.copy().late_saves for block in save.blocks} == {
         *blocks.history,
         *blocks.windows,
     }
+
+
+def test_windows_are_not_saved_early_in_the_step_that_begins_their_request(device):
+    engine = Remembering(device)
+    assert engine.is_exact({"a": 512}, 0)
+    orders = engine.save("a", blocks := engine.new_blocks(2))
+    assert [save.blocks for save in orders.early_saves + orders.late_saves] == [*blocks]
+    assert len(orders.late_saves) == 1
+
+
+@pytest.mark.parametrize(("runs_now", "evicted"), [(False, False), (False, True), (True, False)])
+def test_a_step_awaits_a_restore_only_if_it_reads_the_blocks_or_may_write_the_pages(
+    device, runs_now, evicted
+):
+    engine = Remembering(device)
+    assert engine.is_exact({"a": 512}, 0)
+    engine.save("a", engine.new_blocks(2))
+    snapshot = engine.conversations.index.find(engine.hashes(2))
+    if evicted:
+        engine.conversations.forget_all()
+    engine.conversations.restore(snapshot, 0, engine.new_blocks(2), runs_now)
+    orders = engine.copy()
+    assert (len(orders.restores), len(orders.background_restores)) == (
+        (2, 0) if runs_now or evicted else (0, 2)
+    )
+
+
+@pytest.mark.parametrize("awaits", [False, True])
+def test_ranks_meet_before_they_read_a_snapshot_and_before_its_pages_can_be_written(device, awaits):
+    engine, events = Remembering(device), []
+    assert engine.is_exact({"a": 512}, 0)
+    saves = engine.save("a", engine.new_blocks(2)).late_saves
+    copies = Copies(engine.rows, lambda: events.append(bool(engine.rows.meter.state_bytes_in)))
+    orders = Orders(None, {}, restores=saves) if awaits else Orders(None, {}, background_restores=saves)
+    copies.start(orders), events.append("forward"), copies.finish(orders)
+    assert events == ([False, True, "forward"] if awaits else [False, "forward", True])

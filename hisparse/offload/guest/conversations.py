@@ -5,12 +5,12 @@ A text is named by the hashes of its whole pages, each of which covers all befor
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from hisparse.offload.guest.orders import Stretch
+from hisparse.offload.guest.orders import Orders, Stretch
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.prefixes import PrefixIndex
 from hisparse.offload.request import BlockRun, Snapshot
@@ -18,6 +18,8 @@ from hisparse.offload.runs import SHORTEST_SHARED_RUN, numbered, shared_runs
 from hisparse.units import ceil_div
 
 INTERVAL = 32  # Pages between the lasting snapshots of a long text.
+# A smaller resume holds its step up for under 3 ms at 50 GB/s. In the background it would lose whole steps.
+BACKGROUND_BYTES = 128 << 20
 
 # Frees so many host pages, or evicts nothing and says no. It must not count on those of the second argument.
 MakeRoom = Callable[[int, np.ndarray], bool]
@@ -39,34 +41,50 @@ class _Turn:
     replaceable: bytes | None = None
 
 
+@dataclass
+class _Step:
+    """What has been decided since the last orders."""
+
+    restores: list[tuple[Stretch, bool]] = field(default_factory=list)  # And whether each is read at once.
+    saves: list[tuple[Stretch, bool]] = field(default_factory=list)  # And whether each is early.
+    begun: set[Hashable] = field(default_factory=set)
+    freed: set[int] = field(default_factory=set)  # Host pages of snapshots, which the step may write.
+
+
 class Conversations:
-    """Edges count pages. The ranks run a step's `restores` before its forward pass, and its `saves` after."""
+    """Edges count pages. `add_copies` ends a step's calls."""
 
     def __init__(
         self, ledger: Ledger, block_bytes: int, parts: int, make_room: MakeRoom, needs_windows: bool = True
     ) -> None:
-        self.index = PrefixIndex(ledger, lambda snapshot: ledger.host.free(snapshot.pages))
-        self.resumes = 0
+        self.index = PrefixIndex(ledger, self._drop)
+        self.resumes, self.background_bytes = 0, BACKGROUND_BYTES
         self._ledger, self._layout, self._make_room = ledger, ledger.geometry.layout, make_room
         self._window_bytes, self._history_bytes = block_bytes, block_bytes // parts
         self._needs_windows = needs_windows  # To resume.
         self._turns: dict[Hashable, _Turn] = {}
-        self._restores: list[Stretch] = []
-        self._saves: list[Stretch] = []
+        self._step = _Step()
 
-    def restore(self, snapshot: Snapshot, first_page: int, blocks: Blocks) -> None:
+    def belongs_in_background(self, pages: int) -> bool:
+        """Whether a request that needs so many back should sit a step out, and not hold the others up."""
+        return bool(self._ledger.requests) and pages * self._history_bytes > self.background_bytes
+
+    def restore(self, snapshot: Snapshot, first_page: int, blocks: Blocks, runs_now: bool = True) -> None:
         """Fills `blocks` from that page on. The snapshot may have been evicted since the last step."""
+        stretches = []
         for first, run in numbered(snapshot.runs, len(blocks.history)):
             if wanted := blocks.history[max(first, first_page) : first + run.blocks]:
-                self._restores.append(Stretch(wanted, True, run.pages, max(first_page - first, 0)))
+                stretches.append(Stretch(wanted, True, run.pages, max(first_page - first, 0)))
         if blocks.windows:
-            self._restores.append(Stretch(blocks.windows, False, snapshot.state))
+            stretches.append(Stretch(blocks.windows, False, snapshot.state))
+        self._step.restores += [(stretch, runs_now) for stretch in stretches]
         self.resumes += 1
 
     def begin(self, name: Hashable, hashes: list[bytes], start: int) -> None:
         """A request starts from that token. `hashes` leave out its last one, which a repeat computes."""
         passed = min(start // self._layout.page_tokens, len(hashes)) - 1
         self._turns[name] = _Turn({self.index.known_pages(hashes), len(hashes)}, len(hashes), max(passed, 0))
+        self._step.begun.add(name)
 
     def end(self, name: Hashable) -> None:
         self._turns.pop(name, None)
@@ -79,8 +97,11 @@ class Conversations:
         edges, turn.passed = range(turn.passed + 1, pages + 1), pages
         return [edge for edge in edges if edge > turn.reply_from or self._lasts(turn, edge)]
 
-    def save(self, name: Hashable, hashes: list[bytes], blocks: Blocks) -> None:
-        """If the model's windows are missing, only imports and later snapshots use this one."""
+    def save(self, name: Hashable, hashes: list[bytes], blocks: Blocks, early: bool = False) -> None:
+        """`early` says that the edge lies before the request's tokens of this step.
+
+        If the model's windows are missing, only imports and later snapshots use this snapshot.
+        """
         turn, (base, known) = self._turns[name], self.index.lender(hashes)
         resumes = bool(blocks.windows) or not self._needs_windows
         if hashes[-1] in self.index or (known == len(hashes) and not blocks.windows):
@@ -88,7 +109,7 @@ class Conversations:
         # The pool is so full that its own snapshots were evicted. It must not copy all again at each edge.
         if known < turn.saved - SHORTEST_SHARED_RUN:
             return
-        if snapshot := self._snapshot(name, base, known, blocks):
+        if snapshot := self._snapshot(name, base, known, blocks, early):
             self.index.add(hashes, snapshot, lends_only=not resumes)
             turn.saved = len(hashes)
             if resumes:
@@ -96,25 +117,33 @@ class Conversations:
                     self.index.remove(turn.replaceable)
                 turn.replaceable = None if self._lasts(turn, len(hashes)) else hashes[-1]
 
-    def take_copies(self) -> tuple[list[Stretch], list[Stretch]]:
-        """The step's restores and saves. No two write the same bytes, since a GPU copies in no order."""
-        saves: list[Stretch] = []
+    def add_copies(self, orders: Orders) -> None:
+        """No two of them write the same bytes, since a GPU copies in no order."""
+        step, self._step = self._step, _Step()
+        for restore, is_read in step.restores:
+            urgent = is_read or step.freed.intersection(restore.host_pages.tolist())
+            (orders.restores if urgent else orders.background_restores).append(restore)
         taken: set[int] = set()
-        for save in reversed(self._saves):  # A later one may have evicted its snapshot, and got its pages.
+        for save, early in reversed(step.saves):  # A later one may have evicted it, and got its pages.
             if taken.isdisjoint(pages := save.host_pages.tolist()):
-                saves.append(save)
+                (orders.early_saves if early else orders.late_saves).append(save)
                 taken.update(pages)
-        restores, self._restores, self._saves = self._restores, [], []
-        return restores, saves
 
     def forget_all(self) -> None:
         while self.index.evict():
             pass
 
+    def _drop(self, snapshot: Snapshot) -> None:
+        host, pages = self._ledger.host, snapshot.pages
+        host.free(pages)
+        self._step.freed.update(pages[host.references[pages] == 0].tolist())
+
     def _lasts(self, turn: _Turn, edge: int) -> bool:
         return edge in turn.marks or edge % INTERVAL == 0
 
-    def _snapshot(self, name: Hashable, base: Snapshot | None, known: int, blocks: Blocks) -> Snapshot | None:
+    def _snapshot(
+        self, name: Hashable, base: Snapshot | None, known: int, blocks: Blocks, early: bool
+    ) -> Snapshot | None:
         """Pages that are stored already are not stored again, even if the request computed its own."""
         host, pages = self._ledger.host, len(blocks.history)
         runs = shared_runs(base.runs, known) if base else []
@@ -132,7 +161,8 @@ class Conversations:
         run, state = (host.allocate(size, rotated=False) for size in sizes)
         if first < pages:
             runs.append(BlockRun(pages - first, run))
-            self._saves.append(Stretch(blocks.history[first:], True, run))
-        if blocks.windows:
-            self._saves.append(Stretch(blocks.windows, False, state))
+            self._step.saves.append((Stretch(blocks.history[first:], True, run), early))
+        if blocks.windows:  # A request may begin from windows that another writes in the same step.
+            early &= name not in self._step.begun
+            self._step.saves.append((Stretch(blocks.windows, False, state), early))
         return Snapshot(pages * self._layout.page_tokens, rows, runs, state, self)

@@ -43,8 +43,11 @@ class Stretch(NamedTuple):
 class Orders:
     placement: Placement | None
     members: dict[str, Member]
-    restores: list[Stretch] = field(default_factory=list)
-    saves: list[Stretch] = field(default_factory=list)
+    restores: list[Stretch] = field(default_factory=list)  # Before the forward pass.
+    background_restores: list[Stretch] = field(default_factory=list)  # Beside it, as are the early saves.
+    resumed: list[str] = field(default_factory=list)  # Requests that sit this step out for their restores.
+    early_saves: list[Stretch] = field(default_factory=list)  # Of what earlier steps wrote.
+    late_saves: list[Stretch] = field(default_factory=list)  # After it.
     offers: dict[int, Cargo] = field(default_factory=dict)  # By a number of the scheduler's.
     revoked: list[int] = field(default_factory=list)
     waiting: list[list[Ticket]] = field(default_factory=list)  # Of new requests, whose leases must last.

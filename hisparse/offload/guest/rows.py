@@ -23,12 +23,11 @@ from hisparse.offload.batch import Batch, Chunk, new_row_fields, new_rows_in
 from hisparse.offload.buffers import Buffers
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.guest.blocks import tables_per_block
-from hisparse.offload.guest.orders import Member, Stretch
+from hisparse.offload.guest.orders import Member
 from hisparse.offload.host_rows import HostRows
 from hisparse.offload.rows import RowCache
 from hisparse.offload.tables import table_shapes
-from hisparse.transport.extents import Extents
-from hisparse.transport.mover import copy, warm_copy
+from hisparse.transport.mover import warm_copy
 from hisparse.transport.ring import warm_checksum
 from hisparse.units import ceil_div, round_up
 
@@ -108,19 +107,6 @@ class GuestRows(RowCache):
     def blocks(self, of_history: bool) -> Tensor:
         """The pool as a group numbers it."""
         return self.pool.view(len(self.pool) * (self.parts if of_history else 1), -1)
-
-    def restore(self, stretches: Sequence[Stretch]) -> None:
-        """Before the step's forward pass, and before any import begins."""
-        if stretches:
-            in_pool, on_host = self._places(stretches)
-            with self.meter.restoring():
-                copy(on_host, in_pool)
-            self.meter.state_bytes_in += in_pool.nbytes
-
-    def save(self, stretches: Sequence[Stretch]) -> None:
-        """After the forward pass."""
-        if stretches and self._writes_host:
-            copy(*self._places(stretches))
 
     def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
         """The first `decodes` members read through their hot buffers."""
@@ -237,15 +223,6 @@ class GuestRows(RowCache):
         return replace(
             batch, tokens=batch.tokens._replace(position=position.masked_fill(position < start, -1))
         )
-
-    def _places(self, stretches: Sequence[Stretch]) -> tuple[Extents, Extents]:
-        in_pool, on_host = [], []
-        for blocks, of_history, host_pages, skipped in stretches:
-            pool = self.blocks(of_history)
-            in_pool.append(Extents.pages(pool, blocks))
-            first, end = skipped * pool.shape[1], (skipped + len(blocks)) * pool.shape[1]
-            on_host.append(self.host.extents(host_pages).cut(first, end))
-        return Extents.join(in_pool), Extents.join(on_host)
 
     def _view(self, requests: int, tokens: int) -> Batch:
         """The fixed buffers, as a batch of decodes."""
