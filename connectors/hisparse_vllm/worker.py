@@ -34,7 +34,7 @@ class WorkerSide:
         layers = self._vllm_config.compilation_config.static_forward_context.values()
         self._layer = next(layer for layer in layers if isinstance(layer, OffloadedLayer))
         self._rows, self._transfers, self._recorder = self._layer.shared
-        self._copies, self._resumed = Copies(self._rows, self._meet), set[str]()
+        self._copies = Copies(self._rows, self._meet)
         self._tally = Tally(
             self._rows.meter,
             self._transfers,
@@ -69,7 +69,6 @@ class WorkerSide:
     ) -> None:
         orders, self._idle = self._connector_metadata, not request_ids
         self._copies.start(orders)
-        self._resumed.update(orders.resumed)
         self._rows.apply(orders.placement)
         self._decodes: Sequence[str] = ()
         if request_ids:
@@ -102,7 +101,7 @@ class WorkerSide:
             self._finished |= finished_req_ids
         ended = self._transfers.ended_pulls(finished_req_ids)
         failed = {request for request, succeeded in ended.items() if not succeeded}
-        resumed, self._resumed = self._resumed, set()  # Their copies end with this step.
+        resumed = self._connector_metadata.resumed  # Their copies end with this step.
         return KVConnectorTransferResults(finished_recving={*ended, *resumed}, failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Report | None:
