@@ -1,13 +1,13 @@
 """`hisparse bench vllm` on a small model. Nothing here depends on a time."""
 
 import json
-import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+import vllm
 
 from hisparse_vllm_bench import selections
 from tests.in_vllm import v32
@@ -128,4 +128,7 @@ def test_a_replay_reuses_the_whole_pages_of_the_last_prompt_on_every_side(model,
         assert (served["turns"], served["prompt_tokens"]) == (3, 6200)
         assert (served["reused"], served["ideal_reuse"]) == (2816 / 6200, 2900 / 6200)
         assert 0.1 < result[name]["pool_bytes"] / 2**30 <= 0.125
-    assert ON_GPU or re.search("CPU [Oo]ffloading is .*supported on", result["stock_offload_failure"])
+    cause = (
+        "only supported on CUDA" if vllm.__version__.startswith("0.35.") else "not supported on this platform"
+    )
+    assert ON_GPU or cause in result["stock_offload_failure"]
