@@ -1,7 +1,7 @@
 """Tells the core's `Conversations` of vLLM's requests, their hashes and their blocks."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm import envs
 from vllm.config import VllmConfig
@@ -35,6 +35,17 @@ def may_park(config: VllmConfig) -> bool:
     return scheduler.scheduler_reserve_full_isl and not (resets or limited)
 
 
+def _hold_windows_at_edges(coordinator: Any, page: int, reach: int) -> None:
+    """Accepted drafts may carry a reply `reach` tokens past an edge before its hash lets it be saved."""
+    stock = coordinator.remove_skipped_blocks
+
+    def remove_skipped_blocks(name: str, tokens: int, num_prompt_tokens: int | None = None) -> None:
+        is_near = tokens > (num_prompt_tokens or 0) and tokens % page <= reach
+        stock(name, tokens - tokens % page * is_near, num_prompt_tokens)
+
+    coordinator.remove_skipped_blocks = remove_skipped_blocks
+
+
 class Recall:
     """vLLM allocates for a request right after it has asked what we hold, or else asks again."""
 
@@ -51,6 +62,9 @@ class Recall:
         self._resumed: list[str] = []
         self._drafts = config.speculative_config is not None
         self._may_park = may_park(config)
+        if self._drafts:
+            reach = config.num_speculative_tokens + config.num_hash_lookahead_tokens
+            _hold_windows_at_edges(cache.coordinator, self._page, reach)
 
     @property
     def parks(self) -> bool:

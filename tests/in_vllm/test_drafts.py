@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.in_vllm.background import in_background, resume_beside_a_decode
-from tests.in_vllm.engines import CROWD, ON_GPU, PROMPTS, drafting, offload
+from tests.in_vllm.engines import CROWD, ON_GPU, PROMPTS, cpu_only, drafting, offload
 from tests.in_vllm.offloaded import OneEngine
 from tests.in_vllm.servers import Server
 from tests.support import random_tokens, wait_until
@@ -60,7 +60,7 @@ class Drafts(OneEngine):
             run.add_prompt("first", prompt, 30)
             run.empty_the_gpu()
         assert any(step.early_saves for step in orders)
-        resume_beside_a_decode(run, "turn", prompt + run.outputs["first"].outputs[0].token_ids, 8, late=True)
+        resume_beside_a_decode(run, "turn", prompt + run.outputs["first"].outputs[0].token_ids, 8, not ON_GPU)
         run.assert_stock("first", "tiny", "turn")
         assert run.outputs["turn"].num_cached_tokens == 3072
 
@@ -88,6 +88,12 @@ class TestMtpOfSeveralSteps(Drafts):
 class TestDSpark(Drafts):
     TOKENS = 5 if ON_GPU else 2  # The longest prompt must outgrow the hot buffer.
     SETTINGS, OPTIONS = (("hot_rows", (1 + TOKENS) * 513), ("remember", True)), options("dspark", TOKENS)
+
+
+@cpu_only
+class TestDraftsThatJumpFarPastAnEdge(OneEngine):
+    SETTINGS, OPTIONS = (("hot_rows", 6 * 513), ("remember", True)), options("dspark", 5)
+    test_resume = Drafts.test_a_turn_resumes_in_the_background_from_the_end_of_a_reply
 
 
 def test_a_decoder_imports_the_window_of_the_draft(model, tmp_path):
