@@ -4,11 +4,12 @@ Every vLLM process of any version loads this module, so it imports the rest only
 """
 
 import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hisparse_vllm.names import CONNECTOR, FAMILIES
+from hisparse_vllm.names import CONNECTOR, FAMILIES, V32
 
 
 def hook(config_class: Any) -> None:
@@ -23,6 +24,7 @@ def hook(config_class: Any) -> None:
         if is_new and is_asked_for(config):
             refuse([text for some in refusals(config) for text in some])
             _use_our_model(config.model_config)
+            _shard_by_head(config)
 
     config_class.try_verify_and_update_config = try_verify_and_update_config
 
@@ -49,6 +51,16 @@ def refuse(causes: Sequence[str]) -> None:
 
         listed = [f"({number}) {text}" for number, text in enumerate(causes, 1)] if causes[1:] else causes
         raise ConfigError(f"hisparse cannot start: {'; '.join(listed)}")
+
+
+def _shard_by_head(config: Any) -> None:
+    """vLLM's default shards long prefills by token. It turns that off for its own offload too."""
+    attention, is_split = config.attention_config, config.parallel_config.tensor_parallel_size > 1
+    if FAMILIES[config.model_config.architecture] is V32 and is_split and attention.sparse_mla_shard_q:
+        attention.sparse_mla_shard_q = False
+        logging.getLogger("vllm.hisparse").warning(
+            "hisparse turns sparse_mla_shard_q off, since each rank must know every token's selection"
+        )
 
 
 def _use_our_model(model: Any) -> None:

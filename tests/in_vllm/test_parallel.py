@@ -27,6 +27,7 @@ from tests.support import random_tokens, wait_until
 pytestmark = [cpu_only, pytest.mark.long]
 POOL_BYTES = HOST_PAGES * 2 * 64 * 592
 TWO_POOLS = {"host_pool_gib": 2 * POOL_BYTES / 2**30}
+EXPERT_PARALLEL = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}
 MISSES = "hisparse_cache_misses_total"
 EVICTING = 2 * 513 + 2000  # More misses than the hot buffers have slots.
 
@@ -194,16 +195,17 @@ def test_pipeline_stages_offload_their_own_layers(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "ranks",
+    ("method", "ranks"),
     [
-        {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1},
-        {"tensor_parallel_size": 2},
-        {"pipeline_parallel_size": 2},
+        ("mtp", EXPERT_PARALLEL),
+        ("mtp", {"tensor_parallel_size": 2}),
+        ("mtp", {"pipeline_parallel_size": 2}),
+        ("dspark", EXPERT_PARALLEL),
     ],
-    ids=["data", "tensor", "pipeline"],
+    ids=["data", "tensor", "pipeline", "dspark"],
 )
-def test_mtp_on_several_ranks(model, tmp_path, ranks):
-    options, prompt = ranks | drafting("mtp", 1), random_tokens(6000, 9)
+def test_drafts_on_several_ranks(model, tmp_path, method, ranks):
+    options, prompt = ranks | drafting(method, 1), random_tokens(6000, 9)
     with serving(model, tmp_path, None, **options) as (server,):
         stock = server.complete(prompt, max_tokens=24)["choices"]
     with serving(model, tmp_path, offload(hot_rows=2 * 513, **TWO_POOLS), **options) as (server,):
@@ -214,16 +216,16 @@ def test_mtp_on_several_ranks(model, tmp_path, ranks):
 
 @pytest.mark.parametrize(
     "ranks",
-    [
-        {"data_parallel_size": 2, "api_server_count": 1},
-        {"tensor_parallel_size": 2, "attention_config": {"sparse_mla_shard_q": False}},
-    ],
+    [{"data_parallel_size": 2, "api_server_count": 1}, {"tensor_parallel_size": 2}],
     ids=["data", "tensor"],
 )
 @pytest.mark.parametrize(("family", "own"), [(v32, {}), (v41, v41.TEXT_ONLY)], ids=["glm", "v4.1"])
-def test_other_families_on_several_ranks(model, tmp_path, ranks, family, own):
+def test_other_families_on_several_ranks(model, tmp_path, monkeypatch, ranks, family, own):
+    monkeypatch.setenv("VLLM_RESIDUAL_SP_MIN_TOKENS", "512")  # From so many, GLM's ranks split the residual.
     other, options = family.write_for_servers(tmp_path, model), ranks | v32.OPTIONS | own
-    with serving(other, tmp_path, None, **options) as (server,):
+    with serving(other, tmp_path, None, attention_config={"sparse_mla_shard_q": False}, **options) as (
+        server,
+    ):
         stock = [server.reply(name, engine=0) for name in ("long", "branch")]
     with serving(other, tmp_path, offload(verify_rows=0.01, **v32.KEYS), **options) as (server,):
         assert [server.reply(name, engine=0) for name in ("long", "branch")] == stock

@@ -97,7 +97,7 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
         ({"kv_cache_dtype_skip_layers": ["1"]}, "drop --kv-cache-dtype-skip-layers"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 1}}, "other than MTP"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism is untested"),
-        ({"tensor_parallel_size": 2}, "add --attention-config.sparse_mla_shard_q=false"),
+        ({"attention_config": {"sparse_mla_shard_q_mode": "fuse_sp"}}, "drop sparse_mla_shard_q_mode"),
     ],
 )
 @cpu_only
@@ -133,6 +133,13 @@ def test_v41_is_refused_on_blackwell(tmp_path, monkeypatch, capability, refused)
     gpu = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability))
     monkeypatch.setattr(checks, "current_platform", gpu)
     assert ["use an H100 or H200" in text for text in checks.machine_refusals(config)] == [True] * refused
+
+
+@cpu_only
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_glm_s_ranks_need_no_further_flag_to_see_every_selection(tmp_path, ranks):
+    config = config_of(v32.write(tmp_path, "glm-5.2"), offload(**v32.KEYS), tensor_parallel_size=ranks)
+    assert config.attention_config.sparse_mla_shard_q == (ranks == 1)
 
 
 @cpu_only
@@ -179,8 +186,8 @@ def test_vllm_s_own_checksums_are_refused(model):
     ("keys", "cause"), [({"host_pool_gib": 0.0001}, "one request"), ({"hot": 1}, "`hot`")]
 )
 def test_a_bad_key_hides_no_refusal_of_the_model(tmp_path, keys, cause):
-    with pytest.raises(Exception, match=rf"\(1\) .*sparse_mla_shard_q=false; \(2\) .*{cause}"):
-        config_of(v32.write(tmp_path, "glm-5.2"), offload(**keys), tensor_parallel_size=2)
+    with pytest.raises(Exception, match=rf"\(1\) .*use tensor or data parallelism; \(2\) .*{cause}"):
+        config_of(v32.write(tmp_path, "glm-5.2"), offload(**keys), pipeline_parallel_size=2)
 
 
 def test_one_message_lists_every_refusal(model):
