@@ -248,7 +248,15 @@ def test_bad_flags_get_one_line(plan, flags, cause):
     assert_one_line((status, out, error.replace("Simulating hot buffers...\n", "")), cause)
 
 
-def test_a_model_that_the_connector_cannot_run_gets_no_command(plan):
+def test_keys_that_vllm_ignores_change_no_figure_and_are_named(planned, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(load_config(FLASH).values | {"index_topk_freq": 4}))
+    plain, sharing = (planned(*NODE, "--context", "128K", model=model) for model in (FLASH, tmp_path))
+    assert (sharing["stock"], sharing["offloaded"]) == (plain["stock"], plain["offloaded"])
+    (added,) = {*sharing["extrapolated"]} - {*plain["extrapolated"]}
+    assert "share selections" in added
+
+
+def test_a_model_that_was_never_fitted_gets_no_command(plan):
     assert_one_line(plan("--gpu", "b200", "--context", "1K", model="glm-5.2"), "only DeepSeek-V4")
 
 

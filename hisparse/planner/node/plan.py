@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from hisparse.errors import CapacityError, ConfigError, TraceError
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import ModelConfig, load_config
+from hisparse.layout.sharing import without_sharing
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.settings import MAX_HOT_ROWS, CacheSettings
 from hisparse.planner import defaults
@@ -62,7 +63,7 @@ class NodePlanner:
     ) -> None:
         self._config, self._node, self._service = config, node, service
         self._costs = costs or defaults.VLLM
-        self.layout = build_layout(config)
+        self.layout = build_layout(without_sharing(config))  # vLLM's V4 selects in each layer.
         self._weights = Weights.of(config, self.layout, node)
         if not self.layout.groups:
             raise config.error("it has no layer that selects rows, so nothing to offload")
@@ -208,6 +209,8 @@ class NodePlanner:
         timed = build_layout(load_config(defaults.MODEL))
         if (layout.layers, layout.top_k) != (timed.layers, timed.top_k):
             yield f"Only {defaults.MODEL} was timed. This model's times follow from its size."
+        if build_layout(self._config).groups != layout.groups:
+            yield "The config has layers share selections. vLLM ignores that, and so does this plan."
         if node.gpu.name != costs.gpu:
             how = "size and rate" if node.gpu.terabytes_per_second else "size"
             yield f"The fit is to an {costs.gpu}. This GPU is taken to differ only in its memory's {how}."

@@ -47,7 +47,7 @@ class Weights(Struct, frozen=True, kw_only=True):
     def of(cls, config: ModelConfig, layout: Layout, node: Node) -> "Weights":
         if config.values["model_type"] != V4:
             raise config.error(
-                "--gpu plans vLLM with the connector, which offloads only DeepSeek-V4; "
+                "--gpu knows the weights and step times of only DeepSeek-V4; "
                 "plan this model's cache with --gpu-gib alone"
             )
         dims, ways, layers = config.parse(_Dimensions), node.tensor_parallel_size, len(layout.layers)
