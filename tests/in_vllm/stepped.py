@@ -94,7 +94,8 @@ class Stepped:
             self.llm.sleep(level)
         self.llm.wake_up(["weights"])
         if level == 2:
-            saved["model.embed_tokens.weight"] = saved["model.embed_tokens.weight"].flip(0)
+            (embedding,) = (name for name in saved if name.endswith("model.embed_tokens.weight"))
+            saved[embedding] = saved[embedding].flip(0)
             with torch.inference_mode():
                 for name, weight in weights.items():
                     weight.data.copy_(saved[name])

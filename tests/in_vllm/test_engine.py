@@ -170,7 +170,7 @@ class TestResidency(OneEngine):
 
 
 @pytest.mark.gpu
-class TestSleep(OneEngine):
+class Sleep:
     SETTINGS = (("offload", "auto"), ("remember", True))
     OPTIONS = (("enable_sleep_mode", True),)
 
@@ -194,6 +194,10 @@ class TestSleep(OneEngine):
         replies = run.replies()
         assert replies["after0"] == replies["after1"] != replies["after2"] and run.evictions() > 2000
         assert not any(output.num_cached_tokens for output in run.outputs.values())
+
+
+class TestSleep(Sleep, OneEngine):
+    pass
 
 
 class TestControls:

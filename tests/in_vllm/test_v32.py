@@ -11,7 +11,7 @@ from hisparse.offload.guest.passes import Passes
 from tests.in_vllm.background import resume_beside_a_decode
 from tests.in_vllm.engines import ON_GPU, PROMPTS, drafting, offload
 from tests.in_vllm.servers import Server
-from tests.in_vllm.test_engine import EveryRowSpilled
+from tests.in_vllm.test_engine import EveryRowSpilled, Sleep
 from tests.in_vllm.v32 import (
     FEW_HEADS,
     GLM,
@@ -167,9 +167,13 @@ class TestV32(OneV32Engine):
     def test_a_turn_resumes_in_the_background(self, run):
         run.add("long", tokens=2)
         run.empty_the_gpu()
-        resume_beside_a_decode(run, "branch", PROMPTS["branch"], 10, late=True)
+        resume_beside_a_decode(run, "branch", PROMPTS["branch"], 10, late=not ON_GPU)
         run.assert_stock("long", "tiny", "branch")
         assert run.outputs["branch"].num_cached_tokens == 2816
+
+
+class TestSleep(Sleep, OneV32Engine):
+    pass
 
 
 @pytest.mark.long

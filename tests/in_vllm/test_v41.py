@@ -11,7 +11,7 @@ from hisparse.offload.guest import rows as guest
 from tests.in_vllm import test_v32
 from tests.in_vllm.engines import PROMPTS, drafting, offload
 from tests.in_vllm.servers import Server
-from tests.in_vllm.test_engine import EveryRowSpilled
+from tests.in_vllm.test_engine import EveryRowSpilled, Sleep
 from tests.in_vllm.v32 import KEYS, OPTIONS, offloaded_v32
 from tests.in_vllm.v41 import (
     IMAGE_TOKEN,
@@ -117,6 +117,10 @@ class TestResidency(OneV41Engine):
         run.add("branch")
         run.assert_stock("long", "branch")
         assert run.bytes_in("pages") == 44 * (32 + 32 + 64) * 584 and not run.reads().misses
+
+
+class TestSleep(Sleep, OneV41Engine):
+    pass
 
 
 @pytest.mark.long
