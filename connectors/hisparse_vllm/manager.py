@@ -129,12 +129,9 @@ class HistoryManager(FullAttentionManager):
 
     def allocate_new_blocks(self, request_id: str, num_tokens: int, *others: int) -> list[KVCacheBlock]:
         held, ledger, pool = self.req_to_blocks[request_id], self.ledger, self.block_pool
-        request, pages = (
-            ledger.requests.get(request_id),
-            max(ceil_div(num_tokens, self.block_size), len(held)),
-        )
-        if request and pages == len(held):
+        if (request := ledger.requests.get(request_id)) and num_tokens <= len(held) * self.block_size:
             return []
+        pages = max(ceil_div(num_tokens, self.block_size), len(held))
         new, blocks = pool.take(held[-1:], pages - len(held))
         if self._record_new_block_ids:
             self.new_block_ids += blocks

@@ -24,6 +24,7 @@ _COMMON = {
     "distributed/kv_transfer/kv_connector/v1/base.py": ["KVConnectorBase_V1"],
     "model_executor/layers/sparse_attn_indexer.py": ["sparse_attn_indexer"],
     "v1/core/block_pool.py": ["BlockPool"],
+    "v1/core/kv_cache_coordinator.py": ["KVCacheCoordinator", "HybridKVCacheCoordinator"],
     "v1/core/kv_cache_manager.py": ["KVCacheManager.allocate_slots"],
     "v1/core/kv_cache_planning.py": ["_get_kv_cache_bytes_per_block", "get_kv_cache_config_from_groups"],
     "v1/core/sched/scheduler.py": ["Scheduler._handle_failed_recving"],
@@ -45,6 +46,7 @@ _OF_FAMILY: dict[Family, dict[str, list[str]]] = {
     V32: {
         "model_executor/layers/attention/sparse_mla_attention.py": ["SparseMLACommonImpl"],
         "models/deepseek_v32/attention.py": [],
+        "models/deepseek_v32/nvidia/model.py": [],
         "v1/attention/backends/mla/flashattn_mla_sparse.py": [],
         "v1/attention/backends/mla/flashmla_sparse.py": [],
         "v1/attention/backends/mla/sparse_utils.py": [],

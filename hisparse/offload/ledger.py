@@ -47,7 +47,7 @@ class Ledger:
     @property
     def spillable_bytes(self) -> int:
         """What `make_room` can add to the source's free bytes, if it has no spill area."""
-        return self._source.capacity_bytes - self._source.free_bytes - self.admission.total.least
+        return self._source.held_bytes - self.admission.total.least
 
     def check_new(self, max_tokens: int, shared_pages: int = 0, without: Collection[Request] = ()) -> bool:
         """Whether a new request would be offloaded. Raises CapacityError if it would not fit at all.

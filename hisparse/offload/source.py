@@ -25,6 +25,10 @@ class PageSource(ABC):
     def free_bytes(self) -> int:
         """A source may keep a reserve for requests' least needs. This is negative once they draw on it."""
 
+    @property
+    def held_bytes(self) -> int:
+        return self.capacity_bytes - self.free_bytes
+
     @abstractmethod
     def block_bytes(self, pages: int) -> int:
         """What the blocks of a request of that many pages take."""

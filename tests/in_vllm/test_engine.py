@@ -114,6 +114,13 @@ class TestResidency(OneEngine):
         assert run.reads().resident > 2 * 9 * 512 and run.reads().hits == run.reads().misses == 0
         assert run.bytes_in("prefill") == run.bytes_in("pages") == 0
 
+    def test_groups_are_cached_only_in_steps_that_complete_a_page(self, run):
+        window = run.scheduler.kv_cache_manager.coordinator.single_type_managers[1]
+        with mock.patch.object(window, "cache_blocks", wraps=window.cache_blocks) as cache_blocks:
+            run.add("other")  # 1,021 tokens in chunks of 701, and 10 more.
+            run.assert_stock("other")
+        assert [call.args[1] for call in cache_blocks.call_args_list] == [512, 768, 1024]
+
     def test_spills_and_promotions_in_the_middle_of_decodes(self, run, monkeypatch):
         monkeypatch.setattr(run.history.ledger, "_calm_steps", 2)
         run.add("long", "edge")

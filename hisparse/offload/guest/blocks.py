@@ -51,7 +51,11 @@ class BlockSource(PageSource):
 
     @property
     def capacity_bytes(self) -> int:
-        return self.free_bytes + self._held_blocks * self.page_bytes
+        return self.free_bytes + self.held_bytes
+
+    @property
+    def held_bytes(self) -> int:
+        return self._held_blocks * self.page_bytes
 
     @property
     def free_bytes(self) -> int:

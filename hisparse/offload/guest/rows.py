@@ -110,7 +110,7 @@ class GuestRows(RowCache):
 
     def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
         """The first `decodes` members read through their hot buffers."""
-        lines, counts, ends, held = np.array(members).T
+        lines, counts, ends, held = np.array([*zip(*members, strict=True)])
         count, total, queries = len(lines), int(counts.sum()), self.geometry.settings.max_queries
         if counts[:decodes].max(initial=1) > queries or not counts.all():
             raise RequestError(f"a request needs a token in a step, and a decode may have at most {queries}")
