@@ -88,6 +88,7 @@ class Stepped:
         """After level 2 the engine gets other weights, under which every earlier row is wrong."""
         self.script.append(("sleep", level))
         (weights,) = self.llm.apply_model(lambda model: dict(model.named_parameters()))
+        weights = {name: weight for name, weight in weights.items() if not weight.is_meta}
         saved = {name: weight.data.cpu() for name, weight in weights.items()}
         # vLLM checks that the GPU has more free memory afterwards, but other tests use it too.
         with mock.patch("torch.accelerator.get_memory_info", return_value=(0, 0)):
