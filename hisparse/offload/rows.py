@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hisparse.kernels.rows.backend import RowKernels
+from hisparse.kernels.rows.copy import FEW_PROGRAMS
 from hisparse.kernels.rows.paging import ListedRows, PagedRows, translate
 from hisparse.kernels.rows.resolve import HotState, PageTables, Resolved, ResolveMode
 from hisparse.kernels.rows.store import RowStore
@@ -54,6 +55,7 @@ class RowCache:
         self.tables: PageTables = table_views(geometry, buffers.tables.fill_(-1))
         self.meter = Meter(geometry.layout, buffers.counters.zero_(), verifies=geometry.verified_rows > 0)
         self.fetches = geometry.offloads and host.pages > 0
+        self.fetch_programs = FEW_PROGRAMS
         self._buffers, self.writes_host, self._runs = buffers, writes_host, geometry.layout.ratio_runs
         self._resident_pages = np.zeros(geometry.settings.max_requests, dtype=np.int64)
 
@@ -208,18 +210,14 @@ class RowCache:
 
         The function that it returns fetches the others', on whichever stream is current then.
         """
-        (chunk,), rows, host, pages = (
-            batch.chunks,
-            rows.contiguous(),
-            self.host.stores[group],
-            self.stores[group],
-        )
+        (chunk,), rows = batch.chunks, rows.contiguous()
+        host, pages = self.host.stores[group], self.stores[group]
         with self.meter.waiting(group, True):
             slots, *fetch = self._find(batch, chunk, group, rows)
-            self.kernels.copy_rows(host.layer(0), pages.layer(0), *fetch, follows_resolve=True)
+            self._fetch(host.layer(0), pages.layer(0), fetch, follows_resolve=True)
 
         def fetch_others() -> None:
-            self.kernels.copy_rows(host.cut(slice(1, None)), pages.cut(slice(1, None)), *fetch)
+            self._fetch(host.cut(slice(1, None)), pages.cut(slice(1, None)), fetch, follows_resolve=False)
             self._verify(batch, chunk, group, rows, slots[0])
 
         return slots[0], fetch_others
@@ -264,7 +262,7 @@ class RowCache:
         rows = rows.contiguous()
         with self.meter.waiting(group, in_line):
             slots, *fetch = self._find(batch, chunk, group, rows)
-            self.kernels.copy_rows(self.host.stores[group], self.stores[group], *fetch, follows_resolve=True)
+            self._fetch(self.host.stores[group], self.stores[group], fetch, follows_resolve=True)
         self._verify(batch, chunk, group, rows, slots[0])
         return slots[0]
 
@@ -273,6 +271,9 @@ class RowCache:
         return self.kernels.resolve(
             rows, segments, self.tables, self._hot[group], mode._replace(queries=chunk.queries)
         )
+
+    def _fetch(self, host: RowStore, pages: RowStore, lists: list[Tensor], follows_resolve: bool) -> None:
+        self.kernels.copy_rows(host, pages, *lists, follows_resolve=follows_resolve, few=self.fetch_programs)
 
     def _verify(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, slots: Tensor) -> None:
         if samples := self.geometry.verified_rows:

@@ -174,7 +174,7 @@ def test_a_slow_fetch_shows_as_waiting_and_in_the_time_per_token(tmp_path, monke
     write_model(tmp_path, **TINY_MODEL | {"num_hidden_layers": layers, "compress_ratios": [4] * layers})
     real, clock = backend.TORCH, [time.perf_counter_ns()]
 
-    def copy_rows(*arguments, follows_resolve=False):
+    def copy_rows(*arguments, follows_resolve=False, **unused):
         clock[0] += 180_000_000 // layers * follows_resolve
         real.copy_rows(*arguments)
 

@@ -105,6 +105,6 @@ class Rig:
         first, self._cursor = self._cursor, self._cursor + len(scores)
         return self._chosen.flatten(0, 1)[first : self._cursor]
 
-    def _copy_rows(self, *arguments: Any, **options: bool) -> None:
+    def _copy_rows(self, *arguments: Any, **options: int) -> None:
         if self._fetching:
             self._real.copy_rows(*arguments, **options)

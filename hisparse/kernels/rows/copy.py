@@ -12,6 +12,8 @@ from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.kernels.rows.store import RowStore, StoreArgument, locate
 from hisparse.units import ceil_div, next_power_of_two, round_up
 
+FEW_PROGRAMS = 8  # Of a fetch for many requests.
+
 
 @triton.jit
 def _words(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
@@ -134,17 +136,17 @@ def _copy_rows_kernel(
         await_previous(CHAINED)
 
 
-def _launch_shape(on_device: bool, owners: int) -> tuple[int, int, int]:
+def _launch_shape(on_device: bool, owners: int, few: int) -> tuple[int, int, int]:
     """Programs, lists in progress at once, and the vectors that a program has in flight.
 
     Across the link, a copy for a few requests is bound by latency, so it wants many programs. One for many
-    is bound by how scattered its reads are, and stalls what shares its multiprocessors, so it wants few.
+    is bound by how scattered its reads are, and stalls what shares its multiprocessors, so it wants `few`.
     """
     if on_device:
         return 256, 256, 1024
     if owners <= 16:
         return (64, 16, 1024) if owners < 4 else (128, 16, 2048)
-    return 8, 8, 4096
+    return few, few, 4096
 
 
 def copy_rows_triton(
@@ -154,6 +156,7 @@ def copy_rows_triton(
     target_slots: Tensor,
     counts: Tensor | None = None,
     follows_resolve: bool = False,
+    few: int = FEW_PROGRAMS,
 ) -> None:
     """Copies every layer of the listed rows, and skips a pair with -1 on either side.
 
@@ -173,7 +176,7 @@ def copy_rows_triton(
         entry_lanes = round_up(entry_lanes + 7, 8)
     if width * entry_lanes >= 1 << 30:
         raise LayoutError(f"a list of {width:,} rows is too long for one copy")
-    programs, at_once, vectors = _launch_shape(source.pages.is_cuda and target.pages.is_cuda, owners)
+    programs, at_once, vectors = _launch_shape(source.pages.is_cuda and target.pages.is_cuda, owners, few)
     at_once, tail_block = min(lists, at_once), next_power_of_two(source.format.tail_bytes // 4)
     _copy_rows_kernel[min(programs // at_once, ceil_div(width * entry_lanes, vectors)), at_once](
         source.argument,
@@ -197,6 +200,7 @@ def copy_rows_torch(
     target_slots: Tensor,
     counts: Tensor | None = None,
     follows_resolve: bool = False,
+    few: int = FEW_PROGRAMS,
 ) -> None:
     _check(source, target)
     moved = (source_slots >= 0) & (target_slots >= 0)

@@ -36,6 +36,7 @@ class Passes:
 
     def __init__(self, rows: GuestRows) -> None:
         self._rows = rows
+        rows.fetch_programs *= 2  # No scan runs beside these fetches.
         self._identity = self._entries = torch.empty(0)  # Under that table a slot is its own address.
         self._readers: list[_Readers] = []  # Empty if all are decodes.
         self._requests = 0
