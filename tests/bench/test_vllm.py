@@ -49,12 +49,11 @@ def test_the_published_result_gives_the_table_the_plot_and_the_same_json(run, mo
         bench_vllm, "run", lambda *_: msgspec.json.decode(PUBLISHED.read_bytes(), type=VllmResult)
     )
     result = json.loads(PUBLISHED.read_text())
-    later = {"builtin": None, "builtin_failure": None, "settings": result["settings"] | {"layers": None}}
-    assert json.loads(run("bench", "vllm", "--json")[1]) == result | later
+    assert json.loads(run("bench", "vllm", "--json")[1]) == result
     status, table, _ = run("bench", "vllm", "--plot", tmp_path / "gain.svg")
     assert status == 0 and "First token of 128K" in table and "all spilled" in table
     assert "VLLM_DEEP_GEMM_WARMUP=skip" in table
-    assert "H200, held to 79.6 GiB" in table and "held to 79.6 GiB" in (tmp_path / "gain.svg").read_text()
+    assert "H200, held to 77.0 GiB" in table and "held to 77.0 GiB" in (tmp_path / "gain.svg").read_text()
     for stock, ours in zip(result["stock"]["points"][:3], result["offloaded"]["points"], strict=False):
         gain = f"{ours['tokens_per_second'] / stock['tokens_per_second']:.2f}x"
         assert any(
@@ -73,7 +72,7 @@ def test_a_third_side_gets_a_table_of_its_own(run, monkeypatch):
     result = structs.replace(result, builtin=structs.replace(result.offloaded, points=halved[:6]))
     monkeypatch.setattr(bench_vllm, "run", lambda *_: result)
     _, _, table = run("bench", "vllm")[1].partition("Against vLLM's own HiSparse")
-    assert any("7/190" in line and "2.00x" in line for line in table.splitlines())
+    assert any("7/171" in line and "2.00x" in line for line in table.splitlines())
 
 
 @pytest.mark.parametrize(("preset", "layer_gb"), [("glm-5.2", 1.44), ("deepseek-v3.2", 1.67)])

@@ -228,6 +228,7 @@ class NodePlanner:
 
     def _assumptions(self, traffic: Traffic, traces: Sequence[Trace]) -> Iterator[str]:
         node, service = self._node, self._service
+        yield "The CPU schedules a step faster than the GPU runs it. A slow one takes the gain away."
         if not traffic.prompts:
             yield "Steady decode of equally long requests, with no prefill: give --workload."
         elif not service.max_requests:
