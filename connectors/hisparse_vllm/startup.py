@@ -54,7 +54,7 @@ def refuse(causes: Sequence[str]) -> None:
 
 
 def _shard_by_head(config: Any) -> None:
-    """vLLM's default shards long prefills by token. It turns that off for its own offload too."""
+    """vLLM's default shards long prefills by token."""
     attention, is_split = config.attention_config, config.parallel_config.tensor_parallel_size > 1
     if FAMILIES[config.model_config.architecture] is V32 and is_split and attention.sparse_mla_shard_q:
         attention.sparse_mla_shard_q = False

@@ -1,10 +1,14 @@
 """Two ranks of one engine. Split by tensor they round differently, so that oracle has two as well."""
 
+import json
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 
 from tests.in_vllm.engines import counters, cpu_only, generate, offload, running
+from tests.ports import free_port
 
 TWO_RANKS = {"tensor_parallel_size": 2}
 
@@ -38,6 +42,21 @@ def test_two_ranks_share_one_host_pool_and_agree(model):
         assert sum(first) == sum(second) == 2 * 2 * 9 * 512 and first[1] > 2000 + 2 * 2 * 513
         assert resume(llm, "branch") == (resumed["branch"], 0)
         assert resume(llm, "tiny", "branch") == (resumed["branch"], 1)
+
+
+@pytest.mark.long
+@cpu_only
+def test_two_ranks_under_torchrun_share_one_host_pool_and_agree(model, tmp_path):
+    def launch(connector):
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "tests.in_vllm.launched"]
+        subprocess.run([*command, model, json.dumps(connector), tmp_path], check=True, timeout=900)
+        return [json.loads((tmp_path / rank).read_text()) for rank in "01"]
+
+    (stock, _), (first, second) = launch(None), launch(offload())
+    assert first["replies"] == second["replies"] == stock["replies"]
+    assert first["pools"] == second["pools"] and len(first["pools"]) == 1
+    assert first["misses"] > 2000 + 3 * 2 * 513
 
 
 @pytest.mark.long
