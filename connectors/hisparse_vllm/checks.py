@@ -140,14 +140,14 @@ def _ranks(config: VllmConfig) -> list[str]:
 
 
 def _v32_modes(config: VllmConfig) -> list[str]:
-    cache, speculation = config.cache_config, config.speculative_config
+    parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
     refused = {
         f"rows of {cache.cache_dtype} {_UNTESTED}: set --kv-cache-dtype to fp8 or bfloat16": (
             cache.cache_dtype not in ("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
         ),
         "all layers' rows must be alike: drop --kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
         "each rank must know every token's selection: drop sparse_mla_shard_q_mode": (
-            config.attention_config.sparse_mla_shard_q_mode != "default"
+            parallel.tensor_parallel_size > 1 and config.attention_config.sparse_mla_shard_q_mode != "default"
         ),
         f"speculation other than MTP {_UNTESTED} for this model: use mtp, or none": (
             speculation is not None and speculation.method != "mtp"

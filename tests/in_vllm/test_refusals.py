@@ -97,7 +97,10 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
         ({"kv_cache_dtype_skip_layers": ["1"]}, "drop --kv-cache-dtype-skip-layers"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 1}}, "other than MTP"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism is untested"),
-        ({"attention_config": {"sparse_mla_shard_q_mode": "fuse_sp"}}, "drop sparse_mla_shard_q_mode"),
+        (
+            {"tensor_parallel_size": 2, "attention_config": {"sparse_mla_shard_q_mode": "fuse_sp"}},
+            "drop sparse_mla_shard_q_mode",
+        ),
     ],
 )
 @cpu_only
