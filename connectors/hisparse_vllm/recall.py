@@ -40,8 +40,9 @@ def _hold_windows_at_edges(coordinator: Any, page: int, reach: int) -> None:
     stock = coordinator.remove_skipped_blocks
 
     def remove_skipped_blocks(name: str, tokens: int, num_prompt_tokens: int | None = None) -> None:
-        is_near = tokens > (num_prompt_tokens or 0) and tokens % page <= reach
-        stock(name, tokens - tokens % page * is_near, num_prompt_tokens)
+        if tokens > (num_prompt_tokens or 0) and tokens % page <= reach:
+            tokens -= tokens % page
+        stock(name, tokens, num_prompt_tokens)
 
     coordinator.remove_skipped_blocks = remove_skipped_blocks
 

@@ -226,7 +226,7 @@ class KVManager:
                 "gpu": PoolUsage(
                     arena.capacity_bytes,
                     admission.reserved_bytes(admission.total),
-                    arena.capacity_bytes - arena.free_bytes,
+                    arena.held_bytes,
                 ),
                 "host": PoolUsage(pools.host.pages * page, host_used, host_used),
                 "requests": PoolUsage(self.settings.max_requests, len(self._requests), len(self._requests)),

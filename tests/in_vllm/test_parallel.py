@@ -86,7 +86,7 @@ def assert_ends_cleanly_after(kill, server):
 
 
 def test_data_and_expert_parallel_ranks_have_their_own_pools_and_ports(model, tmp_path):
-    options = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}
+    options = EXPERT_PARALLEL.copy()
 
     def replies(server):
         alone = server.reply("long", engine=0)  # The other rank runs dummy steps, then joins with its own.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hisparse.kernels.rows.copy import FEW_PROGRAMS
 from hisparse.kernels.rows.store import RowStore
 from hisparse.offload.batch import Batch, Chunk
 from hisparse.offload.guest.rows import GuestRows
@@ -36,7 +37,7 @@ class Passes:
 
     def __init__(self, rows: GuestRows) -> None:
         self._rows = rows
-        rows.fetch_programs *= 2  # No scan runs beside these fetches.
+        rows.fetch_programs = 2 * FEW_PROGRAMS  # No scan runs beside these fetches.
         self._identity = self._entries = torch.empty(0)  # Under that table a slot is its own address.
         self._readers: list[_Readers] = []  # Empty if all are decodes.
         self._requests = 0
