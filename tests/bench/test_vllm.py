@@ -63,6 +63,14 @@ def test_the_published_result_gives_the_table_the_plot_and_the_same_json(run, mo
         assert gain in (ROOT / "docs/vllm.md").read_text()
 
 
+def test_a_result_without_the_later_keys_opens_whole():
+    text = PUBLISHED.with_stem("vllm-h100").read_text()
+    stored, read = json.loads(text), msgspec.json.decode(text, type=VllmResult)
+    settings = stored["settings"] | {"layers": None, "speculative_tokens": 0, "acceptance": 0.7}
+    later = {"builtin": None, "builtin_failure": None, "settings": settings}
+    assert "builtin" not in stored and json.loads(msgspec.json.encode(read)) == stored | later
+
+
 def test_a_third_side_gets_a_table_of_its_own(run, monkeypatch):
     result = msgspec.json.decode(PUBLISHED.read_bytes(), type=VllmResult)
     halved = [
