@@ -1,6 +1,6 @@
 """Joins vLLM's scheduler to the ledger: vLLM asks for blocks of history, and the ledger's pages follow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,10 @@ class _Lender:
         self._unused, self._take = pool.get_num_free_blocks, pool.get_new_blocks
 
     def free_blocks(self) -> int:
-        """Less those that pages leave to the prefix cache: a lost prefix costs more than their misses."""
+        """Less those that pages leave to the prefix cache: a lost prefix costs more than their misses.
+
+        That is a block for each idle part, since parts may be scattered and their windows are cached too.
+        """
         return self._unused() - min(
             self._parts.get_num_free_blocks(), len(self._pool.blocks) // _PREFIX_SHARE
         )
@@ -40,6 +43,14 @@ class _Lender:
 
     def give_back(self, blocks: list[int]) -> None:
         self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
+
+    def lend(self, numbers: list[int], reused: Callable[[int], None]) -> None:
+        blocks = [self._pool.blocks[number] for number in numbers]
+        self._pool.unpin_blocks(blocks, lambda block: reused(block.block_id))
+        self._pool.deprioritize_blocks(blocks)  # They go before any cached prefix.
+
+    def reclaim(self, blocks: list[int]) -> None:
+        self._pool.touch([self._pool.blocks[block] for block in blocks])
 
     def spill_on_demand(self, ledger: Ledger, block_bytes: int) -> None:
         def get_new_blocks(count: int) -> list[KVCacheBlock]:

@@ -6,7 +6,7 @@ import numpy as np
 class HostPages:
     """Which pages of a host pool are in use. Pages are reference-counted.
 
-    For the self-check, a page gets a new name each time it is allocated. A name holds no reference.
+    A page gets a new name each time it is allocated, by which its rows are known. A name holds no reference.
     """
 
     def __init__(self, pages: int) -> None:
@@ -41,6 +41,9 @@ class HostPages:
     def free(self, pages: np.ndarray) -> None:
         self.references[pages] -= 1
         self.free_pages += int((self.references[pages] == 0).sum())
+
+    def own_names(self, pages: np.ndarray) -> np.ndarray:
+        return self._names[pages]
 
     def names(self, pages: np.ndarray, earlier: np.ndarray) -> np.ndarray:
         """Those of the pages, and the `earlier` names that are blamed or still can be."""

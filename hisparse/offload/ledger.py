@@ -9,6 +9,7 @@ import numpy as np
 
 from hisparse.errors import CapacityError
 from hisparse.offload.admission import Admission
+from hisparse.offload.filling import Filling
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.host_pages import HostPages
 from hisparse.offload.placement import Placement
@@ -40,7 +41,10 @@ class Ledger:
         self.geometry, self.tables, self.host = geometry, tables, host
         self.requests: dict[Hashable, Request] = {}
         self.admission = Admission(geometry, source, host)
-        self.residency = Residency(geometry, tables, source, self.requests.values(), write_back)
+        self._filling = Filling(geometry.layout, tables, host, source, self.requests.values())
+        self.residency = Residency(
+            geometry, tables, source, self._filling, self.requests.values(), write_back
+        )
         self.free_lines = list(range(geometry.settings.max_requests))[::-1]
         self._source, self._write_back, self._calm_steps = source, write_back, calm_steps
 
@@ -84,7 +88,7 @@ class Ledger:
 
     def arrive(self, request: Request, tokens: int) -> None:
         """Says that a request's host pages hold its first tokens: a shared prefix, an import, or its own."""
-        self.residency.refill(request, min(request.tokens, tokens) // self.geometry.layout.page_tokens)
+        self._filling.refill(request, min(request.tokens, tokens) // self.geometry.layout.page_tokens)
         request.tokens = tokens
         self.residency.empty_hot_buffer(request)
 

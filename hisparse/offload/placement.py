@@ -1,7 +1,16 @@
 """The one message from the part that decides to the parts that move rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 from msgspec import Struct
+
+
+class Fill(NamedTuple):
+    """Copies into one request's resident pages. Each array is [2, pages]: the sources, and their targets."""
+
+    from_host: np.ndarray
+    from_device: np.ndarray
 
 
 class Placement(Struct, frozen=True):
@@ -12,5 +21,4 @@ class Placement(Struct, frozen=True):
     resident: dict[int, int]  # By line: how many of the request's first pages are on the GPU.
     emptied_lines: np.ndarray  # Those that have a new hot buffer, and their requests' blocks.
     emptied_blocks: np.ndarray
-    host_pages: np.ndarray  # To be copied to `device_pages`.
-    device_pages: np.ndarray
+    fills: list[Fill]  # One may read the pages of an earlier one.

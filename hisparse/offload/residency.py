@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 
 from hisparse.errors import TransferError
+from hisparse.offload.filling import Filling
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.placement import Placement
 from hisparse.offload.request import Request
@@ -31,16 +32,15 @@ class Residency:
         geometry: Geometry,
         tables: Tables,
         source: PageSource,
+        filling: Filling,
         requests: Collection[Request],
         write_back: WriteBack,
     ) -> None:
         self._geometry, self._tables, self._source = geometry, tables, source
-        self._requests, self._write_back = requests, write_back
+        self._filling, self._requests, self._write_back = filling, requests, write_back
         self.spilled_pages = self.promoted_pages = 0  # Of those that hold rows.
         self.steps_since_spill = 1 << 30
-        # Since the last placement: who has changed, with the first resident page that lacks its rows.
-        self._first_unfilled: dict[Request, int] = {}
-        self._new_hot_buffers: list[Request] = []
+        self._new_hot_buffers: list[Request] = []  # Since the last placement.
 
     def held_pages(self, request: Request) -> int:
         return request.resident + request.has_hot_buffer * self._geometry.hot_pages
@@ -111,14 +111,10 @@ class Residency:
                 self._source.give_back_pages(hot)
         self._source.take_pages(self._tables.cells("resident", request.line, before, resident))
         request.resident, request.has_hot_buffer = resident, needs_hot_buffer
-        self.refill(request, before)
+        self._filling.refill(request, before)
         written = self._written_pages(request)
         self.spilled_pages += max(min(before, written) - resident, 0)
         self.promoted_pages += max(min(resident, written) - before, 0)
-
-    def refill(self, request: Request, first_page: int) -> None:
-        """Has the next placement copy the request's resident pages from the host, from this one on."""
-        self._first_unfilled[request] = min(first_page, self._first_unfilled.get(request, first_page))
 
     def empty_hot_buffer(self, request: Request) -> None:
         self._new_hot_buffers.append(request)
@@ -126,26 +122,23 @@ class Residency:
     def release(self, request: Request) -> None:
         resident = self._tables.cells("resident", request.line, 0, request.resident)
         hot = self._tables.cells("hot", request.line, 0, self.held_pages(request) - request.resident)
-        self._source.give_back_pages(np.concatenate([resident, hot]))
+        self._source.lend_pages(np.concatenate([resident, hot]), self._filling.release(request))
         request.resident, request.has_hot_buffer = 0, False
-        self._first_unfilled.pop(request, None)
 
     def placement(self) -> Placement | None:
         """Page numbers are looked up only now, since the source may have moved the pages."""
-        tables, cells = self._tables, self._tables.take_changes()
-        if not (len(cells) or self._first_unfilled):
+        tables, changed = self._tables, [*self._filling.first_unfilled]
+        fills, cells = self._filling.take(), tables.take_changes()
+        if not (len(cells) or changed):
             return None
-        changed, self._first_unfilled = self._first_unfilled, {}
         emptied, self._new_hot_buffers = [r for r in self._new_hot_buffers if r.has_hot_buffer], []
-        loads = [(r, first, min(r.resident, self._written_pages(r))) for r, first in changed.items()]
         return Placement(
             cells=cells,
             values=tables.values[cells],
             resident={request.line: request.resident for request in changed},
             emptied_lines=np.array([request.line for request in emptied], dtype=np.int64),
             emptied_blocks=_joined(tables.pages("blocks", r.line, 0, r.pages) for r in emptied),
-            host_pages=_joined(request.host_pages[first:end] for request, first, end in loads),
-            device_pages=_joined(tables.pages("resident", r.line, first, end) for r, first, end in loads),
+            fills=fills,
         )
 
     def _move_host_entries(self, request: Request, resident: int) -> None:

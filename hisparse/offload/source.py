@@ -39,6 +39,14 @@ class PageSource(ABC):
     @abstractmethod
     def give_back_pages(self, cells: np.ndarray) -> None: ...
 
+    def lend_pages(self, cells: np.ndarray, names: np.ndarray) -> None:
+        """Gives back pages. The first hold the rows of the named host pages, which others may share."""
+        self.give_back_pages(cells)
+
+    def reclaim_pages(self, cells: np.ndarray, names: np.ndarray) -> np.ndarray:
+        """Exchanges pages for lent ones that still hold these rows, and returns a mask of which."""
+        return np.zeros(len(cells), dtype=bool)
+
     @abstractmethod
     def take_blocks(self, cells: np.ndarray) -> None:
         """The cells are the next ones of a request."""

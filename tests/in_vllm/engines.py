@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 
 from hisparse.bench.vllm.model import rank_config
 from tests.support import random_tokens, write_model
@@ -101,6 +103,20 @@ def write(folder):
         (folder / "config.json").write_text(
             json.dumps(rank_config() | small | DSPARK | {"max_position_embeddings": 1 << 14})
         )
+
+
+def write_adapter(folder, model):
+    """Of the first layer's output, on which all later rows depend."""
+    config, seeded = json.loads(Path(model, "config.json").read_text()), torch.Generator().manual_seed(0)
+    shapes = {"A": (8, config["o_groups"] * config["o_lora_rank"]), "B": (config["hidden_size"], 8)}
+    weights = {
+        f"base_model.model.layers.0.attn.wo_b.lora_{name}.weight": torch.randn(shape, generator=seeded) / 30
+        for name, shape in shapes.items()
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["wo_b"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return LoRARequest("adapter", 1, str(folder))
 
 
 def offload(role="kv_both", **settings):

@@ -113,19 +113,23 @@ class Offloaded(Stepped):
         return self.reads().misses - len(layout.groups) * free
 
     @contextlib.contextmanager
-    def crowded(self):
-        """Takes all the blocks that vLLM counts as free."""
-        taken = self.pool.get_new_blocks(self.pool.get_num_free_blocks())
+    def crowded(self, count=None):
+        """Takes so many of the blocks that vLLM counts as free, or all."""
+        taken = self.pool.get_new_blocks(count or self.pool.get_num_free_blocks())
         try:
             yield taken
         finally:
             self.pool.free_blocks(taken)
 
-    def empty_the_gpu(self):
+    def empty_the_gpu(self, count=None):
         """Every block that vLLM counts as free gets other bytes."""
         self.drain()
-        with self.crowded() as blocks, torch.inference_mode():
+        with self.crowded(count) as blocks, torch.inference_mode():
             self.rows.pool[[block.block_id for block in blocks]] = 0x3C
+
+    def overwrite_all_but_cached_prefixes(self):
+        queue = self.pool.free_block_queue
+        self.empty_the_gpu(queue.get_all_free_blocks().index(queue._cached_head))
 
     def _all_reads(self):
         self.rows.meter.publish(), self.rows.meter.wait()

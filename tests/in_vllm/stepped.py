@@ -69,11 +69,11 @@ class Stepped:
         for name in names:
             self.add_prompt(name, (PROMPTS | CROWD)[name], tokens)
 
-    def add_prompt(self, name, prompt, tokens, images=None):
-        self.script.append(("add_prompt", name, prompt, tokens, images))
+    def add_prompt(self, name, prompt, tokens, images=None, adapter=None):
+        self.script.append(("add_prompt", name, prompt, tokens, images, adapter))
         self.outputs.pop(name, None)
         given = {"prompt_token_ids": prompt} | ({"multi_modal_data": {"image": images}} if images else {})
-        self.engine.add_request(name, given, sampling(name, tokens))
+        self.engine.add_request(name, given, sampling(name, tokens), lora_request=adapter)
 
     def abort(self, *names):
         self.script.append(("abort", *names))

@@ -24,6 +24,7 @@ from tests.in_vllm.engines import (
     cpu_only,
     offload,
     running,
+    write_adapter,
 )
 from tests.in_vllm.offloaded import OneEngine, offloaded
 from tests.in_vllm.stepped import Stepped
@@ -114,6 +115,17 @@ class TestResidency(OneEngine):
         assert run.reads().resident > 2 * 9 * 512 and run.reads().hits == run.reads().misses == 0
         assert run.bytes_in("prefill") == run.bytes_in("pages") == 0
 
+    @pytest.mark.parametrize("lost", [False, True])
+    def test_a_prefix_comes_from_the_host_only_if_the_gpu_has_lost_its_rows(self, run, lost):
+        run.add("long")
+        run.drain()
+        if lost:
+            run.overwrite_all_but_cached_prefixes()
+        run.add("branch")
+        run.assert_stock("long", "branch")
+        assert run.outputs["branch"].num_cached_tokens == 2816 and not run.reads().misses
+        assert run.bytes_in("pages") == lost * 11 * 2 * 64 * 584
+
     def test_groups_are_cached_only_in_steps_that_complete_a_page(self, run):
         window = run.scheduler.kv_cache_manager.coordinator.single_type_managers[1]
         with mock.patch.object(window, "cache_blocks", wraps=window.cache_blocks) as cache_blocks:
@@ -125,7 +137,7 @@ class TestResidency(OneEngine):
         monkeypatch.setattr(run.history.ledger, "_calm_steps", 2)
         run.add("long", "edge")
         run.until_decoding("long", "edge")
-        assert run.bytes_in("pages") == 11 * 2 * 64 * 584  # The second one's prefix, once.
+        assert run.outputs["edge"].num_cached_tokens == 2816 and run.bytes_in("pages") == 0
         with run.crowded():
             assert run.request("long").resident == run.request("edge").resident == 0
         for _ in range(3):
@@ -174,6 +186,24 @@ class TestResidency(OneEngine):
         assert run.finish() != run.stock_replies()
         run.reads()
         assert run.rows.meter.checks().wrong > 0
+
+
+@pytest.mark.gpu
+class TestAdapters(OneEngine):
+    """vLLM's V4 for CPUs takes none."""
+
+    SETTINGS = (("remember", True),)
+    OPTIONS = (("enable_lora", True), ("max_lora_rank", 8), ("lora_target_modules", ["wo_b"]))
+    OPTIONS += (("compilation_config", {"cudagraph_capture_sizes": [1, 2]}),)
+
+    def test_an_adapter_has_its_own_reply_and_prefixes(self, run, model, tmp_path):
+        adapter = write_adapter(tmp_path, model)
+        for name, own in (("plain", None), ("adapted", adapter), ("again", adapter)):
+            run.add_prompt(name, PROMPTS["long"], 10, adapter=own)
+            run.empty_the_gpu()
+        run.assert_stock("plain", "adapted", "again")
+        assert run.replies()["plain"] != run.replies()["adapted"] and run.evictions() > 2000
+        assert [run.outputs[name].num_cached_tokens for name in ("adapted", "again")] == [0, 2816]
 
 
 @pytest.mark.gpu

@@ -53,7 +53,7 @@ class History:
             request_id=name, block_hashes=hashes(pages), shared_prefix_boundary=0, num_prompt_tokens=tokens
         )
         manager.cache_blocks(request, tokens, replay_boundaries=())
-        Orders.for_step(self.ledger, {name: cached}, {name: tokens - cached}, [name])
+        self.orders = Orders.for_step(self.ledger, {name: cached}, {name: tokens - cached}, [name])
         return len(hits)
 
 
@@ -61,6 +61,10 @@ def hashes(pages):
     return [*accumulate(pages, lambda last, page: sha256(last + repr(page).encode()).digest(), initial=b"")][
         1:
     ]
+
+
+def loaded_pages(orders):
+    return sum(fill.from_host.shape[1] for fill in orders.placement.fills)
 
 
 def prompt(name):
@@ -101,7 +105,27 @@ def test_a_session_that_resumes_loads_only_its_last_page_again():
     history = History(2000)
     history.schedule("a", prompt("a"))
     orders = Orders.for_step(history.ledger, {"a": LONGEST * PAGE - 9}, {"a": 5}, ["a"])
-    assert len(orders.placement.host_pages) == 1
+    assert loaded_pages(orders) == 1
+
+
+def test_requests_with_one_prefix_load_none_of_it_while_the_gpu_has_it():
+    history, shared = History(8000), prompt("shared")[:500]
+    for names in ("abc", "de"):
+        for name in names:
+            assert history.schedule(name, [*shared, name, name]) == 500 * (name != "a")
+            assert history.ledger.requests[name].resident == 502 and loaded_pages(history.orders) == 0
+        for name in names:
+            history.manager.free(name)
+        assert history.pool.get_num_free_blocks() == 7999
+
+
+def test_the_rows_of_a_finished_request_go_after_empty_blocks_and_before_any_cached_prefix():
+    history = History(2000)
+    history.schedule("old", prompt("old"))
+    history.manager.free("old")
+    history.pool.free_blocks(history.pool.get_new_blocks(1999 - 128 - 400))
+    assert history.schedule("new", prompt("old")) == LONGEST - 1
+    assert loaded_pages(history.orders) == LONGEST - 1 - 400
 
 
 @pytest.mark.parametrize("queries", [1, 2, 3, 8])

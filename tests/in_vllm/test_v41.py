@@ -111,12 +111,15 @@ class TestResidency(OneV41Engine):
     test_room = test_v32.TestV32.test_with_room_no_row_crosses_the_link
     test_spills = test_v32.TestV32.test_spills_in_the_middle_of_a_prompt_and_of_decodes
 
-    def test_a_prefix_comes_back_whole_though_its_last_tokens_are_computed_again(self, run):
+    @pytest.mark.parametrize("lost", [False, True])
+    def test_a_prefix_comes_back_whole_though_its_last_tokens_are_computed_again(self, run, lost):
         run.add("long", tokens=2)
         run.drain()
+        if lost:
+            run.overwrite_all_but_cached_prefixes()
         run.add("branch")
         run.assert_stock("long", "branch")
-        assert run.bytes_in("pages") == 44 * (32 + 32 + 64) * 584 and not run.reads().misses
+        assert run.bytes_in("pages") == lost * 44 * (32 + 32 + 64) * 584 and not run.reads().misses
 
 
 class TestSleep(Sleep, OneV41Engine):

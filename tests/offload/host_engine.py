@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
+from msgspec import structs
 
 from hisparse.offload.guest.orders import Orders
 from hisparse.offload.guest.plan import GuestSettings, Plan
@@ -15,16 +16,28 @@ from tests.support import ints
 class Blocks:
     def __init__(self, count):
         self.free, self._random = list(range(1, count)), random.Random(0)
+        self._lent = {}
 
     def free_blocks(self):
-        return len(self.free)
+        return len(self.free) + len(self._lent)
 
     def take(self, count):
+        while len(self.free) < count:
+            self.free.append(oldest := next(iter(self._lent)))
+            self._lent.pop(oldest)(oldest)
         return [self.free.pop(self._random.randrange(len(self.free))) for _ in range(count)]
 
     def give_back(self, blocks):
-        assert not set(blocks) & set(self.free)
+        assert not set(blocks) & {*self.free, *self._lent}
         self.free += blocks
+
+    def lend(self, blocks, reused):
+        assert not set(blocks) & {*self.free, *self._lent}
+        self._lent |= dict.fromkeys(blocks, reused)
+
+    def reclaim(self, blocks):
+        for block in blocks:
+            del self._lent[block]
 
 
 class HostEngine:
@@ -59,10 +72,22 @@ class HostEngine:
         """Admits a request that begins with another's first pages."""
         self.resume(name, self.ledger.requests[parent].host_pages[:pages], self.written[parent])
 
+    def keep(self, name):
+        """Ends a request as a prefix cache would. Returns what `resume` takes; the caller frees the pages."""
+        pages = self.ledger.host.share(self.ledger.requests[name].host_pages[: self.length[name] // 256])
+        self.release(name)
+        return pages, self.written[name]
+
     def resume(self, name, host_pages, written):
         self.ledger.admit(name, len(host_pages) * 256, True, host_pages)
         self._new.append(name)
         self.length[name], self.written[name] = len(host_pages) * 256, written.clone()
+
+    @contextmanager
+    def spilling_all(self):
+        structs.force_setattr(self.geometry.settings, "offload", "always")
+        yield
+        structs.force_setattr(self.geometry.settings, "offload", "auto")
 
     def take_all_blocks(self):
         """Spills all that can be, and scribbles on what it gets."""

@@ -114,19 +114,25 @@ def test_only_one_rank_writes_to_the_host_and_no_other_waits_for_it_within_a_ste
 def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
     rng, queries = random.Random(seed), 1 + seed % 2 * 2
     engine = HostEngine(LAYOUT, CPU, TORCH, queries=queries, blocks=18, ranks=2, offload="auto", hot_rows=64)
-    ledger, taken = engine.ledger, []
+    ledger, taken, kept = engine.ledger, [], None
     for number in range(60):
         if rng.random() < 0.3:
             engine.blocks.give_back(taken)
             taken = engine.take_all_blocks() if rng.random() < 0.5 else []
         for name in [name for name, length in engine.length.items() if length > 1600 or rng.random() < 0.05]:
-            engine.release(name)
+            if kept is None and 256 < engine.length[name] < 1500:
+                kept = engine.keep(name)
+            else:
+                engine.release(name)
         counts = {name: rng.choice([1, queries, queries, 40, 300]) for name in engine.length}
         if (
             len(counts) < 4
             and engine.blocks.free_blocks() + ledger.spillable_bytes // engine.block_bytes >= 2
         ):
-            if parents := [name for name, length in engine.length.items() if length > 520]:
+            if kept:
+                engine.resume(number, *kept), ledger.host.free(kept[0])
+                kept = None
+            elif parents := [name for name, length in engine.length.items() if length > 520]:
                 engine.branch(number, parents[0], 2)
             counts[number] = rng.randint(1, 400)
         counts = dict(sorted(counts.items(), key=lambda item: item[1]))
@@ -137,6 +143,8 @@ def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
     assert ledger.residency.spilled_pages > 10 and ledger.residency.promoted_pages > 5
     for name in list(engine.length):
         engine.release(name)
+    if kept:
+        ledger.host.free(kept[0])
     assert engine.blocks.free_blocks() + len(taken) == 17 and ledger.host.free_pages == ledger.host.pages
 
 

@@ -205,7 +205,8 @@ class GuestRows(RowCache):
             self.write(layer, 1)
             for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
                 self.kernels.copy_rows(store, self.staging, none[0], none[0])
-        self.copy_pages(self.host.stores, np.full(1, -1), self.stores, np.full(1, -1))
+        for stores in (self.host.stores, self.stores):
+            self.copy_pages(stores, np.full(1, -1), self.stores, np.full(1, -1))
         with self.meter.restoring():
             warm_copy(self.host.memory.tensor, self.pool.view(-1))
         warm_checksum(self.device)
