@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
+from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 
@@ -31,25 +32,18 @@ def command_refusals(config: VllmConfig) -> list[str]:
         found.insert(0, f"this model is {what}, and only {known} are offloaded: leave the connector out")
         return found + _errors(lambda: settings_of(config))
     with suppress(HisparseError):  # A model that has no layout has no plan either, and is listed for that.
-        found += {V4: _stages, V32: _v32_modes, V41: _v41_modes}[FAMILIES[architecture]](config)
+        found += {V4: _v4_modes, V32: _v32_modes, V41: _v41_modes}[FAMILIES[architecture]](config)
+        found += _ports(config)
     return found + _errors(lambda: plan_of(config))
 
 
 def machine_refusals(config: VllmConfig) -> list[str]:
     found, parallel = [], config.parallel_config
+    if envs.VLLM_PLUGINS is not None and "hisparse" not in envs.VLLM_PLUGINS:
+        found.append("VLLM_PLUGINS leaves our plugin out: add hisparse to it")
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         found.append(f"{current_platform.device_name} {_UNTESTED}: use an NVIDIA GPU")
-    if current_platform.is_cuda() and (gpu := current_platform.get_device_capability()).major not in (9, 10):
-        found.append(
-            f"vLLM has no FlashMLA for GPUs of compute capability {gpu.as_version_str()}: "
-            "use one of 9.x or 10.x, such as the H100, H200 or B200"
-        )
-    elif (
-        current_platform.is_cuda()
-        and gpu.major != 9
-        and FAMILIES.get(config.model_config.architecture) is V41
-    ):
-        found.append("V4.1 has other rows and kernels on this GPU, which are untested: use an H100 or H200")
+    found += _gpu(config) if current_platform.is_cuda() else []
     has_ranks = parallel.data_parallel_size_local > 0 and parallel.distributed_executor_backend != "ray"
     if has_ranks and not _errors(lambda: settings_of(config)):
         size, record = int(settings_of(config).host_pool_gib * GIB), settings_of(config).record
@@ -64,12 +58,29 @@ def graph_refusals(config: VllmConfig) -> list[str]:
     return ["cudagraph_mode FULL would capture prefills: use FULL_AND_PIECEWISE"] * full
 
 
+def _gpu(config: VllmConfig) -> list[str]:
+    gpu, family = current_platform.get_device_capability(), FAMILIES.get(config.model_config.architecture)
+    if gpu.major not in (9, 10):
+        return [
+            f"vLLM has no FlashMLA for GPUs of compute capability {gpu.as_version_str()}: "
+            "use one of 9.x or 10.x, such as the H100, H200 or B200"
+        ]
+    if gpu.major == 10 and family is V41:
+        return ["V4.1 has other rows and kernels on this GPU, which are untested: use an H100 or H200"]
+    if gpu.major == 10 and family is V32 and config.attention_config.backend is None:
+        return [f"vLLM prefers other back ends on this GPU: add --attention-backend {V32.backends[0]}"]
+    return []
+
+
 def _modes(config: VllmConfig) -> list[str]:
     cache, speculation = config.cache_config, config.speculative_config
     attention, allocator = config.attention_config, os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     backend = attention.backend
     _, backends, block_tokens = FAMILIES.get(config.model_config.architecture, V4)
     refused = {
+        "a pooling model has no decodes to offload: drop --runner and --convert, or the connector": (
+            config.model_config.runner_type == "pooling"
+        ),
         "--kv-offloading-size would not move our rows: set remember instead, and add it to host_pool_gib": (
             cache.kv_offloading_size is not None
         ),
@@ -139,6 +150,13 @@ def _ranks(config: VllmConfig) -> list[str]:
     return [text for text, applies in refused.items() if applies]
 
 
+def _ports(config: VllmConfig) -> list[str]:
+    port, workers = settings_of(config).transfer.port, config.parallel_config.world_size_across_dp
+    return [f"each of {workers} workers adds its number to the transfer port {port}: lower it"] * (
+        port + workers > 1 << 16
+    )
+
+
 def _v32_modes(config: VllmConfig) -> list[str]:
     parallel, cache, speculation = config.parallel_config, config.cache_config, config.speculative_config
     refused = {
@@ -153,7 +171,7 @@ def _v32_modes(config: VllmConfig) -> list[str]:
             speculation is not None and speculation.method != "mtp"
         ),
     }
-    return _one_stage(config) + [text for text, applies in refused.items() if applies]
+    return _only_for_v4(config) + [text for text, applies in refused.items() if applies]
 
 
 def _v41_modes(config: VllmConfig) -> list[str]:
@@ -165,17 +183,23 @@ def _v41_modes(config: VllmConfig) -> list[str]:
             config.kv_transfer_config.get_from_extra_config("record", None)
         ),
     }
-    return _one_stage(config) + [text for text, applies in refused.items() if applies]
+    return _only_for_v4(config) + [text for text, applies in refused.items() if applies]
 
 
-def _one_stage(config: VllmConfig) -> list[str]:
-    staged = config.parallel_config.pipeline_parallel_size > 1
-    return [f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism"] * staged
+def _only_for_v4(config: VllmConfig) -> list[str]:
+    refused = {
+        f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism": (
+            config.parallel_config.pipeline_parallel_size > 1
+        ),
+        f"--enable-lora {_UNTESTED} for this model: merge the adapter into its weights": config.lora_config,
+    }
+    return [text for text, applies in refused.items() if applies]
 
 
-def _stages(config: VllmConfig) -> list[str]:
-    groups = layout_of(config).groups
-    return [
+def _v4_modes(config: VllmConfig) -> list[str]:
+    groups, dtype = layout_of(config).groups, config.cache_config.cache_dtype
+    is_fp8 = dtype == "auto" or dtype.startswith("fp8")
+    return [f"FlashMLA has no rows of {dtype} for V4: set --kv-cache-dtype to fp8"] * (not is_fp8) + [
         f"pipeline stage {number} has no ratio-4 layer: use fewer stages"
         for number, stage in enumerate(stages_of(config))
         if not any(layer in groups for layer in stage)

@@ -68,7 +68,7 @@ class _Layer(OffloadedLayer):
             if not self.index:  # Padding has no slot.
                 torch.where(of_keys < 0, of_keys, common.token_numbers[: len(own)], out=own)
         self.kv_cache = self.as_cache(self.shared.rows.outbox)
-        # The rows are there before the queries are projected. Adapters replace that module after `attach`.
+        # The rows are there before the queries are projected.
         hook = self.q_b_proj.register_forward_pre_hook(
             lambda *_: common.passes.write(self.index, len(positions))
         )

@@ -55,6 +55,12 @@ def config_of(model, kv_transfer_config=None, **options):
             "kv-offloading-size would not move our rows: set remember instead",
         ),
         ({"kv_transfer_config": offload(remember=True), "enable_prefix_caching": False}, "remember finds"),
+        ({"kv_cache_dtype": "bfloat16"}, "no rows of bfloat16 for V4: set --kv-cache-dtype to fp8"),
+        ({"runner": "pooling"}, "a pooling model has no decodes"),
+        (
+            {"kv_transfer_config": offload(transfer={"port": 65533}), "data_parallel_size": 4},
+            "each of 4 workers adds its number to the transfer port 65533",
+        ),
         ({"block_size": 512}, "a host page holds 256 tokens: set --block-size to that"),
         ({"pipeline_parallel_size": 4}, "pipeline stage 0 has no ratio-4 layer"),
         ({"prefill_context_parallel_size": 2}, "context parallelism"),
@@ -96,6 +102,7 @@ def test_a_config_that_is_not_known_to_be_right_is_refused(model, options, cause
         ({"kv_cache_dtype": "nvfp4_ds_mla"}, "set --kv-cache-dtype to fp8 or bfloat16"),
         ({"kv_cache_dtype_skip_layers": ["1"]}, "drop --kv-cache-dtype-skip-layers"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 1}}, "other than MTP"),
+        ({"enable_lora": True}, "--enable-lora is untested"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism is untested"),
         (
             {"tensor_parallel_size": 2, "attention_config": {"sparse_mla_shard_q_mode": "fuse_sp"}},
@@ -136,6 +143,23 @@ def test_v41_is_refused_on_blackwell(tmp_path, monkeypatch, capability, refused)
     gpu = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(*capability))
     monkeypatch.setattr(checks, "current_platform", gpu)
     assert ["use an H100 or H200" in text for text in checks.machine_refusals(config)] == [True] * refused
+
+
+@cpu_only
+@pytest.mark.parametrize(("major", "backend"), [(9, None), (10, None), (10, "FLASHMLA_SPARSE")])
+def test_glm_on_blackwell_must_name_its_back_end(tmp_path, monkeypatch, major, backend):
+    config = config_of(v32.write(tmp_path, "glm-5.2"), offload(**v32.KEYS), attention_backend=backend)
+    gpu = SimpleNamespace(is_cuda=lambda: True, get_device_capability=lambda: DeviceCapability(major, 0))
+    monkeypatch.setattr(checks, "current_platform", gpu)
+    found = ["add --attention-backend FLASHMLA_SPARSE" in text for text in checks.machine_refusals(config)]
+    assert found == [True] * (major == 10 and not backend)
+
+
+@pytest.mark.parametrize(("plugins", "refused"), [("adapter", True), ("adapter,hisparse", False)])
+def test_a_list_of_plugins_must_name_ours(model, monkeypatch, plugins, refused):
+    config = config_of(model)
+    monkeypatch.setattr(checks.envs, "VLLM_PLUGINS", plugins.split(","))
+    assert ["add hisparse to it" in text for text in checks.machine_refusals(config)] == [True] * refused
 
 
 @cpu_only
@@ -280,6 +304,11 @@ class TestVersions:
         pool.write_text(pool.read_text().replace("def touch(", "def feel("))
         (cause,) = versions.version_refusals({}, architecture)
         assert "has changed v1/core/block_pool.py:BlockPool, which" in cause
+
+    @pytest.mark.parametrize("file", ["v1/attention/backends/mla/indexer.py", "v1/core/kv_cache_utils.py"])
+    def test_what_every_model_relies_on_is_a_seam_of_each(self, patched, file):
+        (patched / file).write_text("")
+        assert all(versions.version_refusals({}, name) for name in FAMILIES)
 
     def test_a_change_to_one_model_refuses_no_other(self, patched):
         (patched / "models/deepseek_v32/attention.py").write_text("")

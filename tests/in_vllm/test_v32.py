@@ -8,6 +8,7 @@ import torch
 from hisparse.kernels.rows.backend import row_kernels_for
 from hisparse.offload.guest import rows as guest
 from hisparse.offload.guest.passes import Passes
+from hisparse.traces.trace import load_trace
 from tests.in_vllm.background import resume_beside_a_decode
 from tests.in_vllm.engines import ON_GPU, PROMPTS, drafting, offload
 from tests.in_vllm.servers import Server
@@ -44,10 +45,14 @@ def passes(run):
 
 
 def test_prompts_and_decodes_in_one_step(tmp_path):
-    with offloaded_v32(write(tmp_path, "glm-5.2", **GLM), {}) as begin, begin() as run:
+    record = {"record": {"folder": str(tmp_path), "steps": 3}}
+    with offloaded_v32(write(tmp_path, "glm-5.2", **GLM), record) as begin, begin() as run:
         run.add("short", "other", tokens=4)
         run.assert_stock("short", "other")
         assert [250, 451] in run.token_counts() and run.reads().misses > 1000 and run.bytes_in("prefill")
+    (trace,) = map(load_trace, tmp_path.glob("*.npz"))  # Of the request that has more rows than it reads.
+    assert trace.topk.shape == (3, 2, 512) and trace.topk.min() >= 0
+    assert trace.rows.tolist() == [1022, 1023, 1024]
 
 
 @pytest.mark.long
