@@ -7,6 +7,7 @@ from hisparse.planner.node.plan import LEAST_NODE_GAIN, NodePlan
 from hisparse.planner.node.sides import Side
 from hisparse.units import format_bytes
 
+_SPEED_ERROR = 0.25  # Of a prediction of tokens per second.
 _LIMITS = {
     "gpu": "GPU memory",
     "host": "host memory",
@@ -26,7 +27,7 @@ def print_node(plan: NodePlan) -> None:
         )
     notes = [
         f"Each GPU holds {format_bytes(plan.weights_bytes)} of weights and {format_bytes(plan.cache_bytes)} "
-        f"of cache. Offload needs {format_bytes(plan.host_pool_bytes)} of host memory, "
+        f"of cache. Offload is planned with a host pool of {format_bytes(plan.host_pool_bytes)}, "
         f"and its {plan.hot_rows:,} hot rows miss {plan.miss_rate:.1%}.",
         _verdict(plan),
         "",
@@ -57,12 +58,14 @@ def _verdict(plan: NodePlan) -> str:
     if plan.speedup is None:
         return f"Offload: without it no request runs, for {_LIMITS[plan.stock.limited_by]}."
     gain = f"about {plan.speedup:.{1 if plan.pays else 2}f}x the tokens per second"
+    is_close = abs(plan.speedup - 1) < _SPEED_ERROR
+    advice = " That is too close to be sure: compare both with hisparse bench vllm." * is_close
     if plan.pays and plan.extrapolated:
-        return f"Offload probably pays: by extrapolation it gives {gain}."
+        return f"Offload probably pays: by extrapolation it gives {gain}.{advice}"
     if plan.pays:
-        return f"Offload pays: it gives {gain}."
+        return f"Offload{' probably' * is_close} pays: it gives {gain}.{advice}"
     if plan.offloaded.requests <= plan.stock.requests and plan.offloaded.limited_by != "prefixes":
         limit = _LIMITS[plan.offloaded.limited_by]
         return f"Do not offload: with it no more requests run, since {limit} is the limit."
     gives = f"{'by extrapolation ' * bool(plan.extrapolated)}it gives {gain}"
-    return f"Do not offload: {gives}, and under {LEAST_NODE_GAIN}x is within the error of the costs."
+    return f"Do not offload: {gives}, and under {LEAST_NODE_GAIN}x is within the error of the costs.{advice}"

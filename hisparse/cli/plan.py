@@ -22,7 +22,7 @@ from hisparse.planner.costs import CostFlags, gather_costs
 from hisparse.planner.forecast import DEFAULT_GPU_BYTES, MOST_REQUESTS, Forecast, Planner
 from hisparse.planner.node.hardware import GPUS, Gpu, Node
 from hisparse.planner.node.plan import NodePlanner
-from hisparse.planner.node.sides import Service
+from hisparse.planner.node.sides import MOST_SEQUENCES, Service
 from hisparse.planner.node.traffic import Traffic
 from hisparse.results.vllm import ACCEPTANCE
 from hisparse.traces.replies import load_traces
@@ -78,7 +78,10 @@ def plan(
         typer.Option(help=f"{options.TRACE_HELP} May be repeated."),
     ] = None,
     max_requests: Annotated[
-        int | None, typer.Option(min=1, max=MOST_REQUESTS, help="The most requests that you expect at once.")
+        int | None,
+        typer.Option(
+            min=1, max=_MOST_RANKS * MOST_SEQUENCES, help="The most requests that you expect at once."
+        ),
     ] = None,
     warmup: options.Warmup = None,
     plot: PlotFile = None,
@@ -167,6 +170,7 @@ def plan(
     _refuse(
         any(value is not None for value in for_node), "the flags of a node need --gpu, such as --gpu h100"
     )
+    _refuse((max_requests or 0) > MOST_REQUESTS, f"--max-requests above {MOST_REQUESTS:,} needs --gpu")
     _refuse(not trace and not contexts, "give --context TOKENS, --trace FILE or both")
     _refuse(
         not trace and (timed_here or max_requests or warmup is not None),

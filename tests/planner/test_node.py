@@ -191,7 +191,8 @@ def test_offload_drafts_too_with_a_hot_buffer_for_every_query(plan, planned):
         (None, ["--gpu", 100], "only in its memory's size."),
         (None, ["--context", "1M"], "Requests of 32K to 512K tokens were timed"),
         (None, ["--gpu-gib", 38, "--context", "32K"], "batches of up to 394"),
-        (None, ["--speculative-tokens", 1], "Speculation was not timed"),
+        (None, ["--speculative-tokens", 1], "Speculation was not fitted"),
+        (None, ["--gpu", "b200"], "has run only on an h100 and an h200"),
         (FLASH, NODE, "Only one GPU was timed"),
         ("deepseek-v4-pro", ["--gpu", "b200", "--data-parallel-size", 8], f"Only {FLASH} was timed"),
     ],
@@ -212,6 +213,19 @@ def test_more_gpus_than_a_usual_machine_has_are_not_passed_over(plan):
 def test_only_the_measured_node_gets_a_firm_verdict(plan, rank):
     out = plan("--gpu", "H100", "--context", "128K", model=rank)[1]
     assert "Offload pays" in out and "Fitted: " in out and "Extrapolated" not in out
+
+
+@pytest.mark.parametrize(
+    ("gpu", "host_gib", "close"), [("h200", 84, True), ("h200", 104, True), ("h100", 84, False)]
+)
+def test_a_gain_within_the_error_is_not_called_sure(plan, rank, gpu, host_gib, close):
+    out = plan("--gpu", gpu, "--host-gib", host_gib, "--context", "128K", model=rank)[1]
+    assert ("too close to be sure" in out) == close
+
+
+def test_a_node_may_be_asked_for_more_requests_than_one_cache(planned):
+    result = planned("--gpu", "h200", "--data-parallel-size", 8, "--context", "4K", "--max-requests", 6000)
+    assert (result["stock"]["requests"], result["stock"]["limited_by"]) == (6000, "requests")
 
 
 def test_a_shell_reads_the_printed_command_as_its_arguments(plan, planned, rank):
@@ -240,6 +254,7 @@ def test_a_shell_reads_the_printed_command_as_its_arguments(plan, planned, rank)
         ("--gpu b300 --context 1K --hot-rows 100", "can select"),
         ("--gpu b300 --context 1K --host-gib 1 --host-memory-gib 2", "not both"),
         ("--gpu b300 --context 1K --step-ms 3", "do not go with --gpu"),
+        ("--context 1K --max-requests 4097", "above 4,096 needs --gpu"),
         ("--context 1K --data-parallel-size 2", "need --gpu"),
     ],
 )

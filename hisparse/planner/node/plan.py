@@ -28,12 +28,10 @@ from hisparse.units import GIB, format_bytes, format_tokens
 LEAST_NODE_GAIN = 1.1  # A smaller one is within the error of the costs.
 _AS_GOOD = 0.97  # Of the best throughput. The smallest such hot buffer wins, the connector's default.
 _MOST_POOL_GIB = 1 << 14  # That the connector takes.
-_SELECTIONS = (
-    2,
-    4,
-    8,
-)  # That a hot buffer may hold beside its drafts'. The first is the connector's default.
+# That a hot buffer may hold beside its drafts'. The first is the connector's default.
+_SELECTIONS = (2, 4, 8)
 _USUAL_GPUS = 8  # Of a machine.
+_RUN_ON = ("h100", "h200")
 
 
 class NodePlan(Struct, frozen=True, kw_only=True):
@@ -214,15 +212,17 @@ class NodePlanner:
         if node.gpu.name != costs.gpu:
             how = "size and rate" if node.gpu.terabytes_per_second else "size"
             yield f"The fit is to an {costs.gpu}. This GPU is taken to differ only in its memory's {how}."
+        if node.gpu.name not in _RUN_ON:
+            yield f"The connector has run only on an {' and an '.join(_RUN_ON)}."
         if node.gpus > 1:
             yield "Only one GPU was timed. Traffic between GPUs and waits for the slowest rank are left out."
         if (batch := math.ceil(requests / node.data_parallel_size)) > costs.most_requests:
-            yield f"The fit saw batches of up to {costs.most_requests:,}, and a rank here runs {batch:,}."
+            yield f"Only batches of up to {costs.most_requests:,} were timed, and a rank here runs {batch:,}."
         if not costs.least_tokens <= traffic.tokens <= costs.most_tokens:
             least, most = map(format_tokens, (costs.least_tokens, costs.most_tokens))
             yield f"Requests of {least} to {most} tokens were timed, and these have {traffic.tokens:,.0f}."
         if self._service.speculative_tokens:
-            yield "Speculation was not timed. A draft is taken to cost as much as any token."
+            yield "Speculation was not fitted. A draft is taken to cost as much as any token."
         if traffic.prompts:
             yield "Prefill was timed for one prompt alone, and mixed steps and resuming a prefix not at all."
 

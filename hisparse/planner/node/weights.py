@@ -48,7 +48,7 @@ class Weights(Struct, frozen=True, kw_only=True):
         if config.values["model_type"] != V4:
             raise config.error(
                 "--gpu knows the weights and step times of only DeepSeek-V4; "
-                "plan this model's cache with --gpu-gib alone"
+                "plan this model's cache with --gpu-gib and --context, without --gpu"
             )
         dims, ways, layers = config.parse(_Dimensions), node.tensor_parallel_size, len(layout.layers)
         if dims.o_groups % ways or dims.num_attention_heads % ways:
