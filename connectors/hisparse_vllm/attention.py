@@ -27,17 +27,10 @@ class Buffers:
     def __init__(self, rows: GuestRows) -> None:
         self.rows = rows
         self.outbox_slots = torch.arange(rows.outbox.rows, device=rows.device)
-        self._pages = torch.empty(0)
-
-    def bind(self, pool: Tensor) -> None:
-        self.rows.bind_pool(pool)
-        pages = max(len(pool), len(self.rows.staging.pages))
-        if len(self._pages) < pages:  # Graphs keep the first, and a later pool is never larger.
-            self._pages = torch.arange(pages, dtype=torch.int32, device=pool.device)
 
     def identity(self, requests: int) -> Tensor:
-        """A block table under which a slot is its own address. vLLM compiles a kernel for each stride."""
-        return self._pages.as_strided((requests, len(self._pages)), (0, 1))
+        """vLLM compiles a kernel for each stride of a block table."""
+        return self.rows.identity.as_strided((requests, self.rows.identity.shape[1]), (0, 1))
 
 
 class Offloaded(OffloadedLayer):
@@ -53,7 +46,7 @@ class Offloaded(OffloadedLayer):
     def bind_kv_cache(self, keys: Tensor) -> None:
         super().bind_kv_cache(keys)  # type: ignore[misc]
         if self.index == next(iter(self.shared.rows.geometry.layout.groups)):
-            self.common.bind(whole_blocks(keys))
+            self.shared.rows.bind_pool(whole_blocks(keys))
 
 
 class _V4(Offloaded):

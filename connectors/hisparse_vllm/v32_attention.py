@@ -56,7 +56,7 @@ class _Layer(OffloadedLayer):
     def bind_kv_cache(self, keys: Tensor) -> None:
         self.kv_cache = keys
         if not self.index:
-            self.common.passes.bind_pool(whole_blocks(keys))
+            self.shared.rows.bind_pool(whole_blocks(keys))
             bind_others_in_parts(self._vllm_config, self.shared.rows.geometry.layout, keys)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:

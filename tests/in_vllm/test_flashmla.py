@@ -110,7 +110,6 @@ def test_a_mixed_batch_reads_the_rows_that_the_stock_layer_reads(monkeypatch):
     stock.kv_cache = plain.flashmla_view().squeeze(2)
     stock.topk_indices_buffer = offloaded.topk_indices_buffer = driver.select(tokens)[0]
     attach(dict.fromkeys(LAYOUT.groups, bare_layer()) | {1: offloaded}, Shared(driver.rows, None, None))
-    offloaded.common.bind(driver.rows.pool)
     for layer in (stock, offloaded):
         context.attn_metadata = metadata_of(driver.lengths, 2, ints(range(5 * PAGES), CPU).view(5, PAGES))
         outputs.append(torch.zeros(len(tokens), 1, 512))

@@ -151,7 +151,8 @@ def test_each_rank_gets_the_blocks_and_each_node_every_host_row(
 def test_the_table_of_slots_covers_a_pool_that_is_bound_after_a_smaller_one(device):
     rows = HostEngine(small_layout(SMALL_GLM, "fp8"), device, kernels_for(device), tokens=256).rows
     passes, pool = Passes(rows), rows.pool
-    passes.bind_pool(pool[:8]), passes.bind_pool(pool)
+    rows.identity = rows.identity[:, :0]
+    rows.bind_pool(pool[:8]), rows.bind_pool(pool)
     passes.select(0, torch.full((1, 8), -1, dtype=torch.int32, device=device), requests=1, decodes=True)
     assert passes.attend(0, lambda one: one.table).tolist() == [[*range(64)]]
 
@@ -162,7 +163,7 @@ def test_a_group_s_later_layers_can_be_fetched_after_its_first(backend, ahead):
     engine = HostEngine(layout, device, kernels, tokens=256, hot_rows=64, verify_rows=1)
     rows, (group, layers) = engine.rows, max(layout.groups.items(), key=lambda item: len(item[1]))
     rows.host.memory.tensor.random_(64)
-    (passes := Passes(rows)).bind_pool(rows.pool)
+    passes = Passes(rows)
     pages = engine.ledger.admit("a", 100, True).host_pages
     orders = Orders.for_step(engine.ledger, {"a": 99}, {"a": 1}, ["a"])
     rows.apply(orders.placement)

@@ -12,8 +12,6 @@ from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.kernels.rows.store import RowStore, StoreArgument, locate
 from hisparse.units import ceil_div, next_power_of_two, round_up
 
-FEW_PROGRAMS = 8  # Of a fetch for many requests.
-
 
 @triton.jit
 def _words(pointers: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
@@ -134,6 +132,9 @@ def _copy_rows_kernel(
         slot, lanes = coming
     if EARLY:  # With nothing to copy, too: the next launch waits for this one alone.
         await_previous(CHAINED)
+
+
+FEW_PROGRAMS = 8  # Of a fetch for many requests.
 
 
 def _launch_shape(on_device: bool, owners: int, few: int) -> tuple[int, int, int]:

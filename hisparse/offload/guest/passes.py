@@ -38,7 +38,7 @@ class Passes:
     def __init__(self, rows: GuestRows) -> None:
         self._rows = rows
         rows.fetch_programs = 2 * FEW_PROGRAMS  # No scan runs beside these fetches.
-        self._identity = self._entries = torch.empty(0)  # Under that table a slot is its own address.
+        self._entries = torch.empty(0)
         self._readers: list[_Readers] = []  # Empty if all are decodes.
         self._requests = 0
         self._lane = Lane(rows.device, urgent=True)
@@ -48,12 +48,6 @@ class Passes:
     def is_alike(self) -> bool:
         """Whether the group's layers each make one pass, with the same table and entries."""
         return not self._readers
-
-    def bind_pool(self, pool: Tensor) -> None:
-        self._rows.bind_pool(pool)
-        # Graphs keep the table, and are captured with the largest pool.
-        if self._identity.shape[-1] < (width := max(len(pool), len(self._rows.staging.pages))):
-            self._identity = torch.arange(width, dtype=torch.int32, device=pool.device)[None]
 
     def write(self, layer: int, tokens: int) -> None:
         """Sends the outbox on, beside whatever the engine does until `join`."""
@@ -85,7 +79,7 @@ class Passes:
         """Joins the outputs [tokens, ...] of `kernel`, which may write them all to one buffer."""
         if not self._readers:
             pages = self._rows.layers[layer].pages
-            return kernel(Pass(pages, self._identity, self._entries, slice(0, len(self._entries))))
+            return kernel(Pass(pages, self._rows.identity, self._entries, slice(0, len(self._entries))))
         output = kernel(self._prepare(layer, self._readers[0]))
         output = output.clone() if self._readers[1:] else output
         for readers in self._readers[1:]:
@@ -120,10 +114,10 @@ class Passes:
 
     def _prepare(self, layer: int, readers: _Readers) -> Pass:
         rows, entries, (chunks, sources) = self._rows, self._entries, readers
-        table, pages = self._identity.new_zeros((self._requests, self._identity.shape[1])), rows.page_table
+        table, pages = rows.identity.new_zeros((self._requests, rows.identity.shape[1])), rows.page_table
         for chunk in chunks:
             if chunk.queries:
-                table[chunk.requests] = self._identity
+                table[chunk.requests] = rows.identity
             else:
                 table[chunk.requests, : pages.shape[1]] = pages[chunk.requests]
         tokens = slice(chunks[0].tokens.start, chunks[-1].tokens.stop) if chunks else slice(0, len(entries))

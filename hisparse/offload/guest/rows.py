@@ -91,6 +91,7 @@ class GuestRows(RowCache):
         self.step: Batch | None = None
         self.step_decodes = (0, 0)  # Requests and tokens.
         self.page_table = zeros(0, 0)  # Of the step's prompts: into the staging buffer, or else the pool.
+        self.identity = zeros(1, 0)  # A page table under which a slot is its own address.
         self._selections: Tensor | None = None
         self._clear()
 
@@ -99,6 +100,9 @@ class GuestRows(RowCache):
         if not pool.is_contiguous():
             raise LayoutError(f"the pool's blocks must be contiguous, but the strides are {pool.stride()}")
         layout, self.pool = self.geometry.layout, pool
+        # Graphs keep the table, and are captured with the largest pool.
+        if self.identity.shape[1] < (width := max(len(pool), len(self.staging.pages))):
+            self.identity = self._numbers(width)[None]
         tables = pool.view(torch.int32).view(
             -1, pool.shape[1] // 4 // tables_per_block(layout, pool.shape[1])
         )
