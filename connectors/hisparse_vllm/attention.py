@@ -29,7 +29,7 @@ class Buffers:
         self.outbox_slots = torch.arange(rows.outbox.rows, device=rows.device)
 
     def identity(self, requests: int) -> Tensor:
-        """vLLM compiles a kernel for each stride of a block table."""
+        """`GuestRows.identity` for each request, with one stride: vLLM compiles a kernel for each."""
         return self.rows.identity.as_strided((requests, self.rows.identity.shape[1]), (0, 1))
 
 

@@ -33,7 +33,7 @@ def command_refusals(config: VllmConfig) -> list[str]:
         return found + _errors(lambda: settings_of(config))
     with suppress(HisparseError):  # A model that has no layout has no plan either, and is listed for that.
         found += {V4: _v4_modes, V32: _v32_modes, V41: _v41_modes}[FAMILIES[architecture]](config)
-        found += _ports(config)
+        found += _ports(config) if expects_transfers(config) else []
     return found + _errors(lambda: plan_of(config))
 
 
@@ -68,7 +68,7 @@ def _gpu(config: VllmConfig) -> list[str]:
     if gpu.major == 10 and family is V41:
         return ["V4.1 has other rows and kernels on this GPU, which are untested: use an H100 or H200"]
     if gpu.major == 10 and family is V32 and config.attention_config.backend is None:
-        return [f"vLLM prefers other back ends on this GPU: add --attention-backend {V32.backends[0]}"]
+        return [f"vLLM may prefer another back end on this GPU: add --attention-backend {V32.backends[0]}"]
     return []
 
 
@@ -171,7 +171,7 @@ def _v32_modes(config: VllmConfig) -> list[str]:
             speculation is not None and speculation.method != "mtp"
         ),
     }
-    return _only_for_v4(config) + [text for text, applies in refused.items() if applies]
+    return _refused_outside_v4(config) + [text for text, applies in refused.items() if applies]
 
 
 def _v41_modes(config: VllmConfig) -> list[str]:
@@ -183,10 +183,10 @@ def _v41_modes(config: VllmConfig) -> list[str]:
             config.kv_transfer_config.get_from_extra_config("record", None)
         ),
     }
-    return _only_for_v4(config) + [text for text, applies in refused.items() if applies]
+    return _refused_outside_v4(config) + [text for text, applies in refused.items() if applies]
 
 
-def _only_for_v4(config: VllmConfig) -> list[str]:
+def _refused_outside_v4(config: VllmConfig) -> list[str]:
     refused = {
         f"pipeline parallelism {_UNTESTED} for this model: use tensor or data parallelism": (
             config.parallel_config.pipeline_parallel_size > 1

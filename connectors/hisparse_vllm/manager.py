@@ -44,7 +44,7 @@ class _Lender:
     def give_back(self, blocks: list[int]) -> None:
         self._pool.free_blocks([self._pool.blocks[block] for block in blocks])
 
-    def lend(self, numbers: list[int], reused: Callable[[int], None]) -> None:
+    def keep(self, numbers: list[int], reused: Callable[[int], None]) -> None:
         blocks = [self._pool.blocks[number] for number in numbers]
         self._pool.unpin_blocks(blocks, lambda block: reused(block.block_id))
         self._pool.deprioritize_blocks(blocks)  # They go before any cached prefix.

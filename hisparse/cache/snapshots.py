@@ -73,7 +73,7 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
     request.tokens = request.oldest_rollback = request.saved_tokens = snapshot.tokens
     request.snapshots.append(snapshot)
     if pools.geometry.verified_rows:
-        request.sources = host.names(snapshot.rows, snapshot.sources)
+        request.sources = host.lineage(snapshot.rows, snapshot.sources)
         request.suspect = host.suspects(request.host_pages, request.sources)
     if request.offloaded:  # A last page that is partly written will diverge, so the request gets a copy.
         whole = snapshot.tokens // layout.page_tokens

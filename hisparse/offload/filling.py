@@ -1,7 +1,7 @@
-"""Where the rows of newly resident pages come from. Only those that the GPU lacks cross the link.
+"""Where the rows of newly resident pages come from. Those that the GPU has already do not cross the link.
 
-A host page is shared only once it is whole, and is then never written again. So a resident page with its rows
-can stand in for it: while its request runs, and afterwards for as long as the source leaves it alone.
+Requests share a host page only once it is whole, and then none writes it again. So a resident page with its
+rows can stand in for it: while its request runs, and afterwards until the source has another use for it.
 """
 
 from collections.abc import Collection
@@ -29,34 +29,42 @@ class Filling:
     ) -> None:
         self._layout, self._tables, self._host = layout, tables, host
         self._source, self._requests = source, requests
-        # Since the last `take`: who has changed, with the first resident page that lacks its rows.
-        self.first_unfilled: dict[Request, int] = {}
+        # Since the last `due`: who has changed, with the first resident page that may lack its rows.
+        self._first_unfilled: dict[Request, int] = {}
+
+    def take_pages(self, request: Request, first: int, end: int) -> None:
+        """For its resident pages from `first` to `end`, of which there may be none."""
+        cells = self._tables.cells("resident", request.line, first, end)
+        found = self._source.reclaim_pages(cells, self._host.names(request.host_pages[first:end]))
+        request.reclaimed = np.concatenate([request.reclaimed[:first], found])
+        self.refill(request, first)
 
     def refill(self, request: Request, first_page: int) -> None:
         """Has the next placement fill the request's resident pages, from this one on."""
-        self.first_unfilled[request] = min(first_page, self.first_unfilled.get(request, first_page))
+        self._first_unfilled[request] = min(first_page, self._first_unfilled.get(request, first_page))
 
-    def release(self, request: Request) -> np.ndarray:
-        """Returns the names of the host pages that its first resident pages can stand in for."""
-        names = self._host.own_names(request.host_pages[: self._filled(request)])
-        self.first_unfilled.pop(request, None)
-        return names
+    def release(self, request: Request, cells: np.ndarray) -> None:
+        """The cells are those of all its pages, the resident ones first."""
+        self._source.leave_pages(cells, self._host.names(request.host_pages[: self._filled(request)]))
+        self._first_unfilled.pop(request, None)
 
-    def take(self) -> list[Fill]:
-        """The copies that are due. Reclaiming a page changes the tables."""
-        fills = []
-        for request, first in [*self.first_unfilled.items()]:
-            if first < (end := min(request.resident, self._layout.pages(request.tokens))):
+    def due(self) -> tuple[list[Request], list[Fill]]:
+        """The requests that have changed since the last call, and the copies that they need."""
+        changed, fills = [*self._first_unfilled], []
+        for request in changed:
+            first, end = (
+                self._first_unfilled[request],
+                min(request.resident, self._layout.pages(request.tokens)),
+            )
+            if not request.reclaimed[first:end].all():
                 fills.append(self._fill(request, first, end))
-            del self.first_unfilled[request]
-        return fills
+            del self._first_unfilled[request]  # Now it can stand in for the next.
+        return changed, fills
 
     def _fill(self, request: Request, first: int, end: int) -> Fill:
-        tables, pages = self._tables, request.host_pages[first:end]
-        cells = tables.cells("resident", request.line, first, end)
-        lacking = ~self._source.reclaim_pages(cells, self._host.own_names(pages))
+        tables, pages, lacking = self._tables, request.host_pages[first:end], ~request.reclaimed[first:end]
         twins, place = np.full(len(pages), -1), int(lacking.argmax())
-        for other in self._requests if lacking.any() else ():
+        for other in self._requests:
             count = min(self._filled(other), end) - first
             # Histories share their beginnings, so one page tells whether another request can help.
             if count > place and other.host_pages[first + place] == pages[place]:
@@ -64,10 +72,10 @@ class Filling:
                 twins[same], lacking[same] = tables.pages("resident", other.line, first, end)[same], False
                 if not lacking[place := int(lacking.argmax())]:
                     break
-        targets = tables.values[cells]
+        targets = tables.pages("resident", request.line, first, end)
         return Fill(np.stack([pages, targets])[:, lacking], np.stack([twins, targets])[:, twins >= 0])
 
     def _filled(self, request: Request) -> int:
         """How many of its first pages are whole, resident, and equal to their host pages."""
         whole = min(request.tokens // self._layout.page_tokens, len(request.host_pages))
-        return min(whole, request.resident, self.first_unfilled.get(request, whole))
+        return min(whole, request.resident, self._first_unfilled.get(request, whole))

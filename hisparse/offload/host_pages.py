@@ -42,11 +42,11 @@ class HostPages:
         self.references[pages] -= 1
         self.free_pages += int((self.references[pages] == 0).sum())
 
-    def own_names(self, pages: np.ndarray) -> np.ndarray:
+    def names(self, pages: np.ndarray) -> np.ndarray:
         return self._names[pages]
 
-    def names(self, pages: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        """Those of the pages, and the `earlier` names that are blamed or still can be."""
+    def lineage(self, pages: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """The names of the pages, and the `earlier` ones that are blamed or still can be."""
         matter = (self._names[earlier % self.pages] == earlier) | np.isin(earlier, self._blamed)
         return np.union1d(self._names[pages], earlier[matter])
 

@@ -44,6 +44,8 @@ class Request:
     # Under the self-check, the names of the host pages that its history came from, if only as copies.
     sources: np.ndarray = field(default_factory=_nothing)
     resident: int = 0
+    # By resident page: whether it came with its rows, which an earlier request had left there.
+    reclaimed: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=bool))
     has_hot_buffer: bool = False
     suspect: bool = False  # It has read a wrong row, or the host pages of a request that has.
     tokens: int = 0

@@ -109,9 +109,8 @@ class Residency:
                 self.empty_hot_buffer(request)
             else:
                 self._source.give_back_pages(hot)
-        self._source.take_pages(self._tables.cells("resident", request.line, before, resident))
+        self._filling.take_pages(request, before, resident)
         request.resident, request.has_hot_buffer = resident, needs_hot_buffer
-        self._filling.refill(request, before)
         written = self._written_pages(request)
         self.spilled_pages += max(min(before, written) - resident, 0)
         self.promoted_pages += max(min(resident, written) - before, 0)
@@ -122,13 +121,13 @@ class Residency:
     def release(self, request: Request) -> None:
         resident = self._tables.cells("resident", request.line, 0, request.resident)
         hot = self._tables.cells("hot", request.line, 0, self.held_pages(request) - request.resident)
-        self._source.lend_pages(np.concatenate([resident, hot]), self._filling.release(request))
+        self._filling.release(request, np.concatenate([resident, hot]))
         request.resident, request.has_hot_buffer = 0, False
 
     def placement(self) -> Placement | None:
         """Page numbers are looked up only now, since the source may have moved the pages."""
-        tables, changed = self._tables, [*self._filling.first_unfilled]
-        fills, cells = self._filling.take(), tables.take_changes()
+        tables, cells = self._tables, self._tables.take_changes()
+        changed, fills = self._filling.due()
         if not (len(cells) or changed):
             return None
         emptied, self._new_hot_buffers = [r for r in self._new_hot_buffers if r.has_hot_buffer], []

@@ -88,9 +88,9 @@ class RowCache:
             self.hot.position_of.index_fill_(1, upload(placement.emptied_lines, self.device), -1)
             # Stamps left by an earlier owner would make miss counts depend on the past.
             self.hot.slot_of.index_fill_(0, upload(placement.emptied_blocks, self.device), 0)
-        for from_host, (twins, targets) in placement.fills:
-            self.load(*from_host)
-            self.copy_pages(self.stores, twins, self.stores, targets)
+        for fill in placement.fills:
+            self.load(*fill.from_host)
+            self.copy_pages(self.stores, fill.from_device[0], self.stores, fill.from_device[1])
 
     def load(self, host_pages: np.ndarray, device_pages: np.ndarray) -> None:
         self.meter.pages_in += len(host_pages)

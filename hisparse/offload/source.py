@@ -39,12 +39,13 @@ class PageSource(ABC):
     @abstractmethod
     def give_back_pages(self, cells: np.ndarray) -> None: ...
 
-    def lend_pages(self, cells: np.ndarray, names: np.ndarray) -> None:
-        """Gives back pages. The first hold the rows of the named host pages, which others may share."""
+    def leave_pages(self, cells: np.ndarray, names: np.ndarray) -> None:
+        """Gives back pages, of which the first have the rows of the named host pages."""
         self.give_back_pages(cells)
 
     def reclaim_pages(self, cells: np.ndarray, names: np.ndarray) -> np.ndarray:
-        """Exchanges pages for lent ones that still hold these rows, and returns a mask of which."""
+        """Takes pages, the first for the named host pages. Returns which of them still have their rows."""
+        self.take_pages(cells)
         return np.zeros(len(cells), dtype=bool)
 
     @abstractmethod

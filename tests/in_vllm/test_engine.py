@@ -194,6 +194,7 @@ class TestAdapters(OneEngine):
 
     SETTINGS = (("remember", True),)
     OPTIONS = (("enable_lora", True), ("max_lora_rank", 8), ("lora_target_modules", ["wo_b"]))
+    OPTIONS += (("lora_split_k_reduction", "kernel"),)  # Its default sums in no fixed order.
     OPTIONS += (("compilation_config", {"cudagraph_capture_sizes": [1, 2]}),)
 
     def test_an_adapter_has_its_own_reply_and_prefixes(self, run, model, tmp_path):

@@ -119,6 +119,18 @@ def test_requests_with_one_prefix_load_none_of_it_while_the_gpu_has_it():
         assert history.pool.get_num_free_blocks() == 7999
 
 
+def test_a_request_takes_its_rows_back_though_no_block_is_empty():
+    history = History(2 * (512 + 128) + 16 + 512)
+    for name in "ab":
+        history.schedule(name, prompt(name))
+        history.manager.free(name)
+    history.pool.get_new_blocks(15 + 512 - 16)
+    history.manager.block_pool.get_num_free_blocks = lambda: 0  # No reserve for prefixes.
+    for name in "ab":
+        assert history.schedule(name, prompt(name)) == LONGEST - 1
+        assert history.ledger.requests[name].resident == LONGEST and loaded_pages(history.orders) == 0
+
+
 def test_the_rows_of_a_finished_request_go_after_empty_blocks_and_before_any_cached_prefix():
     history = History(2000)
     history.schedule("old", prompt("old"))

@@ -16,28 +16,28 @@ from tests.support import ints
 class Blocks:
     def __init__(self, count):
         self.free, self._random = list(range(1, count)), random.Random(0)
-        self._lent = {}
+        self._kept = {}
 
     def free_blocks(self):
-        return len(self.free) + len(self._lent)
+        return len(self.free) + len(self._kept)
 
     def take(self, count):
         while len(self.free) < count:
-            self.free.append(oldest := next(iter(self._lent)))
-            self._lent.pop(oldest)(oldest)
+            self.free.append(oldest := next(iter(self._kept)))
+            self._kept.pop(oldest)(oldest)
         return [self.free.pop(self._random.randrange(len(self.free))) for _ in range(count)]
 
     def give_back(self, blocks):
-        assert not set(blocks) & {*self.free, *self._lent}
+        assert not set(blocks) & {*self.free, *self._kept}
         self.free += blocks
 
-    def lend(self, blocks, reused):
-        assert not set(blocks) & {*self.free, *self._lent}
-        self._lent |= dict.fromkeys(blocks, reused)
+    def keep(self, blocks, reused):
+        assert not set(blocks) & {*self.free, *self._kept}
+        self._kept |= dict.fromkeys(blocks, reused)
 
     def reclaim(self, blocks):
         for block in blocks:
-            del self._lent[block]
+            del self._kept[block]
 
 
 class HostEngine:
@@ -72,7 +72,7 @@ class HostEngine:
         """Admits a request that begins with another's first pages."""
         self.resume(name, self.ledger.requests[parent].host_pages[:pages], self.written[parent])
 
-    def keep(self, name):
+    def finish(self, name):
         """Ends a request as a prefix cache would. Returns what `resume` takes; the caller frees the pages."""
         pages = self.ledger.host.share(self.ledger.requests[name].host_pages[: self.length[name] // 256])
         self.release(name)

@@ -32,7 +32,7 @@ def test_the_pages_of_a_running_request_are_copied_on_the_gpu(engine):
 
 def test_the_pages_of_a_finished_request_count_as_free_and_are_taken_again(engine):
     blocks = engine.ledger.tables.pages("resident", 0, 0, 4).tolist()
-    kept = engine.keep("a")
+    kept = engine.finish("a")
     assert engine.blocks.free_blocks() == 31
     engine.resume("b", *kept), engine.resume("c", *kept)
     assert reads_its_own_pages(engine, "b", "c") and loaded_pages(engine) == 0
@@ -41,7 +41,7 @@ def test_the_pages_of_a_finished_request_count_as_free_and_are_taken_again(engin
 
 @pytest.mark.parametrize("lost", [1, 4])
 def test_those_that_had_another_use_come_from_the_host_once(engine, lost):
-    kept = engine.keep("a")
+    kept = engine.finish("a")
     taken = engine.blocks.take(31 - 4 + lost)
     engine.rows.pool[taken] = 165
     engine.blocks.give_back(taken)
@@ -50,7 +50,7 @@ def test_those_that_had_another_use_come_from_the_host_once(engine, lost):
 
 
 def test_a_request_that_never_began_stands_in_for_nothing(engine):
-    pages, written = engine.keep("a")
+    pages, written = engine.finish("a")
     engine.blocks.give_back(engine.take_all_blocks())
     for name in ("waits for an import", "aborted"):
         engine.ledger.admit(name, 1024, True, pages)
@@ -66,7 +66,7 @@ def test_rows_from_before_a_host_page_was_used_again_are_not_taken(engine):
     engine.release("a")
     with engine.spilling_all():
         assert engine.is_exact({"b": 1100}, 0)
-    pages, written = engine.keep("b")
+    pages, written = engine.finish("b")
     assert len(before & set(pages.tolist())) >= 3
     engine.resume("c", pages, written)
     assert reads_its_own_pages(engine, "c") and loaded_pages(engine) == 4

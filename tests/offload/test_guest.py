@@ -121,7 +121,7 @@ def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
             taken = engine.take_all_blocks() if rng.random() < 0.5 else []
         for name in [name for name, length in engine.length.items() if length > 1600 or rng.random() < 0.05]:
             if kept is None and 256 < engine.length[name] < 1500:
-                kept = engine.keep(name)
+                kept = engine.finish(name)
             else:
                 engine.release(name)
         counts = {name: rng.choice([1, queries, queries, 40, 300]) for name in engine.length}

@@ -25,14 +25,14 @@ class BlockPool(Protocol):
 
 
 @runtime_checkable
-class LendingPool(BlockPool, Protocol):
+class KeepingPool(BlockPool, Protocol):
     """With these, a finished request's rows stay on the GPU until their blocks are needed."""
 
-    def lend(self, blocks: list[int], reused: Callable[[int], None]) -> None:
+    def keep(self, blocks: list[int], reused: Callable[[int], None]) -> None:
         """They count as free, and go in this order once no empty one is left. Each is then `reused`."""
 
     def reclaim(self, blocks: list[int]) -> None:
-        """Takes these lent blocks."""
+        """Takes these kept blocks."""
 
 
 def tables_per_block(layout: Layout, block_bytes: int) -> int:
@@ -60,8 +60,8 @@ class BlockSource(PageSource):
         self._tables, self._pool, self._table_pages = tables, pool, geometry.table_pages
         self._per_block = tables_per_block(geometry.layout, block_bytes)
         self._held_blocks = 0
-        self._lender = pool if isinstance(pool, LendingPool) else None
-        self._lent: dict[int, int] = {}  # Blocks by the name of their host page, and the reverse.
+        self._keeper = pool if isinstance(pool, KeepingPool) else None
+        self._kept: dict[int, int] = {}  # Blocks by the name of their host page, and the reverse.
         self._names: dict[int, int] = {}
 
     @property
@@ -86,27 +86,29 @@ class BlockSource(PageSource):
         self._give_back(self._tables.values[cells])
         self._tables.set(cells, -1)
 
-    def lend_pages(self, cells: np.ndarray, names: np.ndarray) -> None:
-        if self._lender:
-            new = np.flatnonzero(~self._are_lent(names))
+    def leave_pages(self, cells: np.ndarray, names: np.ndarray) -> None:
+        if self._keeper:
+            new = [place for place, name in enumerate(names.tolist()) if name not in self._kept]
             blocks, own = self._tables.values[cells[new]].tolist(), names[new].tolist()
-            self._lent.update(zip(own, blocks, strict=True))
+            self._kept.update(zip(own, blocks, strict=True))
             self._names.update(zip(blocks, own, strict=True))
             self._held_blocks -= len(blocks)
-            self._lender.lend(blocks[::-1], self._forget)  # A history's end is the least likely to be shared.
+            self._keeper.keep(blocks[::-1], self._forget)  # A history's end is the least likely to be shared.
             self._tables.set(cells[new], -1)
             cells = np.delete(cells, new)
         self.give_back_pages(cells)
 
     def reclaim_pages(self, cells: np.ndarray, names: np.ndarray) -> np.ndarray:
-        found = self._are_lent(names)
-        if self._lender and found.any():
-            blocks = [self._lent[name] for name in names[found].tolist()]
+        found = np.zeros(len(cells), dtype=bool)
+        found[: len(names)] = [name in self._kept for name in names.tolist()]
+        if self._keeper and found.any():
+            blocks = [self._kept[name] for name in names.tolist() if name in self._kept]
             for block in blocks:
                 self._forget(block)
-            self._lender.reclaim(blocks)
-            self._pool.give_back(self._tables.values[cells[found]].tolist())
+            self._keeper.reclaim(blocks)
+            self._held_blocks += len(blocks)
             self._tables.set(cells[found], np.array(blocks))
+        self.take_pages(cells[~found])
         return found
 
     def take_blocks(self, cells: np.ndarray) -> None:
@@ -120,13 +122,10 @@ class BlockSource(PageSource):
         self._give_back(self._tables.values[cells[:: self._per_block]] // self._per_block)
         self._tables.set(cells, -1)
 
-    def _are_lent(self, names: np.ndarray) -> np.ndarray:
-        return np.array([name in self._lent for name in names.tolist()], dtype=bool)
-
     def _forget(self, block: int) -> None:
         """A pool may still report a block that was reclaimed."""
         if block in self._names:
-            del self._lent[self._names.pop(block)]
+            del self._kept[self._names.pop(block)]
 
     def _take(self, count: int) -> np.ndarray:
         self._held_blocks += count
