@@ -160,8 +160,8 @@ def error_table(swap: SwapResult, decode: DecodeResult, vllm: VllmResult) -> str
     most_misses = max(point.miss_rate for point in decode.points if point.selections != "no reuse")
     return f"""| Prediction | Compared with | Worst error |
 |---|---|---|
-| Requests that fit in vLLM | [Two runs of `bench vllm`](vllm.md#speed) on an H200 | {node.requests:.0%} |
-| Tokens per second in vLLM | the same, unfitted; the held one's pool given | {node.tokens_per_second:.0%} |
+| Requests that fit in vLLM | [Two runs of `bench vllm`](vllm.md#speed): H100, H200 | {node.requests:.0%} |
+| Tokens per second in vLLM | the same, to which nothing was fitted | {node.tokens_per_second:.0%} |
 | Fetch time, each point | `bench swap`, with that point left out of the fit | {fetch.point_left_out:.0%} |
 | Fetch time at a batch above 1 | `bench swap`, with that batch size left out | {fetch.batch_left_out:.0%} |
 | Fetch time of an untimed model | `bench swap`, with that model left out | {fetch.model_left_out:.0%} |

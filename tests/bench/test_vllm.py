@@ -53,7 +53,7 @@ def test_the_published_result_gives_the_table_the_plot_and_the_same_json(run, mo
     status, table, _ = run("bench", "vllm", "--plot", tmp_path / "gain.svg")
     assert status == 0 and "First token of 128K" in table and "all spilled" in table
     assert "VLLM_DEEP_GEMM_WARMUP=skip" in table
-    assert "H200, held to 77.0 GiB" in table and "held to 77.0 GiB" in (tmp_path / "gain.svg").read_text()
+    assert "H100" in table and "held to" not in table
     for stock, ours in zip(result["stock"]["points"][:3], result["offloaded"]["points"], strict=False):
         gain = f"{ours['tokens_per_second'] / stock['tokens_per_second']:.2f}x"
         assert any(
@@ -61,6 +61,14 @@ def test_the_published_result_gives_the_table_the_plot_and_the_same_json(run, mo
         )
         assert gain in (tmp_path / "gain.svg").read_text()
         assert gain in (ROOT / "docs/vllm.md").read_text()
+
+
+def test_a_card_that_was_held_is_named_so(run, monkeypatch, tmp_path):
+    result = msgspec.json.decode(PUBLISHED.read_bytes(), type=VllmResult)
+    result = structs.replace(result, settings=structs.replace(result.settings, gpu_bytes=77 << 30))
+    monkeypatch.setattr(bench_vllm, "run", lambda *_: result)
+    table = run("bench", "vllm", "--plot", tmp_path / "gain.svg")[1]
+    assert "held to 77.0 GiB" in table and "held to 77.0 GiB" in (tmp_path / "gain.svg").read_text()
 
 
 def test_a_result_without_the_later_keys_opens_whole():

@@ -92,12 +92,17 @@ def test_the_fit_sees_no_time_of_a_full_card():
     assert other != MEASURED and fit_planner.fit_node(other) == fit_planner.fit_node(MEASURED)
 
 
-def test_batches_that_leave_room_on_another_gpu_are_predicted_too(planned, rank):
+def test_batches_that_leave_room_are_predicted_too(planned, rank):
     runs = [fit_planner.read(path, VllmResult) for path in fit_planner.UNFITTED]
-    points = [point for result in runs for point in result.stock.points if point.asked]
-    assert [point.batch for point in points] == [1, 16, 48, 128]
-    for point in points:
-        result = planned("--gpu", "h200", "--context", "128K", "--max-requests", point.batch, model=rank)
+    points = [(gpu_of(result).name, point) for result in runs for point in result.stock.points if point.asked]
+    assert [(gpu, point.batch) for gpu, point in points] == [
+        ("h100", 1),
+        ("h100", 16),
+        ("h100", 48),
+        ("h200", 128),
+    ]
+    for gpu, point in points:
+        result = planned("--gpu", gpu, "--context", "128K", "--max-requests", point.batch, model=rank)
         assert result["stock"]["ms_per_token"] == pytest.approx(point.step.median / 1000, rel=0.25)
 
 
