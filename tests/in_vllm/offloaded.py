@@ -122,7 +122,7 @@ class Offloaded(Stepped):
             self.pool.free_blocks(taken)
 
     def empty_the_gpu(self, count=None):
-        """Every block that vLLM counts as free gets other bytes."""
+        """So many of the blocks that vLLM counts as free, or all, get other bytes."""
         self.drain()
         with self.crowded(count) as blocks, torch.inference_mode():
             self.rows.pool[[block.block_id for block in blocks]] = 0x3C
