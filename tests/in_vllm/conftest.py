@@ -6,6 +6,7 @@ import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -97,6 +98,18 @@ def oracle(request, model):
             yield lambda run: {name: _rest(alone, *name.split("+")) for name in run.replies()}
 
     return oracle
+
+
+@pytest.fixture(scope="session")
+def lasting_sleep_allocator():
+    """Lets other engines follow one with sleep mode in the same process.
+
+    A test's tensors outlive its engine, but the end of any engine destroys vLLM's allocator. Its pinned
+    copies of the weights can then stay registered, and CUDA refuses whatever gets their addresses next.
+    """
+    module = "vllm.device_allocator.cumem"
+    with mock.patch(f"{module}.CuMemAllocator.release_pools"), mock.patch(f"{module}.PIN_MEMORY", False):
+        yield
 
 
 def _rest(replies, name, known=0):

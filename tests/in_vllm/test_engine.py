@@ -208,16 +208,10 @@ class TestAdapters(OneEngine):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("lasting_sleep_allocator")
 class Sleep:
     SETTINGS = (("offload", "auto"), ("remember", True))
     OPTIONS = (("enable_sleep_mode", True),)
-
-    @pytest.fixture(scope="class", autouse=True)
-    @classmethod
-    def keep_the_allocator(cls):
-        """A test's tensors outlive the engine, whose end would destroy it."""
-        with mock.patch("vllm.device_allocator.cumem.CuMemAllocator.release_pools"):
-            yield
 
     def test_no_row_from_before_a_sleep_is_read_again(self, run):
         for level in range(3):
