@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs hisparse outside the checkout, from a wheel and from a git URL of HEAD, and runs the README's commands.
-# pip chooses the dependencies anew (3 GB): the development tools in .venv hold some at older releases.
+# pip chooses all dependencies but torch anew (3 GB): the development tools in .venv hold some at older releases.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
@@ -20,6 +20,6 @@ for source in "$work"/dist/*.whl "git+file://$checkout"; do
   PYTHONPATH=$extras python -c 'import hisparse_transformers, hisparse_vllm.settings as own, hisparse_vllm_bench, sys; assert own.__file__.startswith(sys.prefix)'
   test -s "$work"/env/lib/*/site-packages/hisparse_vllm/seams.json
   grep -q 'hisparse_vllm:register' "$work"/env/lib/*/site-packages/hisparse-*.dist-info/entry_points.txt
-  python "$checkout/scripts/run_readme.py"
+  timeout 600 python "$checkout/scripts/run_readme.py"
   pip uninstall --quiet --yes hisparse
 done

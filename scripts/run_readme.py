@@ -12,13 +12,32 @@ import httpx
 README = Path(__file__).resolve().parent.parent / "README.md"
 
 
-def open_dashboard_and_interrupt(command: list[str]) -> None:
+def load_page(client: httpx.Client) -> None:
+    """With every file that it or its scripts name."""
+    paths = ["/dashboard", "/dashboard/data"]
+    for path in paths:
+        text = client.get(path).raise_for_status().text
+        names = re.findall(r'(?:="dashboard|from "\.)/(\w+\.\w+)"', text)
+        paths += {f"/dashboard/{name}" for name in names}.difference(paths)
+
+
+def chat(client: httpx.Client) -> None:
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "stream": True}
+    reply = client.post("/v1/chat/completions", json=body).raise_for_status().text
+    if not re.search(r'"finish_reason": ?"(length|stop)"', reply):
+        sys.exit(f"The chat did not finish: {reply}")
+
+
+def use_and_interrupt(command: list[str]) -> None:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             for line in server.stderr or ():
                 print(line, end="", flush=True)
-                if address := re.search(r"The dashboard is at (\S+)", line):
-                    httpx.get(address[1], follow_redirects=True, trust_env=False).raise_for_status()
+                if address := re.search(r"The dashboard is at (\S+)/dashboard", line):
+                    with httpx.Client(base_url=address[1], timeout=60, trust_env=False) as client:
+                        load_page(client)
+                        if "serve" in command:
+                            chat(client)
                     break
             else:
                 sys.exit(f"{shlex.join(command)} ended before it served its page")
@@ -37,7 +56,7 @@ def main() -> None:
         print(f"$ {line}", flush=True)
         command = shlex.split(line, comments=True)
         if line.endswith("until Ctrl-C"):
-            open_dashboard_and_interrupt(command)
+            use_and_interrupt(command)
         else:
             subprocess.run(command, check=True)
 
