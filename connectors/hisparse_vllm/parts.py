@@ -1,13 +1,14 @@
 """The history's blocks, several of which share a block of vLLM's pool. Each has a host page for its rows."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import FreeKVCacheBlockQueue, KVCacheBlock
 
+from hisparse.offload.holds import Holds
 from hisparse.offload.host_pages import HostPages
 from hisparse.offload.prefixes import PrefixIndex
 from hisparse.units import ceil_div
@@ -25,7 +26,7 @@ class PartPool(BlockPool):
 
     def __init__(self, whole: BlockPool, parts: int, host_pages: int) -> None:
         self._whole, self._parts = whole, parts
-        self._users = np.zeros(host_pages, dtype=np.int32)  # By host page: its parts that are in use.
+        self._users = Holds(host_pages)  # By host page: its parts that are in use.
         super().__init__(
             whole.num_gpu_blocks * parts,
             whole.enable_caching,
@@ -47,10 +48,10 @@ class PartPool(BlockPool):
     @property
     def available_host_pages(self) -> int:
         """Free, or held only by idle parts and remembered conversations."""
-        return len(self._users) - int(np.count_nonzero(self._users))
+        return self.host.pages - self._users.held
 
     def count_available(self, host_pages: np.ndarray) -> int:
-        return len(host_pages) - int(np.count_nonzero(self._users[host_pages]))
+        return self._users.count_unheld(host_pages)
 
     def host_pages(self, parts: Sequence[KVCacheBlock]) -> np.ndarray:
         return self.host_page[[part.block_id for part in parts]]
@@ -74,7 +75,7 @@ class PartPool(BlockPool):
 
     def pair(self, parts: Sequence[KVCacheBlock], host_pages: np.ndarray) -> None:
         self.host_page[[part.block_id for part in parts]] = self.host.share(host_pages)
-        self._users[host_pages] += 1
+        self._users.add(host_pages)
 
     def make_host_room(self, pages: int, kept: np.ndarray) -> bool:
         """Evicts until so many are free, if the available ones that are not `kept` suffice."""
@@ -93,7 +94,7 @@ class PartPool(BlockPool):
 
     def touch(self, parts: Sequence[KVCacheBlock]) -> None:
         idle = [part for part in parts if not part.ref_cnt]
-        self._users[self.host_pages(idle)] += 1
+        self._users.add(self.host_pages(idle))
         self._whole.touch([*map(self._block_of, idle)])
         super().touch(parts)
 
@@ -103,14 +104,15 @@ class PartPool(BlockPool):
             part.ref_cnt -= 1
             if not part.ref_cnt:
                 unused.append(part)
-        np.subtract.at(self._users, self.host_pages(unused), 1)
+        self._users.remove(self.host_pages(unused))
         self.free_block_queue.append_n(unused)
         self.forget([part for part in unused if part.block_hash is None or evict_first])
-        for block in map(self._block_of, unused):
+        for number, neighbours in groupby(unused, lambda part: part.block_id // self._parts):
+            references = [block := self._whole.blocks[number]] * len([*neighbours])
             if self._holds_prefix(block):
-                self._whole.unpin_blocks([block], self._reused)
+                self._whole.unpin_blocks(references, self._reused)
             else:
-                self._whole.free_blocks([block])
+                self._whole.free_blocks(references)
 
     def reset_prefix_cache(self) -> bool:
         return True  # The whole pool's reset counts as a reuse of every block.

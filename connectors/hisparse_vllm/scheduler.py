@@ -21,6 +21,7 @@ from hisparse_vllm.manager import HistoryManager
 from hisparse_vllm.messages import Orders
 from hisparse_vllm.plan import ranks_of, readers_of, settings_of
 from hisparse_vllm.recall import Recall
+from hisparse_vllm.shortcuts import take_shortcuts
 
 _log = logging.getLogger("vllm.hisparse")
 
@@ -34,7 +35,7 @@ class SchedulerSide:
         self._history: HistoryManager = cache.coordinator.single_type_managers[0]
         if len(cache.coordinator.single_type_managers) == 1:
             _stand_alone(self._history, cache.block_pool)
-        _cache_only_at_edges(cache.coordinator, self._history)
+        take_shortcuts(cache)
         self._sender = Sender(cache, readers_of(config)) if role.is_kv_producer else None
         self._receiver = Receiver(cache, ranks_of(config), transfer) if role.is_kv_consumer else None
         self._recall = Recall(cache, config) if settings_of(config).remember else None
@@ -160,17 +161,6 @@ class SchedulerSide:
             needed * history.block_bytes,
             history.block_pool.available_host_pages,
         )
-
-
-def _cache_only_at_edges(coordinator: Any, history: HistoryManager) -> None:
-    """Only a whole page is cached, yet vLLM's look at every group in each step is a quarter of scheduling."""
-    stock = coordinator.cache_blocks
-
-    def cache_blocks(request: Request, tokens: int) -> None:
-        if tokens // history.block_size > history.num_cached_block.get(request.request_id, 0):
-            stock(request, tokens)
-
-    coordinator.cache_blocks = cache_blocks
 
 
 def _stand_alone(history: Any, pool: Any) -> None:

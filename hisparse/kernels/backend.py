@@ -8,15 +8,17 @@ from torch import Tensor
 
 from hisparse.kernels.attention import compress, rope, scores, sparse, topk
 from hisparse.kernels.body import experts, matmul, route, streams
-from hisparse.kernels.rows import resolve
+from hisparse.kernels.rows import resolve, sources
 from hisparse.kernels.rows.backend import TORCH_ROWS, TRITON_ROWS, RowKernels
 
 
 class Kernels(NamedTuple):
     name: str
+    describe: Callable[..., None]
     new_slots: Callable[..., None]
     append: Callable[..., None]
     resolve: Callable[..., resolve.Resolved]
+    find_sources: Callable[..., tuple[Tensor, sources.Sources]]
     copy_rows: Callable[..., None]
     verify: Callable[..., None]
     scores: Callable[..., Tensor]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hisparse.kernels.rows.batch import Segments, Tokens
 from hisparse.kernels.rows.slots import NewRows
+from hisparse.kernels.rows.sources import Staging
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import Layout
 
@@ -19,13 +20,6 @@ class Chunk(NamedTuple):
     queries: int  # The most tokens of one of its requests if they are decodes, and otherwise 0.
     spilled: bool  # Some of their rows are only on the host.
     rows: int = 0  # Of the staging buffer.
-
-
-class Staging(NamedTuple):
-    """Where each token's selected rows go in the staging buffer."""
-
-    base: Tensor  # [tokens]: the first slot.
-    by_position: Tensor  # [tokens]: a row goes to base + its position, not base + its column.
 
 
 class Part(NamedTuple):

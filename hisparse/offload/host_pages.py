@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from hisparse.offload.holds import Holds
+
 
 class HostPages:
     """Which pages of a host pool are in use. Pages are reference-counted.
@@ -10,23 +12,30 @@ class HostPages:
     """
 
     def __init__(self, pages: int) -> None:
-        self.pages = self.free_pages = pages
-        self.references = np.zeros(pages, dtype=np.int32)
+        self.pages, self._holds = pages, Holds(pages)
+        self.references = self._holds.counts
+        self._free = bytearray(b"\1") * pages
+        self._is_free = np.frombuffer(self._free, dtype=bool)
         self._names = np.arange(pages)  # A name modulo `pages` is its page.
         self._blamed = np.empty(0, dtype=np.int64)  # Names under which a page may have had a wrong row.
         self._allocations = 0
+
+    @property
+    def free_pages(self) -> int:
+        return self.pages - self._holds.held
 
     def allocate(self, count: int, rotated: bool = True) -> np.ndarray:
         """The first free run that is long enough, or else the lowest free pages."""
         if not count:
             return np.empty(0, dtype=np.int64)
-        free = self.references == 0
-        first = free.tobytes().find(b"\1" * count)
+        first = self._free.find(b"\1" * count)
         # A slice would keep the numbers of all free pages alive for as long as its owner.
-        pages = np.arange(first, first + count) if first >= 0 else np.flatnonzero(free)[:count].copy()
-        self.references[pages] = 1
+        pages = (
+            np.arange(first, first + count) if first >= 0 else np.flatnonzero(self._is_free)[:count].copy()
+        )
+        self._holds.add(pages)
+        self._is_free[pages] = False
         self._names[pages] += self.pages
-        self.free_pages -= count
         if not rotated:
             return pages
         # Requests that decode in step would otherwise write a power of two apart. Such addresses
@@ -35,12 +44,13 @@ class HostPages:
         return np.roll(pages, self._allocations)
 
     def share(self, pages: np.ndarray) -> np.ndarray:
-        self.references[pages] += 1
+        self._holds.add(pages)
         return pages
 
-    def free(self, pages: np.ndarray) -> None:
-        self.references[pages] -= 1
-        self.free_pages += int((self.references[pages] == 0).sum())
+    def free(self, pages: np.ndarray) -> np.ndarray:
+        """Returns those that had no other holder."""
+        self._is_free[freed := self._holds.remove(pages)] = True
+        return freed
 
     def names(self, pages: np.ndarray) -> np.ndarray:
         return self._names[pages]

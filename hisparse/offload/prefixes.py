@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from hisparse.offload.holds import Holds
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.request import Snapshot
 
@@ -46,7 +47,7 @@ class PrefixIndex:
         # The tree of all their pages' hashes, in which every leaf is a snapshot's key.
         self._parents: dict[bytes, bytes] = {}
         self._children: dict[bytes, dict[bytes, None]] = {}
-        self._references = np.zeros_like(self._host.references)  # Those that this index holds.
+        self._holds = Holds(self._host.pages)  # The references that are this index's.
 
     def __contains__(self, last_hash: bytes) -> bool:
         return last_hash in self._snapshots
@@ -54,7 +55,7 @@ class PrefixIndex:
     @property
     def unused_pages(self) -> int:
         """The host pages that nothing else holds."""
-        return int(((self._references == self._host.references) & (self._references > 0)).sum())
+        return int(((self._holds.counts == self._host.references) & (self._holds.counts > 0)).sum())
 
     @property
     def conversations(self) -> int:
@@ -64,10 +65,10 @@ class PrefixIndex:
     @property
     def held_bytes(self) -> int:
         """Those that running requests share included."""
-        return int(np.count_nonzero(self._references)) * self._geometry.layout.host_page_bytes
+        return self._holds.held * self._geometry.layout.host_page_bytes
 
     def holds(self, host_page: int) -> bool:
-        return bool(self._references[host_page])
+        return bool(self._holds.counts[host_page])
 
     def add(self, hashes: list[bytes], snapshot: Snapshot, lends_only: bool = False) -> None:
         path = [_ROOT, *hashes]
@@ -75,7 +76,7 @@ class PrefixIndex:
             path.append(hashes[-1] + b"+")
         self.remove(path[-1])
         self._snapshots[path[-1]] = snapshot
-        self._references[snapshot.pages] += 1
+        self._holds.add(snapshot.pages)
         for child, parent in pairwise(reversed(path)):
             if child in self._parents:
                 break
@@ -101,7 +102,7 @@ class PrefixIndex:
 
     def remove(self, key: bytes) -> None:
         if snapshot := self._snapshots.pop(key, None):
-            self._references[snapshot.pages] -= 1
+            self._holds.remove(snapshot.pages)
             self._drop(snapshot)
             while key != _ROOT and key not in self._snapshots and key not in self._children:
                 child, key = key, self._parents.pop(key)
@@ -112,7 +113,7 @@ class PrefixIndex:
     def make_room(self, pages: int, keep: Snapshot | None = None) -> bool:
         """Evicts until `pages` host pages are free. If that cannot be done, it evicts nothing."""
         if self._host.free_pages < pages:
-            freeable = self._references == self._host.references
+            freeable = self._holds.counts == self._host.references
             if keep:
                 freeable[keep.pages] = False
             if freeable.sum() < pages:

@@ -15,17 +15,18 @@ from hisparse.kernels.rows.backend import RowKernels
 from hisparse.kernels.rows.copy import FEW_PROGRAMS
 from hisparse.kernels.rows.paging import ListedRows, PagedRows, translate
 from hisparse.kernels.rows.resolve import HotState, PageTables, Resolved, ResolveMode
+from hisparse.kernels.rows.sources import Sources, Staging
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import upload
-from hisparse.offload.batch import Batch, Chunk, Part, Staging
+from hisparse.offload.batch import Batch, Chunk, Part
 from hisparse.offload.buffers import Buffers, page_stores, table_views
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.host_rows import HostRows
 from hisparse.offload.lane import Lane
 from hisparse.offload.meter import Meter
 from hisparse.offload.placement import Placement
-from hisparse.offload.staging import Reader, Sources, find_sources, plan_chunks, staging_slots
+from hisparse.offload.staging import Reader, plan_chunks
 from hisparse.units import ceil_div
 
 _PAGES_AT_ONCE = 4096
@@ -88,8 +89,9 @@ class RowCache:
             self.hot.position_of.index_fill_(1, upload(placement.emptied_lines, self.device), -1)
             # Stamps left by an earlier owner would make miss counts depend on the past.
             self.hot.slot_of.index_fill_(0, upload(placement.emptied_blocks, self.device), 0)
+        if placement.fills:
+            self.load(*np.concatenate([fill.from_host for fill in placement.fills], axis=1))
         for fill in placement.fills:
-            self.load(*fill.from_host)
             self.copy_pages(self.stores, fill.from_device[0], self.stores, fill.from_device[1])
 
     def load(self, host_pages: np.ndarray, device_pages: np.ndarray) -> None:
@@ -127,7 +129,7 @@ class RowCache:
         if decodes.all():
             return [Chunk(slice(None), slice(None), int(counts.max(initial=1)), bool(spilled.any()))], None
         columns = (column.tolist() for column in (counts, ends // layout.ratio, decodes, spilled))
-        return plan_chunks(self.geometry, map(Reader, *columns), self.device, paged)
+        return plan_chunks(self.geometry, [*map(Reader, *columns)], self.device, paged)
 
     def place(self, batch: Batch) -> None:
         """Finds the slots of a step's new rows. A decode's row of a spilled page goes into its hot buffer."""
@@ -244,17 +246,22 @@ class RowCache:
 
         Only those come from the host that are neither resident nor in `new`, which has this step's rows.
         """
-        assert batch.staging
-        slots, mode = staging_slots(batch.staging, chunk, rows), self.layers[layer].mode
-        self.fill_staging(layer, find_sources(batch, chunk, rows, slots, self.tables, mode, bool(new)), new)
+        slots, sources = self.find_sources(batch, chunk, layer, rows, bool(new))
+        self.fill_staging(layer, sources, new)
         return slots
+
+    def find_sources(
+        self, batch: Batch, chunk: Chunk, layer: int, rows: Tensor, from_step: bool
+    ) -> tuple[Tensor, Sources]:
+        places, mode = (batch.tokens, batch.staging, chunk.rows), self.layers[layer].mode
+        return self.kernels.find_sources(rows, chunk.tokens.start, *places, self.tables, mode, from_step)
 
     def fill_staging(self, layer: int, sources: Sources, new: RowStore | None) -> None:
         *_, pages, host = self.layers[layer]
         assert host
         for store, found in zip((pages, host, new), sources, strict=True):
             if store:
-                self.kernels.copy_rows(store, self.staging, found, self._numbers(len(found)))
+                self.kernels.copy_rows(store, self.staging, found, self._numbers(found.shape[0]))
         self.meter.count_staged(sources.host)
 
     def _resolve(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor, in_line: bool = True) -> Tensor:

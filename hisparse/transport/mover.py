@@ -15,13 +15,13 @@ _MOST_ENGINE_COPIES = 96
 _NIXL_SECONDS = 60
 
 
-def copy(source: Extents, target: Extents) -> None:
+def copy(source: Extents, target: Extents, most_calls: int = _MOST_ENGINE_COPIES) -> None:
     """Copies on the current stream; between host memories, at once."""
     table, ends = pair(source, target), (source.memory, target.memory)
     gpu = next((end.device for end in ends if end.is_cuda), None)
     if (
         gpu is not None
-        and len(table) > _MOST_ENGINE_COPIES
+        and len(table) > most_calls
         and not (table % ALIGNMENT).any()
         and all((end.is_cuda or end.is_pinned()) and end.data_ptr() % ALIGNMENT == 0 for end in ends)
     ):

@@ -133,6 +133,16 @@ class TestResidency(OneEngine):
             run.assert_stock("other")
         assert [call.args[1] for call in cache_blocks.call_args_list] == [512, 768, 1024]
 
+    def test_a_decode_asks_the_groups_for_blocks_only_as_its_smallest_fills(self, run):
+        coordinator = run.scheduler.kv_cache_manager.coordinator
+        with mock.patch.object(
+            coordinator, "allocate_new_blocks", wraps=coordinator.allocate_new_blocks
+        ) as spy:
+            run.add("short")
+            run.assert_stock("short")
+        # The prompt's 250 tokens, the step that frees what they have left behind, and then every fourth.
+        assert [call.args[1] for call in spy.call_args_list] == [250, 252, 253, 257]
+
     def test_spills_and_promotions_in_the_middle_of_decodes(self, run, monkeypatch):
         monkeypatch.setattr(run.history.ledger, "_calm_steps", 2)
         run.add("long", "edge")

@@ -32,6 +32,7 @@ from hisparse.layout.config import load_config
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.rope import RopeTables
 from hisparse.models.deepseek_v4.weights import RandomWeights
+from hisparse.offload.guest import GuestRows, GuestSettings, Plan
 from tests.models.nvfp4 import random_nvfp4
 from tests.support import ROW_FORMATS, ints, poisoned_store, tokens_at
 
@@ -96,6 +97,15 @@ def run_half_pages():
     cache.layer(2).select_top_k(step, torch.zeros(1, 32, 128), torch.zeros(1, 32))
 
 
+def run_guest():
+    layout = load_layout("deepseek-v4-flash").only([2])
+    plan = Plan.of(layout, GuestSettings(host_pool_gib=0.001), requests=1, tokens=1024, queries=1)
+    rows = GuestRows(plan.geometry, plan.host_rows(CPU), 16, CPU)
+    rows.kernels = TRITON.rows
+    rows.bind_pool(torch.zeros((4, layout.page_bytes), dtype=torch.uint8))
+    rows.warm()
+
+
 def run_body(dtype):
     """The kernels round the attention layer, at V4-Flash's widths."""
     fp8 = Matrices(torch.zeros(1, 256, 4096, dtype=torch.float8_e4m3fn), torch.ones(1, 2, 32), (128, 128))
@@ -144,6 +154,7 @@ def run_every_kernel():
     run_v4("fp8", torch.bfloat16, "never", [64], layers=[2, 3])
     run_v4("fp8", torch.bfloat16, "always", [1], layers=[2, 3], key_format="fp4")
     run_shared_selection()
+    run_guest()
     run_body(torch.bfloat16)
     data, words = torch.zeros(64, dtype=torch.uint8), torch.zeros(2, 3, dtype=torch.int64)
     copy_extents_triton(data, data, words)

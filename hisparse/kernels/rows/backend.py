@@ -5,28 +5,34 @@ from typing import NamedTuple
 
 import torch
 
-from hisparse.kernels.rows import append, copy, resolve, slots, verify
+from hisparse.kernels.rows import append, copy, describe, resolve, slots, sources, verify
 
 
 class RowKernels(NamedTuple):
+    describe: Callable[..., None]
     new_slots: Callable[..., None]
     append: Callable[..., None]
     resolve: Callable[..., resolve.Resolved]
+    find_sources: Callable[..., tuple[torch.Tensor, sources.Sources]]
     copy_rows: Callable[..., None]
     verify: Callable[..., None]
 
 
 TRITON_ROWS = RowKernels(
+    describe.describe_triton,
     slots.new_slots_triton,
     append.append_triton,
     resolve.resolve_triton,
+    sources.find_sources_triton,
     copy.copy_rows_triton,
     verify.verify_triton,
 )
 TORCH_ROWS = RowKernels(
+    describe.describe_torch,
     slots.new_slots_torch,
     append.append_torch,
     resolve.resolve_torch,
+    sources.find_sources_torch,
     copy.copy_rows_torch,
     verify.verify_torch,
 )

@@ -5,6 +5,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+class Lengths(NamedTuple):
+    """A step's int32 lengths on the device, which alone knows how many drafts the last one accepted."""
+
+    first_token: Tensor  # [requests + 1]
+    end: Tensor  # [requests]
+    request_of_token: Tensor
+
+
 class Segments(NamedTuple):
     """A batch by request, int32 [requests] each. Padding rows come last, and are empty."""
 
@@ -14,7 +22,7 @@ class Segments(NamedTuple):
     start: Tensor  # Position of its first token.
 
     def cut(self, requests: slice) -> "Segments":
-        return Segments(*(column[requests] for column in self))
+        return self if requests == slice(None) else Segments(*(column[requests] for column in self))
 
 
 class Tokens(NamedTuple):
@@ -22,7 +30,7 @@ class Tokens(NamedTuple):
 
     line: Tensor
     position: Tensor
-    start: Tensor  # Position of the first token of its request in this batch.
+    start: Tensor  # Position of its request's first token in this batch that may make a new row.
 
     def cut(self, tokens: slice) -> "Tokens":
         return Tokens(*(column[tokens] for column in self))

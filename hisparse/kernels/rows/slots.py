@@ -41,7 +41,8 @@ def _new_slots_kernel(
     token, group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
     position = tl.load(tokens.position + token, token < count, -1)
     first_cell = tl.load(tokens.line + token, token < count, 0).to(tl.int64) * table_pages
-    closes, row = (position >= 0) & (position % RATIO == RATIO - 1), position // RATIO
+    is_new = position >= tl.maximum(tl.load(tokens.start + token, token < count, 0), 0)
+    closes, row = is_new & (position % RATIO == RATIO - 1), position // RATIO
     on_device = load_slots(resident + first_cell, row, closes, PAGE)
     tl.store(out.device + group * group_stride + token, on_device, token < count)
     if group == 0:
@@ -62,7 +63,7 @@ def new_slots_triton(
 def new_slots_torch(
     tokens: Tokens, resident: Tensor, host: Tensor, ratio: int, out: NewRows, page_rows: int = PAGE_ROWS
 ) -> None:
-    position = tokens.position
-    out.numbers.copy_(torch.where((position >= 0) & (position % ratio == ratio - 1), position // ratio, -1))
+    position, is_new = tokens.position, tokens.position >= tokens.start.clamp_min(0)
+    out.numbers.copy_(torch.where(is_new & (position % ratio == ratio - 1), position // ratio, -1))
     for table, slots in ((host, out.host), (resident, out.device)):
         slots.copy_(translate(table, tokens.line, out.numbers[:, None], page_rows)[:, 0])

@@ -99,15 +99,15 @@ class BlockSource(PageSource):
         self.give_back_pages(cells)
 
     def reclaim_pages(self, cells: np.ndarray, names: np.ndarray) -> np.ndarray:
-        found = np.zeros(len(cells), dtype=bool)
-        found[: len(names)] = [name in self._kept for name in names.tolist()]
-        if self._keeper and found.any():
-            blocks = [self._kept[name] for name in names.tolist() if name in self._kept]
+        kept = np.full(len(cells), -1)
+        kept[: len(names)] = [self._kept.pop(name, -1) for name in names.tolist()]
+        found = kept >= 0
+        if self._keeper and (blocks := kept[found].tolist()):
             for block in blocks:
-                self._forget(block)
+                del self._names[block]
             self._keeper.reclaim(blocks)
             self._held_blocks += len(blocks)
-            self._tables.set(cells[found], np.array(blocks))
+            self._tables.set(cells[found], kept[found])
         self.take_pages(cells[~found])
         return found
 

@@ -134,9 +134,7 @@ class Conversations:
             pass
 
     def _drop(self, snapshot: Snapshot) -> None:
-        host, pages = self._ledger.host, snapshot.pages
-        host.free(pages)
-        self._step.freed.update(pages[host.references[pages] == 0].tolist())
+        self._step.freed.update(self._ledger.host.free(snapshot.pages).tolist())
 
     def _lasts(self, turn: _Turn, edge: int) -> bool:
         return edge in turn.marks or edge % INTERVAL == 0

@@ -8,6 +8,10 @@ from hisparse.offload.lane import Lane
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import copy
 
+_MOST_CALLS = (
+    4  # Of a save. Its ranges are short, so a call for each would take the CPU longer than the link.
+)
+
 
 class Copies:
     """Some run beside a step's forward pass, but none outlasts its step.
@@ -46,7 +50,7 @@ class Copies:
 
     def _save(self, stretches: Sequence[Stretch]) -> None:
         if stretches and self._rows.writes_host:
-            copy(*self._places(stretches))
+            copy(*self._places(stretches), _MOST_CALLS)
 
     def _places(self, stretches: Sequence[Stretch]) -> tuple[Extents, Extents]:
         in_pool, on_host = [], []

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from hisparse.kernels.rows.copy import FEW_PROGRAMS
+from hisparse.kernels.rows.sources import Sources
 from hisparse.kernels.rows.store import RowStore
 from hisparse.offload.batch import Batch, Chunk
 from hisparse.offload.guest.rows import GuestRows
 from hisparse.offload.lane import Lane
-from hisparse.offload.staging import Sources, find_sources, staging_slots
 
 
 class Pass(NamedTuple):
@@ -99,13 +99,9 @@ class Passes:
         for chunk in step.chunks:
             if chunk.queries or not chunk.spilled:
                 direct.append(chunk)
-                continue
-            assert step.staging
-            selected, mode = self._entries[chunk.tokens], rows.layers[group].mode
-            slots = staging_slots(step.staging, chunk, selected)
-            plan.append(
-                _Readers([chunk], find_sources(step, chunk, selected, slots, rows.tables, mode, True))
-            )
+            else:
+                _, found = rows.find_sources(step, chunk, group, self._entries[chunk.tokens], from_step=True)
+                plan.append(_Readers([chunk], found))
         if plan and len(direct) == 1 and direct[0].queries:
             (prompts,), sources = plan[0]
             if prompts.rows + self._entries[direct[0].tokens].numel() <= rows.staging.rows:

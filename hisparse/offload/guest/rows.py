@@ -6,7 +6,6 @@ Call `apply`, `begin` and `end` around each forward pass. Between them each laye
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels.rows.backend import row_kernels_for
-from hisparse.kernels.rows.batch import Segments, Tokens
+from hisparse.kernels.rows.batch import Lengths, Segments, Tokens
 from hisparse.kernels.rows.resolve import COUNTERS, Resolved
+from hisparse.kernels.rows.sources import Staging
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import upload
@@ -32,14 +32,7 @@ from hisparse.transport.ring import warm_checksum
 from hisparse.units import ceil_div, round_up
 
 _SHAPES = (1, 4, 5, 17, 64)  # A batch size for each way in which resolve and the fetch are launched.
-
-
-class Lengths(NamedTuple):
-    """A step's int32 lengths on the device, which alone knows how many drafts the last one accepted."""
-
-    first_token: Tensor  # [requests + 1]
-    end: Tensor  # [requests]
-    request_of_token: Tensor
+_KEPT_VIEWS = 64
 
 
 class GuestRows(RowCache):
@@ -87,7 +80,11 @@ class GuestRows(RowCache):
         self._by_token = zeros(
             len(Tokens._fields) + new_row_fields(geometry.layout), round_up(step_tokens, 4)
         )
-        self._token_numbers = self._numbers(step_tokens)
+        self._in_order = super()._numbers(max(step_tokens, self.staging.rows))
+        self._step_tokens = step_tokens
+        self._views: dict[tuple[int, int], Batch] = {}
+        self._members = np.empty((0, 2), dtype=np.int32), zeros(0, 2)  # The last step's, here and uploaded.
+        self.fixed_bytes += self._in_order.nbytes
         self.step: Batch | None = None
         self.step_decodes = (0, 0)  # Requests and tokens.
         self.page_table = zeros(0, 0)  # Of the step's prompts: into the staging buffer, or else the pool.
@@ -102,7 +99,7 @@ class GuestRows(RowCache):
         layout, self.pool = self.geometry.layout, pool
         # Graphs keep the table, and are captured with the largest pool.
         if self.identity.shape[1] < (width := max(len(pool), len(self.staging.pages))):
-            self.identity = self._numbers(width)[None]
+            self.identity = super()._numbers(width)[None]
         tables = pool.view(torch.int32).view(
             -1, pool.shape[1] // 4 // tables_per_block(layout, pool.shape[1])
         )
@@ -114,26 +111,18 @@ class GuestRows(RowCache):
 
     def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
         """The first `decodes` members read through their hot buffers."""
-        lines, counts, ends, held = np.array([*zip(*members, strict=True)])
+        lines, counts, ends, held = np.array([*zip(*members, strict=True)], dtype=np.int32)
         count, total, queries = len(lines), int(counts.sum()), self.geometry.settings.max_queries
         if counts[:decodes].max(initial=1) > queries or not counts.all():
             raise RequestError(f"a request needs a token in a step, and a decode may have at most {queries}")
-        batch = self.step = self._view(count, total)
+        self._describe(np.stack([lines, held], axis=1), total, lengths)
+        chunks, staging = self.plan(lines, counts, ends, np.arange(count) < decodes, paged=True)
+        chunks = [chunk._replace(queries=queries) if chunk.queries else chunk for chunk in chunks]
+        batch = self.step = replace(self._view(count, total), chunks=chunks, staging=staging)
         self.step_decodes = decodes, int(counts[:decodes].sum())
-        line, first, size, start = batch.segments
-        upload(lines.astype(np.int32), self.device, line)
-        first.copy_(lengths.first_token[:count])
-        self._by_request[1, count:] = total
-        torch.sub(lengths.first_token[1 : count + 1], first, out=size)
-        torch.sub(lengths.end[:count], size, out=start)
-        own = Segments(*self._by_request.index_select(1, lengths.request_of_token[:total]))
-        torch.add(self._token_numbers[:total], own.start - own.first_token, out=batch.tokens.position)
-        batch.tokens.line.copy_(own.line), batch.tokens.start.copy_(own.start)
         if queries > 1:  # The rows of rejected drafts will be written again.
-            self.forget(line, start[:, None])
-        chunks, batch.staging = self.plan(lines, counts, ends, np.arange(count) < decodes, paged=True)
-        batch.chunks = [chunk._replace(queries=queries) if chunk.queries else chunk for chunk in chunks]
-        self.place(self._past(batch, held, lengths) if (held > ends - counts).any() else batch)
+            self.forget(batch.segments.line, batch.segments.start[:, None])
+        self.place(batch)
         if decodes < count:
             self.page_table = self._prompts_pages(
                 batch, self.geometry.layout.pages(int(ends[decodes:].max()))
@@ -171,13 +160,7 @@ class GuestRows(RowCache):
             if again and staged == [chunk]:
                 yield chunk.requests, self.staging, self.page_table
             elif chunk in staged:
-                self.stage(
-                    batch,
-                    chunk,
-                    layer,
-                    self._visible(batch, chunk.tokens, layer, rows[chunk.tokens]),
-                    self.outbox,
-                )
+                self.stage(batch, chunk, layer, rows[chunk.tokens], self.outbox)
                 yield chunk.requests, self.staging, self.page_table
             elif not chunk.queries:
                 yield chunk.requests, pages, self.page_table
@@ -199,16 +182,17 @@ class GuestRows(RowCache):
         """Launches every kernel in every shape, on no row, so that none is compiled while requests wait."""
         settings, groups = self.geometry.settings, reversed(self.geometry.layout.groups.items())
         for layer in {(len(layers), self.layers[group].run): group for group, layers in groups}.values():
-            for requests in {min(size, settings.max_requests, len(self._token_numbers)) for size in _SHAPES}:
-                none = self._token_numbers.new_full((requests, self.geometry.layout.top_k), -1)
+            for requests in {min(size, settings.max_requests, self._step_tokens) for size in _SHAPES}:
+                none = self._in_order.new_full((requests, self.geometry.layout.top_k), -1)
                 batch = self.decodes(requests, requests)
                 self.place(batch)
                 self.select(batch, layer, none)
                 if self.stores[layer].layers > 1:
                     self.select_for_first(batch, layer, none)[1]()
             self.write(layer, 1)
-            for store in (self.layers[layer].host, self.layers[layer].pages, self.outbox):
-                self.kernels.copy_rows(store, self.staging, none[0], none[0])
+            chunk = Chunk(slice(0, 1), slice(0, 1), 0, spilled=True, rows=PAGE_ROWS)
+            self.stage(replace(batch, staging=Staging(none[0], none[0])), chunk, layer, none[:1], self.outbox)
+        self._describe(self._members[0][:0], 0, Lengths(*[self._in_order] * 3))
         for stores in (self.host.stores, self.stores):
             self.copy_pages(stores, np.full(1, -1), self.stores, np.full(1, -1))
         with self.meter.restoring():
@@ -220,23 +204,29 @@ class GuestRows(RowCache):
             self._selections[self.layers[group].group, chunk.tokens][: len(rows)] = rows
         return super()._find(batch, chunk, group, rows)
 
-    def _past(self, batch: Batch, held: np.ndarray, lengths: Lengths) -> Batch:
-        """Has the step's new rows begin after the `held` tokens, and returns it with those as padding."""
-        _, position, start = batch.tokens
-        first_new = upload(held.astype(np.int32), self.device)[lengths.request_of_token[: len(start)]]
-        torch.maximum(start, first_new, out=start)
-        return replace(
-            batch, tokens=batch.tokens._replace(position=position.masked_fill(position < start, -1))
-        )
-
     def _view(self, requests: int, tokens: int) -> Batch:
-        """The fixed buffers, as a batch of decodes."""
-        line, start, position = self._by_token[:3, :tokens].unbind()
-        chunk = Chunk(slice(None), slice(None), self.geometry.settings.max_queries, spilled=True)
-        new_rows = new_rows_in(self._by_token[3:, :tokens], self._runs)
-        return Batch(
-            Segments(*self._by_request[:, :requests]), Tokens(line, position, start), new_rows, [chunk], None
-        )
+        """The fixed buffers, as a batch of decodes. Slicing them anew for each layer would be slow."""
+        if (requests, tokens) not in self._views:
+            if len(self._views) == _KEPT_VIEWS:
+                self._views.clear()
+            line, start, position = self._by_token[:3, :tokens].unbind()
+            self._views[requests, tokens] = Batch(
+                Segments(*self._by_request[:, :requests].unbind()),
+                Tokens(line, position, start),
+                new_rows_in(self._by_token[3:, :tokens], self._runs),
+                [Chunk(slice(None), slice(None), self.geometry.settings.max_queries, spilled=True)],
+                staging=None,
+            )
+        return self._views[requests, tokens]
+
+    def _describe(self, members: np.ndarray, tokens: int, lengths: Lengths) -> None:
+        if not np.array_equal(members, self._members[0]):
+            self._members = members, upload(members, self.device)
+        whole = self._view(self._by_request.shape[1], self._step_tokens)
+        self.kernels.describe(lengths, self._members[1], tokens, whole.segments, whole.tokens)
+
+    def _numbers(self, count: int) -> Tensor:
+        return self._in_order[:count]
 
     def _clear(self) -> None:
         """Makes every request and token padding. Any line will do for such a token."""
