@@ -117,7 +117,7 @@ def _fp4_scores_kernel(
 def _tiling(scores: int, format: RowFormat) -> tuple[int, int, int, int]:
     """Keys in a block and in a program, warps and stages."""
     # Programs long enough to pay for loading their query, and short enough to share the GPU with a fetch.
-    span = min(max(next_power_of_two(scores // 1024), 256), 1024)
+    span = min(max(next_power_of_two(scores // 512), 256), 2048)
     if format.is_rotated_fp4:  # The page table takes half the stages: five keep two blocks in flight.
         return 128, span, 4, 5
     return 128 if format.fp8_elements else 64, span, 4, 3

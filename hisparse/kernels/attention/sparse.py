@@ -217,7 +217,9 @@ def _tiling(queries: Tensor, format: RowFormat) -> _Tiling:
     else:
         # 128 rows just fit registers and shared memory, if they are eight strips of which one is plain.
         compact = format.fp8_elements % 64 == 0 and elements - format.fp8_elements <= 64
-        head_block, row_block, warps = 64, 128 if compact else 32, 8
+        # Where a token's rows are split among programs, smaller blocks divide them more evenly.
+        is_split = 2 * count * ceil_div(heads, 64) <= target.multiprocessors
+        head_block, row_block, warps = 64, (64 if is_split else 128) if compact else 32, 8
     spare = target.multiprocessors // (count * ceil_div(heads, head_block))
     splits = min(next_power_of_two(spare + 1) // 2, 16, 1024 // row_block)
     return _Tiling(head_block, row_block, max(splits, 1), warps)

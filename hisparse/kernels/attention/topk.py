@@ -16,7 +16,9 @@ from hisparse.layout.layout import PAGE_ROWS
 from hisparse.units import next_power_of_two
 
 _PASS_SCORES = 4096  # Scores that a program reads at once.
+_GATHERED_SCORES = 8192  # The same in the second pass, which then seldom waits for memory twice.
 _WARPS = 8
+_NEAR = tl.constexpr(1 << 24)  # Keys so far apart are those of a score and a quarter of it.
 _LOWEST = tl.constexpr(-(1 << 31))
 _PAGE = tl.constexpr(PAGE_ROWS)
 
@@ -49,23 +51,33 @@ def _count_from(
 
 
 @triton.jit
+def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Rounded up, and with no overflow."""
+    return (low | high) - ((low ^ high) >> 1)
+
+
+@triton.jit
 def _bisect(
     keys: tl.tensor,
     scores: tl.tensor,
     candidates: tl.tensor,
     count: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     K: tl.constexpr,
     slack: tl.constexpr,
 ) -> tl.tensor:
-    """A bound that K to K + `slack` candidates reach or, if ties allow none, the K-th largest."""
-    bound = tl.full((), _LOWEST, tl.int32)
-    bit = 31
-    while bit >= 0:
-        trial = bound ^ (1 << bit)
+    """A bound that K to K + `slack` candidates reach or, if ties allow none, the K-th largest.
+
+    At least K reach `low`, and none exceeds `high`. The bound is usually near that, so it is tried first.
+    """
+    trial = tl.maximum(_middle(low, high), tl.maximum(high, _LOWEST + _NEAR) - _NEAR)
+    while low < high:
         reached = _count_from(trial, keys, scores, candidates, count)
-        bound = tl.where(reached >= K, trial, bound)
-        bit = tl.where((reached >= K) & (reached <= K + slack), -1, bit - 1)
-    return bound
+        low = tl.where(reached >= K, trial, low)
+        high = tl.where(reached < K, trial - 1, tl.where(reached <= K + slack, trial, high))
+        trial = _middle(low, high)
+    return low
 
 
 @triton.jit
@@ -88,6 +100,7 @@ def _top_k_kernel(
     K: tl.constexpr,
     BLOCK: tl.constexpr,
     FOLD: tl.constexpr,
+    GATHER: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     scores, columns, out = (
@@ -110,22 +123,22 @@ def _top_k_kernel(
         for first in tl.range(0, length, FOLD * BLOCK, loop_unroll_factor=4):
             loaded = tl.load(scores + first + wide, first + wide < width, 0.0)
             maxima = tl.maximum(maxima, _keys(loaded, first + wide < length))
-        bound = _bisect(maxima, scores, candidates, 0, K, K // 4)
+        best = tl.max(maxima)
+        bound = _bisect(maxima, scores, candidates, 0, tl.full((), _LOWEST, tl.int32), best, K, K // 4)
         reaches = (maxima >= bound).to(tl.int32)
         tl.store(columns + tl.cumsum(reaches, 0) - 1, wide, reaches > 0)
         count, column_count = 0, tl.sum(reaches)
         tl.debug_barrier()
-        blocks = tl.cdiv(column_count, BLOCK)
-        for turn in range(tl.cdiv(length, FOLD * BLOCK) * blocks):
-            place = turn % blocks * BLOCK + lane
-            index = turn // blocks * (FOLD * BLOCK) + tl.load(columns + place, place < column_count, 0)
-            exists = (place < column_count) & (index < length)
+        for first in range(0, tl.cdiv(length, FOLD * BLOCK) * column_count, GATHER):
+            place = first + tl.arange(0, GATHER)
+            index = place // column_count * (FOLD * BLOCK) + tl.load(columns + place % column_count)
+            exists = index < length
             kept = exists & (_keys(tl.load(scores + index, exists, 0.0), exists) >= bound)
             tl.store(candidates + count + tl.cumsum(kept.to(tl.int32), 0) - 1, index, kept)
             count += tl.sum(kept.to(tl.int32))
         tl.debug_barrier()
         _, keys = _load_candidates(scores, candidates, lane, count)
-        threshold = _bisect(keys, scores, candidates, count, K, 0)
+        threshold = _bisect(keys, scores, candidates, count, bound, best, K, 0)
         ties = K - _count_from(threshold + 1, keys, scores, candidates, count)
         written = 0
         for first in range(0, count, BLOCK):
@@ -158,6 +171,7 @@ def top_k_triton(scores: Tensor, tokens: Tokens, ratio: int, k: int, table: Tens
         K=k,
         BLOCK=block,
         FOLD=fold,
+        GATHER=_GATHERED_SCORES,
         num_warps=_WARPS,
     )
     return out
