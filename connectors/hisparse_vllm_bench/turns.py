@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 from vllm.v1.engine import EngineCoreEventType, FinishReason
 
 from hisparse.bench.vllm.replay import Output, replay
+from hisparse.bench.vllm.rounds import Clock
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.results.turns import TurnSettings, TurnSide
 from hisparse.traces.workload import Arrival
@@ -24,12 +24,12 @@ class Server:
     """The `Engine` of a replay."""
 
     def __init__(self, rig: Rig) -> None:
-        self._rig, model = rig, rig.config.model_config
+        self._rig, model, self.clock = rig, rig.config.model_config, Clock(lambda: rig.ask("settle"))
         self.vocabulary, self.preemptions = model.get_vocab_size(), 0
         self._weights = np.random.default_rng(0).integers(1 << 64, size=model.max_model_len, dtype=np.uint64)
 
     def now(self) -> float:
-        return time.perf_counter()
+        return self.clock.now()
 
     def add(self, turn: int, prompt: np.ndarray, reply_tokens: int) -> None:
         """Hashes are weighted sums: with few layers, vLLM's own would set the pace."""
@@ -38,6 +38,7 @@ class Server:
         self._rig.add(str(turn), prompt, reply_tokens, sums.repeat(4).view("V32").tolist())
 
     def step(self) -> list[Output]:
+        self.clock.wait_for_turn()
         outputs = []
         for one in self._rig.outputs():
             if one.finish_reason not in (None, FinishReason.LENGTH):
@@ -58,11 +59,12 @@ def warm_up(rig: Rig, longest: int) -> None:
         for prompt in prompts:
             server.add(next(names), prompt, min(_WARM_REPLY, longest + 1 - len(prompt)))
         while rig.scheduler.has_requests() or rig.core.batch_queue:
-            server.step()
+            rig.outputs()
 
     most = min(rig.config.scheduler_config.max_num_batched_tokens, longest)
-    for number, tokens in enumerate(range(most, 0, -_TILE)):
-        serve(rng.permutation(text[: max(tokens - number % 2, 1)]))
+    for tokens in range(most, 0, -_TILE):
+        for size in (tokens, max(tokens - 1, 1)):  # And by whether the last is whole.
+            serve(rng.permutation(text[:size]))
     for spilled in (False, True) if rig.ledger else (False,):
         text = rng.permutation(text)
         with rig.spilling_all() if spilled else nullcontext():
@@ -81,6 +83,7 @@ def measure(rig: Rig, settings: TurnSettings, arrivals: list[Arrival], scale: fl
     warm_up(rig, longest - 1)
     print("hisparse: replaying", flush=True)
     server, before = Server(rig), rig.ask("reads")
+    server.clock.wait_for_turn()
     served = replay(server, arrivals, scale, settings.seconds)
     return TurnSide(
         **rig.ask("describe"),

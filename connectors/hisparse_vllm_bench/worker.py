@@ -81,6 +81,10 @@ class ReplayWorker(_Measured):
         with torch.inference_mode():
             self._selections.follow(names)
 
+    def settle(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
 
 class BenchWorker(_Measured):
     def load_model(self, *arguments: Any, **options: Any) -> None:

@@ -103,7 +103,7 @@ def vllm(
             show_default=f"{turns.POOL_GIB}; with --model, what is free",
         ),
     ] = None,
-    seconds: Annotated[int, typer.Option(min=1, help="The longest replay of a side.")] = 60,
+    seconds: Annotated[int, typer.Option(min=1, help="The longest replay of a side.")] = 120,
     log: Annotated[Path | None, typer.Option(help="Keep vLLM's output in this file.")] = None,
     plot: PlotFile = None,
     json: options.Json = False,

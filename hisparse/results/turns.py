@@ -14,7 +14,7 @@ class TurnSettings(Struct, frozen=True, kw_only=True):
     layers: int | None = None
     pool_bytes: int | None = None  # None is what vLLM finds free.
     host_bytes: int | None = None
-    seconds: float = 60
+    seconds: float = 120
     traces: tuple[str, ...] = ("code", "legal", "manual")
     flags: tuple[str, ...] = ()  # The user's, for all sides.
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from hisparse.bench.vllm import sides
+from hisparse.bench.vllm import rounds, sides
 from hisparse.bench.vllm.replay import Output, replay
 from hisparse.bench.vllm.traffic import generate
 from hisparse.errors import HisparseError
@@ -97,17 +97,17 @@ def test_a_malformed_line_is_refused_by_its_number(run, tmp_path):
 def test_every_side_gets_the_same_scaled_budgets(run, monkeypatch, fails):
     given, served = [], replay(Perfect(), TURNS, scale=0.5, seconds=60)
 
-    def side(label, program, flags, *_):
+    def side(flags):
         config = json.loads((Path(flags[1]) / "config.json").read_text())
         assert (config["num_hidden_layers"], config["compress_ratios"]) == (6, [128, 4] * 3)
         given.append(flags[2:])
         if fails and len(given) % 3 == 2:
-            raise HisparseError("no room in /dev/shm")
+            return HisparseError("no room in /dev/shm")
         own = msgspec.structs.replace(served, turns_per_second=len(given))
         sizes = {"card_bytes": 0, "weights_bytes": 0, "pool_bytes": 1}
         return TurnSide(device="cpu", served=own, preemptions=0, miss_rate=0, **sizes)
 
-    monkeypatch.setattr(sides, "run", side)
+    monkeypatch.setattr(rounds, "run", lambda _, flags, *__: {label: side(flags[label]) for label in flags})
     monkeypatch.setattr(sides, "vllm_version", lambda: "0.35.0")
     command = ["bench", "vllm", "--seed", "0", "--layers", "6", "--pool-gib", "14", "--host-gib", "70"]
     status, table, _ = run(*command)

@@ -71,15 +71,32 @@ def run(
     label: str, program: list[str], flags: list[str], kind: type[_Result], log: Path, track: Track
 ) -> _Result:
     """`program` is a module and its first argument. It then gets a file for its result, and vLLM's flags."""
-    quiet = os.environ | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     with tempfile.TemporaryDirectory() as folder, log.open("a") as output:
         result, start = Path(folder) / "result", log.stat().st_size
         for _ in track(range(1), f"Running {label}"):
-            command = [sys.executable, "-m", *program, str(result), *flags]
-            status = subprocess.run(command, stdout=output, stderr=output, env=quiet).returncode
-        if result.exists():
-            return msgspec.json.decode(result.read_bytes(), type=kind)
-    said = log.read_bytes()[start:].decode(errors="replace")
-    errors = re.findall(r"(?im)^.*error[:,] .*$|^(?:\[rank\d+\]: )?Exception: .*$", said)
+            given = command(program, result, flags)
+            status = subprocess.run(given, stdout=output, stderr=output, env=quiet_environment()).returncode
+        found = outcome(label, status, result, kind, log.read_bytes()[start:])
+    if isinstance(found, HisparseError):
+        raise found
+    return found
+
+
+def command(program: list[str], result: Path, flags: list[str]) -> list[str]:
+    return [sys.executable, "-m", *program, str(result), *flags]
+
+
+def quiet_environment() -> dict[str, str]:
+    return os.environ | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+
+
+def outcome(
+    label: str, status: int, result: Path, kind: type[_Result], said: bytes
+) -> _Result | HisparseError:
+    if result.exists():
+        return msgspec.json.decode(result.read_bytes(), type=kind)
+    errors = re.findall(
+        r"(?im)^.*error[:,] .*$|^(?:\[rank\d+\]: )?Exception: .*$", said.decode(errors="replace")
+    )
     cause = errors[-1] if errors else f"exit status {status}"
-    raise HisparseError(f"{label} failed: {cause.strip()} (--log keeps all of vLLM's output)")
+    return HisparseError(f"{label} failed: {cause.strip()} (--log keeps all of vLLM's output)")

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
-from hisparse.bench.vllm import sides
+from hisparse.bench.vllm import rounds, sides
 from hisparse.bench.vllm.model import MODELS, rank_config
 from hisparse.bench.vllm.traffic import generate
 from hisparse.errors import ConfigError, HisparseError
@@ -19,7 +19,8 @@ from hisparse.traces.trace import load_trace
 from hisparse.traces.workload import BLOCK_TOKENS, load_workload
 from hisparse.units import GIB, round_up
 
-LAYERS = 2
+LAYERS = 4  # With fewer, a prompt's chunk takes the CPU longer than the GPU.
+_TOGETHER_UP_TO = 0.25  # The scale at which all sides fit an H100 at once.
 POOL_GIB = 24.56  # What the default model's weights leave of an H100.
 
 
@@ -35,25 +36,28 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
     flags = [*sides.common_flags(settings.model), f"--max-model-len={round_up(longest + 1, BLOCK_TOKENS)}"]
     if settings.pool_bytes:
         flags.append(f"--kv-cache-memory-bytes={int(settings.pool_bytes * scale)}")
+    if together := scale <= _TOGETHER_UP_TO:  # vLLM would refuse to start on a card that is in use.
+        flags.append("--gpu-memory-utilization=0.05")
     flags += settings.flags
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config))
         (job := folder / "job").write_bytes(msgspec.json.encode((settings, arrivals, scale)))
         (output := log or folder / "log").write_text("")
-
-        def run_side(label: str, own: list[str]) -> TurnSide:
-            given = ["--model", settings.model or name, *flags, *own]
-            return sides.run(label, ["hisparse_vllm_bench.turns", str(job)], given, TurnSide, output, track)
-
-        stock, stock_offload, failure = run_side("stock vLLM", []), None, None
-        try:
-            stock_offload = run_side(
-                "vLLM with its own offload", [f"--kv-offloading-size={host_bytes / GIB}"]
-            )
-        except HisparseError as error:  # It needs a GPU, and room in /dev/shm.
-            failure = str(error)
-        offloaded = run_side("vLLM with hisparse", sides.connector_flags(host_bytes, remember=True))
+        own = {
+            "stock vLLM": [],
+            "vLLM with its own offload": [f"--kv-offloading-size={host_bytes / GIB}"],
+            "vLLM with hisparse": sides.connector_flags(host_bytes, remember=True),
+        }
+        groups = [[*own]] if together else [[label] for label in own]
+        found: dict[str, TurnSide | HisparseError] = {}
+        for number in track(range(len(groups)), "Replaying"):
+            given = {
+                label: ["--model", settings.model or name, *flags, *own[label]] for label in groups[number]
+            }
+            found |= rounds.run(["hisparse_vllm_bench.turns", str(job)], given, TurnSide, output)
+            stock = _needed(found["stock vLLM"])
+    _, theirs, ours = found.values()  # Its own offload needs a GPU, and room in /dev/shm.
     return TurnResult(
         vllm_version=version,
         settings=settings,
@@ -62,10 +66,16 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
         flags=flags,
         environment=sides.environment(),
         stock=stock,
-        stock_offload=stock_offload,
-        stock_offload_failure=failure,
-        offloaded=offloaded,
+        stock_offload=theirs if isinstance(theirs, TurnSide) else None,
+        stock_offload_failure=None if isinstance(theirs, TurnSide) else str(theirs),
+        offloaded=_needed(ours),
     )
+
+
+def _needed(side: TurnSide | HisparseError) -> TurnSide:
+    if isinstance(side, HisparseError):
+        raise side
+    return side
 
 
 def _scaled(settings: TurnSettings) -> tuple[TurnSettings, dict[str, object], float]:

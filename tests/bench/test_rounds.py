@@ -1,0 +1,37 @@
+"""The sides of a replay take turns."""
+
+from itertools import groupby
+
+from hisparse import HisparseError
+from hisparse.bench.vllm import rounds
+
+SIDE = """
+import sys, time
+from pathlib import Path
+from hisparse.bench.vllm import rounds
+
+_, diary, result, name, steps = sys.argv
+time.perf_counter = lambda: len(Path(diary).read_text())  # Each step of any side takes a second.
+if steps == "fails":
+    raise SystemExit("OSError: no room")
+clock = rounds.Clock(lambda: print(name, "settles"))
+clock.wait_for_turn()
+start = clock.now()
+for _ in range(int(steps)):
+    clock.wait_for_turn()
+    with open(diary, "a") as file:
+        file.write(name)
+Path(result).write_text(str(clock.now() - start))
+"""
+
+
+def test_one_runs_at_a_time_on_a_clock_of_its_own_and_a_failure_stops_no_other(tmp_path, monkeypatch):
+    (tmp_path / "side.py").write_text(SIDE)
+    (diary := tmp_path / "diary").write_text("")
+    monkeypatch.chdir(tmp_path)
+    flags = {"first": ["a", "3"], "second": ["b", "fails"], "third": ["c", "7"]}
+    first, second, third = rounds.run(["side", str(diary)], flags, float, tmp_path / "log").values()
+    assert ["".join(run) for _, run in groupby(diary.read_text())] == ["aa", "cc", "a", "ccccc"]
+    assert (first, third) == (3, 7)
+    assert isinstance(second, HisparseError) and "second failed: OSError: no room" in str(second)
+    assert (tmp_path / "log").read_text() == "a settles\n" * 2 + "OSError: no room\n" + "c settles\n" * 4
