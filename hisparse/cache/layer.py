@@ -219,11 +219,7 @@ class LayerCache:
         self._store(step, rows, store, step.block_slots[self.layout.ratio])
 
     def _store(self, step: Step, rows: Tensor, store: RowStore, slots: Tensor) -> None:
-        if isinstance(given := self._values_or_store(step, rows, store.format), Tensor):
-            self.kernels.append(given, (store, slots))
-        else:
-            tokens = torch.arange(len(slots), dtype=torch.int32, device=slots.device)
-            self.kernels.copy_rows(given, store, tokens, slots)
+        self.kernels.append(self._values_or_store(step, rows, store.format), (store, slots))
 
     def _values_or_store(self, step: Step, rows: Tensor, format: RowFormat) -> Tensor | RowStore:
         if rows.dtype != torch.uint8:

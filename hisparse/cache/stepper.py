@@ -79,7 +79,7 @@ class Stepper:
         line, position, start, base, window, *block_slots = token_fields
         ends = spans.start + spans.count
         chunks, staging = pools.rows.plan(
-            spans.line, spans.count, ends, spans.count <= geometry.settings.max_queries
+            spans.line.tolist(), counts, ends.tolist(), [n <= geometry.settings.max_queries for n in counts]
         )
         step = Step(
             segments=Segments(*segments),

@@ -32,6 +32,15 @@ class Filling:
         # Since the last `due`: who has changed, with the first resident page that may lack its rows.
         self._first_unfilled: dict[Request, int] = {}
 
+    def at_hand(self, host_pages: np.ndarray) -> int:
+        """How many of a history's first pages the GPU has."""
+        found = 0
+        for other in self._requests:
+            count = min(self._filled(other), len(host_pages))
+            if count > found and other.host_pages[found] == host_pages[found]:
+                found = int(np.append(other.host_pages[:count] == host_pages[:count], False).argmin())
+        return found + self._source.count_kept(self._host.names(host_pages[found:]))
+
     def take_pages(self, request: Request, first: int, end: int) -> None:
         """For its resident pages from `first` to `end`, of which there may be none."""
         cells = self._tables.cells("resident", request.line, first, end)
@@ -52,10 +61,8 @@ class Filling:
         """The requests that have changed since the last call, and the copies that they need."""
         changed, fills = [*self._first_unfilled], []
         for request in changed:
-            first, end = (
-                self._first_unfilled[request],
-                min(request.resident, self._layout.pages(request.tokens)),
-            )
+            first = self._first_unfilled[request]
+            end = min(request.resident, self._layout.pages(request.tokens))
             if not request.reclaimed[first:end].all():
                 fills.append(self._fill(request, first, end))
             del self._first_unfilled[request]  # Now it can stand in for the next.

@@ -18,6 +18,10 @@ from hisparse.offload.residency import Residency, WriteBack
 from hisparse.offload.source import PageSource
 from hisparse.offload.tables import Tables
 
+# The tokens of a new page select a quarter or more of so many pages' rows, and scattered rows cross the link
+# at half the rate. So for a longer turn the whole history costs about as much as its selections.
+_LOADED_FOR_A_NEW_PAGE = 64
+
 
 def _no_write_back(request: Request, first_page: int) -> None:
     raise NotImplementedError("without `write_back`, admit every request as offloaded")
@@ -167,6 +171,8 @@ class Ledger:
         if offloaded and not request.offloaded:
             self._give_host_copy(request)
         resident = self._resident_share(request, pages, block_bytes, shared is not None and len(shared) > 0)
+        if resident and offloaded and shared is not None:
+            resident = min(resident, self._worth_loading(shared, pages))
         if resident < request.resident:
             self.residency.place(request, resident)
 
@@ -204,6 +210,19 @@ class Ledger:
         free_pages = (source.free_bytes - block_bytes) // source.page_bytes
         least = geometry.least_pages(pages, request.offloaded)
         return self.residency.resident_within(pages, max(request.resident + free_pages, least))
+
+    def _worth_loading(self, shared: np.ndarray, pages: int) -> int:
+        """A short turn after a long history begins with the pages that the GPU has. `promote` adds others."""
+        geometry = self.geometry
+        most = max(
+            geometry.settings.promote_pages,
+            geometry.hot_pages,
+            (pages - len(shared)) * _LOADED_FOR_A_NEW_PAGE,
+        )
+        if len(shared) <= most or not (geometry.settings.promote_pages and self._source.spilling):
+            return pages
+        at_hand = self._filling.at_hand(shared)
+        return pages if len(shared) - at_hand <= most else at_hand
 
     def _give_host_copy(self, request: Request) -> None:
         """Makes a wholly resident request an offloaded one."""

@@ -4,7 +4,7 @@ A selection's route is `select`, then `read`. No method waits for the device, an
 their batch's tensors, so a CUDA graph can capture them.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,11 @@ class LayerRows(NamedTuple):
     host: RowStore | None  # None if nothing can be offloaded.
 
 
+def _may_miss(batch: Batch, chunk: Chunk) -> bool:
+    """A batch of decodes may be captured, and replayed once pages are spilled."""
+    return chunk.spilled or batch.staging is None
+
+
 class RowCache:
     """Of several ranks that share one host pool, only one `writes_host`."""
 
@@ -58,7 +63,7 @@ class RowCache:
         self.fetches = geometry.offloads and host.pages > 0
         self.fetch_programs = FEW_PROGRAMS
         self._buffers, self.writes_host, self._runs = buffers, writes_host, geometry.layout.ratio_runs
-        self._resident_pages = np.zeros(geometry.settings.max_requests, dtype=np.int64)
+        self._resident_pages: dict[int, int] = {}  # By line.
 
     def bind(self, pages: Tensor, slot_of: Tensor) -> None:
         """Takes the GPU's pages as uint8 [pages, bytes], and the blocks' slot tables."""
@@ -84,7 +89,7 @@ class RowCache:
             return
         if len(placement.cells):
             self._buffers.tables[upload(placement.cells, self.device)] = upload(placement.values, self.device)
-        self._resident_pages[[*placement.resident]] = [*placement.resident.values()]
+        self._resident_pages |= placement.resident
         if len(placement.emptied_lines):
             self.hot.position_of.index_fill_(1, upload(placement.emptied_lines, self.device), -1)
             # Stamps left by an earlier owner would make miss counts depend on the past.
@@ -117,19 +122,22 @@ class RowCache:
 
     def plan(
         self,
-        lines: np.ndarray,
-        counts: np.ndarray,
-        ends: np.ndarray,
-        decodes: np.ndarray,
+        lines: Sequence[int],
+        counts: Sequence[int],
+        ends: Sequence[int],
+        decodes: Sequence[bool],
         paged: bool = False,
     ) -> tuple[list[Chunk], Staging | None]:
         """Cuts a batch into chunks, given each request's line, new tokens, length after them, and kind."""
-        layout = self.geometry.layout
-        spilled = (self._resident_pages[lines] * layout.page_tokens < ends) & self.fetches
-        if decodes.all():
-            return [Chunk(slice(None), slice(None), int(counts.max(initial=1)), bool(spilled.any()))], None
-        columns = (column.tolist() for column in (counts, ends // layout.ratio, decodes, spilled))
-        return plan_chunks(self.geometry, [*map(Reader, *columns)], self.device, paged)
+        layout, resident = self.geometry.layout, self._resident_pages
+        page, ratio = layout.page_tokens, layout.ratio
+        spilled = [
+            self.fetches and resident.get(line, 0) * page < end for line, end in zip(lines, ends, strict=True)
+        ]
+        if all(decodes):
+            return [Chunk(slice(None), slice(None), max(counts, default=1), any(spilled))], None
+        readers = map(Reader, counts, [end // ratio for end in ends], decodes, spilled)
+        return plan_chunks(self.geometry, [*readers], self.device, paged)
 
     def place(self, batch: Batch) -> None:
         """Finds the slots of a step's new rows. A decode's row of a spilled page goes into its hot buffer."""
@@ -157,14 +165,8 @@ class RowCache:
         """Stores a layer's new rows on the GPU and the host: values [tokens, elements], or packed ones."""
         group, run, _, pages, host = self.layers[layer]
         new = batch.new_rows[run]
-        targets = [(pages, new.device[group - self._runs[run][1].start])]
-        if host and self.writes_host:
-            targets.append((host, new.host))
-        if isinstance(rows, Tensor):
-            return self.kernels.append(rows, *targets)
-        tokens = self._numbers(len(new.host))
-        for store, slots in targets:
-            self.kernels.copy_rows(rows, store, tokens, slots)
+        mirror = (host, new.host) if host and self.writes_host else None
+        self.kernels.append(rows, (pages, new.device[group - self._runs[run][1].start]), mirror)
 
     def select(self, batch: Batch, group: int, rows: Tensor) -> Tensor:
         """Takes a group's selected `rows` [tokens, k], fetches what decodes miss, and returns entries.
@@ -271,14 +273,16 @@ class RowCache:
         rows = rows.contiguous()
         with self.meter.waiting(group, in_line):
             slots, *fetch = self._find(batch, chunk, group, rows)
-            self._fetch(self.host.stores[group], self.stores[group], fetch, follows_resolve=True)
+            if _may_miss(batch, chunk):
+                self._fetch(self.host.stores[group], self.stores[group], fetch, follows_resolve=True)
         self._verify(batch, chunk, group, rows, slots[0])
         return slots[0]
 
     def _find(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor) -> Resolved:
         segments, mode = batch.segments.cut(chunk.requests), self.layers[group].mode
+        mode = mode._replace(queries=chunk.queries)
         return self.kernels.resolve(
-            rows, segments, self.tables, self._hot[group], mode._replace(queries=chunk.queries)
+            rows, segments, self.tables, self._hot[group], mode, _may_miss(batch, chunk)
         )
 
     def _fetch(self, host: RowStore, pages: RowStore, lists: list[Tensor], follows_resolve: bool) -> None:

@@ -48,6 +48,10 @@ class PageSource(ABC):
         self.take_pages(cells)
         return np.zeros(len(cells), dtype=bool)
 
+    def count_kept(self, names: np.ndarray) -> int:
+        """How many of the first named host pages `reclaim_pages` would find."""
+        return 0
+
     @abstractmethod
     def take_blocks(self, cells: np.ndarray) -> None:
         """The cells are the next ones of a request."""

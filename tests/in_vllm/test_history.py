@@ -131,13 +131,28 @@ def test_a_request_takes_its_rows_back_though_no_block_is_empty():
         assert history.ledger.requests[name].resident == LONGEST and loaded_pages(history.orders) == 0
 
 
+@pytest.mark.parametrize(("new_pages", "loaded"), [(2, 0), (6, 0), (7, 400)])
+def test_a_turn_waits_for_the_rows_that_the_gpu_has_lost_only_if_it_is_long(new_pages, loaded):
+    history, before = History(2000), prompt("old")[:500]
+    history.schedule("old", before)
+    history.manager.free("old")
+    history.pool.free_blocks(history.pool.get_new_blocks(1999 - 125 - 100))  # 100 pages keep their rows.
+    assert history.schedule("turn", before + ["new"] * new_pages) == 500
+    request = history.ledger.requests["turn"]
+    # The step's own promotion brings 32.
+    assert (request.resident, loaded_pages(history.orders)) == ((507, 400) if loaded else (132, 32))
+    for _ in range(12):
+        history.ledger.promote()
+    assert not request.has_hot_buffer
+
+
 def test_the_rows_of_a_finished_request_go_after_empty_blocks_and_before_any_cached_prefix():
     history = History(2000)
     history.schedule("old", prompt("old"))
     history.manager.free("old")
     history.pool.free_blocks(history.pool.get_new_blocks(1999 - 128 - 400))
     assert history.schedule("new", prompt("old")) == LONGEST - 1
-    assert loaded_pages(history.orders) == LONGEST - 1 - 400
+    assert history.ledger.requests["new"].reclaimed.sum() == 400
 
 
 @pytest.mark.parametrize("queries", [1, 2, 3, 8])

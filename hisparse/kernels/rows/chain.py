@@ -1,5 +1,7 @@
 """Lets a short kernel be launched while the one before it still runs, which Hopper and later GPUs can do."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -8,8 +10,13 @@ from torch import Tensor
 
 def chaining(tensor: Tensor) -> dict[str, bool]:
     """Launch options for a kernel on this tensor's device, which must begin with `await_previous`."""
-    able = tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (9, 0)
+    able = _can_chain(tensor.device)
     return {"CHAINED": able, "launch_pdl": able}
+
+
+@cache
+def _can_chain(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @triton.jit

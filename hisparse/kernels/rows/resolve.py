@@ -326,9 +326,17 @@ def _warps(list_block: int, hot_block: int) -> tuple[int, int]:
 
 
 def resolve_triton(
-    selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
+    selected: Tensor,
+    segments: Segments,
+    tables: PageTables,
+    hot: HotState,
+    mode: ResolveMode,
+    may_miss: bool = True,
 ) -> Resolved:
-    """Resolves contiguous int32 `selected` [tokens, k] in every group of `hot`."""
+    """Resolves contiguous int32 `selected` [tokens, k] in every group of `hot`.
+
+    A caller that knows every page to be resident saves a launch by saying that nothing `may_miss`.
+    """
     out = allocate_resolved(selected, segments, hot, mode)
     (groups, lines, hot_rows), (tokens, k) = hot.age.shape, selected.shape
     entries, width, requests = mode.queries * k, out.host_slots.shape[2], len(segments.line)
@@ -340,5 +348,6 @@ def resolve_triton(
     arguments = (selected, segments, tables, hot, out, scratch, lines, tokens, *strides, *constants)
     warps, chained = _warps(sizes.list_block, sizes.hot_block), chaining(selected)
     _classify_kernel[requests * sizes.lists, groups](*arguments, num_warps=warps[0], **chained)
-    _evict_kernel[requests, groups](*arguments, num_warps=warps[1], **chained)
+    if may_miss:
+        _evict_kernel[requests, groups](*arguments, num_warps=warps[1], **chained)
     return out

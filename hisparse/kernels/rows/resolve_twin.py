@@ -12,7 +12,12 @@ from hisparse.layout.layout import PAGE_ROWS
 
 
 def resolve_torch(
-    selected: Tensor, segments: Segments, tables: PageTables, hot: HotState, mode: ResolveMode
+    selected: Tensor,
+    segments: Segments,
+    tables: PageTables,
+    hot: HotState,
+    mode: ResolveMode,
+    may_miss: bool = True,
 ) -> Resolved:
     """It computes in int64, since on a CPU other integers take twice as long to meet a Python number."""
     out = allocate_resolved(selected, segments, hot, mode)

@@ -109,8 +109,8 @@ class RowStore:
 
     def flashmla_view(self) -> Tensor:
         """The first layer as FlashMLA takes it: uint8 [pages, rows per page, 1, row bytes]."""
-        row_bytes = self.format.row_bytes
-        return self.pages[:, 0, : self.page_rows * row_bytes].unflatten(1, (self.page_rows, 1, row_bytes))
+        pages, size = self.pages, self.format.row_bytes
+        return pages.as_strided((pages.shape[0], self.page_rows, 1, size), (pages.stride(0), size, size, 1))
 
     def read(self, slots: Tensor) -> Tensor:
         """Packed rows (body, then tail) as uint8 [*slots.shape, layers, row bytes]. -1 reads slot 0."""

@@ -1,6 +1,7 @@
 """A page source for an engine whose GPU pool is cut into equal blocks."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -110,6 +111,9 @@ class BlockSource(PageSource):
             self._tables.set(cells[found], kept[found])
         self.take_pages(cells[~found])
         return found
+
+    def count_kept(self, names: np.ndarray) -> int:
+        return len([*takewhile(self._kept.__contains__, names.tolist())])
 
     def take_blocks(self, cells: np.ndarray) -> None:
         used = int(cells[0]) % self._table_pages % self._per_block  # Of the request's last block of tables.

@@ -83,7 +83,8 @@ class GuestRows(RowCache):
         self._in_order = super()._numbers(max(step_tokens, self.staging.rows))
         self._step_tokens = step_tokens
         self._views: dict[tuple[int, int], Batch] = {}
-        self._members = np.empty((0, 2), dtype=np.int32), zeros(0, 2)  # The last step's, here and uploaded.
+        self._members: tuple[Sequence[int], ...] = ()  # The last step's lines and held tokens.
+        self._uploaded_members = zeros(0, 2)
         self.fixed_bytes += self._in_order.nbytes
         self.step: Batch | None = None
         self.step_decodes = (0, 0)  # Requests and tokens.
@@ -111,22 +112,23 @@ class GuestRows(RowCache):
 
     def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
         """The first `decodes` members read through their hot buffers."""
-        lines, counts, ends, held = np.array([*zip(*members, strict=True)], dtype=np.int32)
-        count, total, queries = len(lines), int(counts.sum()), self.geometry.settings.max_queries
-        if counts[:decodes].max(initial=1) > queries or not counts.all():
+        lines, counts, ends, held = zip(*members, strict=True)
+        count, total, queries = len(lines), sum(counts), self.geometry.settings.max_queries
+        if max(counts[:decodes], default=1) > queries or not all(counts):
             raise RequestError(f"a request needs a token in a step, and a decode may have at most {queries}")
-        self._describe(np.stack([lines, held], axis=1), total, lengths)
-        chunks, staging = self.plan(lines, counts, ends, np.arange(count) < decodes, paged=True)
+        self._describe(lines, held, total, lengths)
+        chunks, staging = self.plan(
+            lines, counts, ends, [True] * decodes + [False] * (count - decodes), paged=True
+        )
         chunks = [chunk._replace(queries=queries) if chunk.queries else chunk for chunk in chunks]
-        batch = self.step = replace(self._view(count, total), chunks=chunks, staging=staging)
-        self.step_decodes = decodes, int(counts[:decodes].sum())
+        view = self._view(count, total)
+        batch = self.step = Batch(view.segments, view.tokens, view.new_rows, chunks, staging)
+        self.step_decodes = decodes, sum(counts[:decodes])
         if queries > 1:  # The rows of rejected drafts will be written again.
             self.forget(batch.segments.line, batch.segments.start[:, None])
         self.place(batch)
         if decodes < count:
-            self.page_table = self._prompts_pages(
-                batch, self.geometry.layout.pages(int(ends[decodes:].max()))
-            )
+            self.page_table = self._prompts_pages(batch, self.geometry.layout.pages(max(ends[decodes:])))
 
     def end(self) -> None:
         if self.step is not None:
@@ -141,7 +143,10 @@ class GuestRows(RowCache):
         """The first requests of any step, padding included, for `select`."""
         if tokens > requests * self.geometry.settings.max_queries:
             raise RequestError(f"{tokens} tokens are too many for a decode of {requests} requests")
-        return self._view(requests, tokens)
+        view, step = self._view(requests, tokens), self.step
+        if step and step.staging and not any(chunk.spilled for chunk in step.chunks if chunk.queries):
+            return replace(view, chunks=[view.chunks[0]._replace(spilled=False)], staging=step.staging)
+        return view
 
     def read_pages(
         self, layer: int, rows: Tensor, prompts: slice, again: bool = False
@@ -192,7 +197,7 @@ class GuestRows(RowCache):
             self.write(layer, 1)
             chunk = Chunk(slice(0, 1), slice(0, 1), 0, spilled=True, rows=PAGE_ROWS)
             self.stage(replace(batch, staging=Staging(none[0], none[0])), chunk, layer, none[:1], self.outbox)
-        self._describe(self._members[0][:0], 0, Lengths(*[self._in_order] * 3))
+        self._describe([0], [0], 0, Lengths(*[self._in_order.new_zeros(2)] * 3))
         for stores in (self.host.stores, self.stores):
             self.copy_pages(stores, np.full(1, -1), self.stores, np.full(1, -1))
         with self.meter.restoring():
@@ -219,11 +224,12 @@ class GuestRows(RowCache):
             )
         return self._views[requests, tokens]
 
-    def _describe(self, members: np.ndarray, tokens: int, lengths: Lengths) -> None:
-        if not np.array_equal(members, self._members[0]):
-            self._members = members, upload(members, self.device)
+    def _describe(self, lines: Sequence[int], held: Sequence[int], tokens: int, lengths: Lengths) -> None:
+        if (lines, held) != self._members:
+            self._uploaded_members = upload(np.array([lines, held], dtype=np.int32).T.copy(), self.device)
+            self._members = lines, held
         whole = self._view(self._by_request.shape[1], self._step_tokens)
-        self.kernels.describe(lengths, self._members[1], tokens, whole.segments, whole.tokens)
+        self.kernels.describe(lengths, self._uploaded_members, tokens, whole.segments, whole.tokens)
 
     def _numbers(self, count: int) -> Tensor:
         return self._in_order[:count]

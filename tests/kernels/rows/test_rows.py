@@ -121,6 +121,25 @@ def test_only_a_token_that_closes_a_row_gets_its_slots(backend):
 
 
 @every_format
+def test_packed_rows_are_appended_as_they_are_and_nothing_else_is_written(backend, format):
+    device, kernels = backend
+    given, packed = (
+        poisoned_store(format, 70, 64, device),
+        torch.randint(255, (70, 1, format.row_bytes)).byte(),
+    )
+    given.write(torch.arange(70), packed)
+    store, (mirror, _memory) = poisoned_store(format, 130, 64, device), host_store(format, 130, device)
+    places = [{1: 129, 66: 0}, {1: 5, 2: 64}]  # By token.
+    slots = [ints([own.get(token, -1) for token in range(67)], device) for own in places]
+    kernels.append(given, (store, slots[0]), (mirror, slots[1]))
+    synchronize(device)
+    for target, own in zip((store, mirror), places, strict=True):
+        wanted = torch.full((130, 1, format.row_bytes), 255, dtype=torch.uint8)
+        wanted[[*own.values()]] = packed[[*own]]
+        assert torch.equal(target.read(torch.arange(130)).cpu(), wanted)
+
+
+@every_format
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_append_equals_its_twin_on_the_device_and_in_the_mirror(triton_device, format, dtype):
     rows = varied_rows(24, format.elements).to(triton_device, dtype)
