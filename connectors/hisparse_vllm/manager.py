@@ -97,6 +97,7 @@ class HistoryManager(FullAttentionManager):
         self._being_written: set[int] = set()  # Parts that are cached already, but that this step fills.
         self.lent: dict[str, np.ndarray] = {}  # The host pages with which a request's external tokens begin.
         self._borrowed = _NO_PAGES
+        self.prompt_tokens = 0  # Of the request that vLLM is about to admit.
         # Requests that resume in the background, and the host pages that their new tokens will need.
         self.parked: dict[str, int] = {}
 
@@ -154,7 +155,8 @@ class HistoryManager(FullAttentionManager):
         if request:
             ledger.grow(request, pages * self.block_size, offloaded=True)
         else:
-            request = ledger.admit(request_id, pages * self.block_size, True, pool.host_pages(held))
+            shared = pool.host_pages(held)
+            request = ledger.admit(request_id, pages * self.block_size, True, shared, self.prompt_tokens)
         pool.pair(fresh, request.host_pages[len(held) :])
         held += fresh
         return new

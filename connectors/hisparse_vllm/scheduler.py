@@ -85,7 +85,7 @@ class SchedulerSide:
             return None, False
         imported = self._receiver.importable_tokens(request, num_computed_tokens) if self._receiver else 0
         lent = self._recall.look_up(request, num_computed_tokens, imported > 0) if self._recall else 0
-        self._lent, self._imported = lent, imported
+        self._lent, self._imported, self._history.prompt_tokens = lent, imported, request.num_tokens
         return imported or lent, imported > 0 or bool(self._recall and self._recall.parks)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 from vllm.v1.request import Request, RequestStatus
 
 
@@ -27,7 +28,8 @@ def _cache_only_at_edges(coordinator: Any) -> None:
 def _allocate_only_at_edges(cache: KVCacheManager) -> None:
     """While the smallest blocks have room, all have. A window frees its oldest as it takes the next."""
     stock = cache.allocate_slots
-    finest = min(cache.coordinator.single_type_managers, key=lambda manager: manager.block_size)
+    growing = [m for m in cache.coordinator.single_type_managers if not isinstance(m, CircularBufferManager)]
+    finest = min(growing, key=lambda manager: manager.block_size)
 
     def allocate_slots(request: Request, tokens: int, *others: Any, **options: Any) -> KVCacheBlocks | None:
         if request.status == RequestStatus.RUNNING:
@@ -35,7 +37,8 @@ def _allocate_only_at_edges(cache: KVCacheManager) -> None:
             if end + options.get("num_lookahead_tokens", 0) <= len(blocks) * finest.block_size:
                 done = request.num_computed_tokens - request.num_in_flight_tokens
                 left = finest.get_num_skipped_tokens(done) // finest.block_size
-                if left < 2 or blocks[left - 2].is_null:  # A prompt's chunk leaves thousands.
+                # One block behind the window can wait, but not the thousands that a prompt's chunk leaves.
+                if left < 2 or blocks[left - 2].is_null:
                     cache.cache_blocks(request, min(end, request.num_tokens))
                     return cache.empty_kv_cache_blocks
         return stock(request, tokens, *others, **options)

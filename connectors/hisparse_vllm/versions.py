@@ -29,7 +29,7 @@ _COMMON = {
     "v1/core/kv_cache_manager.py": ["KVCacheManager.allocate_slots"],
     "v1/core/kv_cache_planning.py": ["_get_kv_cache_bytes_per_block", "get_kv_cache_config_from_groups"],
     "v1/core/kv_cache_utils.py": ["FreeKVCacheBlockQueue"],
-    "v1/core/sched/scheduler.py": ["Scheduler._handle_failed_recving"],
+    "v1/core/sched/scheduler.py": ["Scheduler._handle_failed_recving", "Scheduler._connector_finished"],
     "v1/core/single_type_kv_cache_manager.py": ["SingleTypeKVCacheManager", "FullAttentionManager"],
     "v1/worker/gpu/kv_connector.py": ["ActiveKVConnector"],
     "v1/worker/gpu/model_runner.py": ["GPUModelRunner.execute_model", "GPUModelRunner.sample_tokens"],

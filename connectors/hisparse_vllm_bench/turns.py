@@ -21,15 +21,15 @@ _WARM_REPLY = 4
 
 
 class Server:
-    """The `Engine` of a replay."""
+    """The `Engine` of a replay. A warm-up needs no clock."""
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig, model, self.clock = rig, rig.config.model_config, Clock(lambda: rig.ask("settle"))
+    def __init__(self, rig: Rig, clock: Clock | None = None) -> None:
+        self._rig, model, self._clock = rig, rig.config.model_config, clock
         self.vocabulary, self.preemptions = model.get_vocab_size(), 0
         self._weights = np.random.default_rng(0).integers(1 << 64, size=model.max_model_len, dtype=np.uint64)
 
     def now(self) -> float:
-        return self.clock.now()
+        return self._clock.now() if self._clock else 0
 
     def add(self, turn: int, prompt: np.ndarray, reply_tokens: int) -> None:
         """Hashes are weighted sums: with few layers, vLLM's own would set the pace."""
@@ -38,7 +38,8 @@ class Server:
         self._rig.add(str(turn), prompt, reply_tokens, sums.repeat(4).view("V32").tolist())
 
     def step(self) -> list[Output]:
-        self.clock.wait_for_turn()
+        if self._clock:
+            self._clock.wait_for_turn()
         outputs = []
         for one in self._rig.outputs():
             if one.finish_reason not in (None, FinishReason.LENGTH):
@@ -59,7 +60,7 @@ def warm_up(rig: Rig, longest: int) -> None:
         for prompt in prompts:
             server.add(next(names), prompt, min(_WARM_REPLY, longest + 1 - len(prompt)))
         while rig.scheduler.has_requests() or rig.core.batch_queue:
-            rig.outputs()
+            server.step()
 
     most = min(rig.config.scheduler_config.max_num_batched_tokens, longest)
     for tokens in range(most, 0, -_TILE):
@@ -82,8 +83,9 @@ def measure(rig: Rig, settings: TurnSettings, arrivals: list[Arrival], scale: fl
     print("hisparse: warming up", flush=True)
     warm_up(rig, longest - 1)
     print("hisparse: replaying", flush=True)
-    server, before = Server(rig), rig.ask("reads")
-    server.clock.wait_for_turn()
+    clock = Clock(lambda: rig.ask("settle"))
+    server, before = Server(rig, clock), rig.ask("reads")
+    clock.wait_for_turn()
     served = replay(server, arrivals, scale, settings.seconds)
     return TurnSide(
         **rig.ask("describe"),

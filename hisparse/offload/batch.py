@@ -43,6 +43,10 @@ class Batch:
     chunks: list[Chunk]
     staging: Staging | None  # None if all are decodes.
 
+    def may_miss(self, chunk: Chunk) -> bool:
+        """A graph may capture a batch of decodes, but no other, and replay it once pages are spilled."""
+        return chunk.spilled or self.staging is None
+
 
 def new_row_fields(layout: Layout) -> int:
     """The int32 words of a token that its new rows take."""

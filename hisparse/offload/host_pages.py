@@ -44,6 +44,7 @@ class HostPages:
         return np.roll(pages, self._allocations)
 
     def share(self, pages: np.ndarray) -> np.ndarray:
+        assert not self._is_free[pages].any(), "only a page that is held can be shared"
         self._holds.add(pages)
         return pages
 

@@ -76,18 +76,26 @@ class Ledger:
         return self._first_that_fits(ways, max_tokens, len(request.host_pages), [request], None)
 
     def admit(
-        self, request_id: Hashable, max_tokens: int, offloaded: bool, shared_pages: np.ndarray | None = None
+        self,
+        request_id: Hashable,
+        max_tokens: int,
+        offloaded: bool,
+        shared_pages: np.ndarray | None = None,
+        prompt_tokens: int = 0,
     ) -> Request:
-        """The request must fit. If it is offloaded, its history begins with `shared_pages` of the host."""
+        """The request must fit. If it is offloaded, its history begins with `shared_pages` of the host.
+
+        An engine that admits a prompt chunk by chunk gives the `prompt_tokens` of all.
+        """
         request = Request(self.free_lines[-1], max_tokens=0, pages=0, offloaded=offloaded)
-        self._extend(request, max_tokens, offloaded, shared_pages)
+        self._extend(request, max_tokens, offloaded, shared_pages, prompt_tokens)
         self.free_lines.pop()
         self.requests[request_id] = request
         return request
 
     def grow(self, request: Request, max_tokens: int, offloaded: bool) -> None:
         if self.geometry.layout.pages(max_tokens) > request.pages:
-            self._extend(request, max_tokens, offloaded, None)
+            self._extend(request, max_tokens, offloaded)
         request.max_tokens = max(request.max_tokens, max_tokens)
 
     def arrive(self, request: Request, tokens: int) -> None:
@@ -159,7 +167,14 @@ class Ledger:
             refusals.append(refusal)
         raise min(refusals, key=lambda refusal: refusal.permanent)
 
-    def _extend(self, request: Request, max_tokens: int, offloaded: bool, shared: np.ndarray | None) -> None:
+    def _extend(
+        self,
+        request: Request,
+        max_tokens: int,
+        offloaded: bool,
+        shared: np.ndarray | None = None,
+        prompt_tokens: int = 0,
+    ) -> None:
         """Spills come first, since a write-back can fail."""
         admission, first, pages = self.admission, request.pages, self.geometry.layout.pages(max_tokens)
         total = admission.total - admission.need(first, request.offloaded) + admission.need(pages, offloaded)
@@ -172,7 +187,7 @@ class Ledger:
             self._give_host_copy(request)
         resident = self._resident_share(request, pages, block_bytes, shared is not None and len(shared) > 0)
         if resident and offloaded and shared is not None:
-            resident = min(resident, self._worth_loading(shared, pages))
+            resident = min(resident, self._worth_loading(shared, max(max_tokens, prompt_tokens)))
         if resident < request.resident:
             self.residency.place(request, resident)
 
@@ -211,9 +226,9 @@ class Ledger:
         least = geometry.least_pages(pages, request.offloaded)
         return self.residency.resident_within(pages, max(request.resident + free_pages, least))
 
-    def _worth_loading(self, shared: np.ndarray, pages: int) -> int:
+    def _worth_loading(self, shared: np.ndarray, tokens: int) -> int:
         """A short turn after a long history begins with the pages that the GPU has. `promote` adds others."""
-        geometry = self.geometry
+        geometry, pages = self.geometry, self.geometry.layout.pages(tokens)
         most = max(
             geometry.settings.promote_pages,
             geometry.hot_pages,

@@ -40,11 +40,6 @@ class LayerRows(NamedTuple):
     host: RowStore | None  # None if nothing can be offloaded.
 
 
-def _may_miss(batch: Batch, chunk: Chunk) -> bool:
-    """A batch of decodes may be captured, and replayed once pages are spilled."""
-    return chunk.spilled or batch.staging is None
-
-
 class RowCache:
     """Of several ranks that share one host pool, only one `writes_host`."""
 
@@ -217,6 +212,7 @@ class RowCache:
         The function that it returns fetches the others', on whichever stream is current then.
         """
         (chunk,), rows = batch.chunks, rows.contiguous()
+        assert batch.may_miss(chunk)
         host, pages = self.host.stores[group], self.stores[group]
         with self.meter.waiting(group, True):
             slots, *fetch = self._find(batch, chunk, group, rows)
@@ -273,7 +269,7 @@ class RowCache:
         rows = rows.contiguous()
         with self.meter.waiting(group, in_line):
             slots, *fetch = self._find(batch, chunk, group, rows)
-            if _may_miss(batch, chunk):
+            if batch.may_miss(chunk):
                 self._fetch(self.host.stores[group], self.stores[group], fetch, follows_resolve=True)
         self._verify(batch, chunk, group, rows, slots[0])
         return slots[0]
@@ -282,7 +278,7 @@ class RowCache:
         segments, mode = batch.segments.cut(chunk.requests), self.layers[group].mode
         mode = mode._replace(queries=chunk.queries)
         return self.kernels.resolve(
-            rows, segments, self.tables, self._hot[group], mode, _may_miss(batch, chunk)
+            rows, segments, self.tables, self._hot[group], mode, batch.may_miss(chunk)
         )
 
     def _fetch(self, host: RowStore, pages: RowStore, lists: list[Tensor], follows_resolve: bool) -> None:

@@ -2,6 +2,8 @@
 
 from itertools import groupby
 
+import pytest
+
 from hisparse import HisparseError
 from hisparse.bench.vllm import rounds
 
@@ -23,14 +25,26 @@ for _ in range(int(steps)):
         file.write(name)
 Path(result).write_text(str(clock.now() - start))
 """
+FLAGS = {"first": ["a", "3"], "second": ["b", "fails"], "third": ["c", "7"]}
 
 
-def test_one_runs_at_a_time_on_a_clock_of_its_own_and_a_failure_stops_no_other(tmp_path, monkeypatch):
+@pytest.fixture
+def diary(tmp_path, monkeypatch):
     (tmp_path / "side.py").write_text(SIDE)
-    (diary := tmp_path / "diary").write_text("")
+    (tmp_path / "diary").write_text("")
     monkeypatch.chdir(tmp_path)
-    flags = {"first": ["a", "3"], "second": ["b", "fails"], "third": ["c", "7"]}
-    first, second, third = rounds.run(["side", str(diary)], flags, float, tmp_path / "log").values()
+    return tmp_path / "diary"
+
+
+def test_a_side_that_is_needed_and_fails_stops_all_before_their_first_step(diary, tmp_path):
+    with pytest.raises(HisparseError, match="second failed: OSError: no room"):
+        rounds.run(["side", str(diary)], FLAGS, float, tmp_path / "log")
+    assert diary.read_text() == "" and "no room" in (tmp_path / "log").read_text()
+    assert not [*tmp_path.glob("log.*")]
+
+
+def test_one_runs_at_a_time_on_a_clock_of_its_own(diary, tmp_path):
+    first, second, third = rounds.run(["side", str(diary)], FLAGS, float, tmp_path / "log", "second").values()
     assert ["".join(run) for _, run in groupby(diary.read_text())] == ["aa", "cc", "a", "ccccc"]
     assert (first, third) == (3, 7)
     assert isinstance(second, HisparseError) and "second failed: OSError: no room" in str(second)

@@ -137,10 +137,11 @@ def test_a_turn_waits_for_the_rows_that_the_gpu_has_lost_only_if_it_is_long(new_
     history.schedule("old", before)
     history.manager.free("old")
     history.pool.free_blocks(history.pool.get_new_blocks(1999 - 125 - 100))  # 100 pages keep their rows.
-    assert history.schedule("turn", before + ["new"] * new_pages) == 500
+    history.manager.prompt_tokens = (500 + new_pages) * PAGE
+    assert history.schedule("turn", [*before, "the first chunk"]) == 500
     request = history.ledger.requests["turn"]
     # The step's own promotion brings 32.
-    assert (request.resident, loaded_pages(history.orders)) == ((507, 400) if loaded else (132, 32))
+    assert (request.resident, loaded_pages(history.orders)) == ((501, 400) if loaded else (132, 32))
     for _ in range(12):
         history.ledger.promote()
     assert not request.has_hot_buffer

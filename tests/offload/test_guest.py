@@ -35,6 +35,16 @@ def test_prefills_mixed_batches_and_a_reused_line_read_exact_rows(backend):
     assert engine.is_exact({"d": 1}, 1)
 
 
+def test_resident_decodes_beside_a_prompt_are_counted_but_fetch_nothing(backend):
+    engine, fetches = HostEngine(LAYOUT, *backend, offload="auto", hot_rows=64), []
+    assert engine.is_exact({"a": 600, "b": 30}, 0)
+    engine.rows.kernels = without_fetches(engine.rows.kernels, when=lambda: fetches.append(1))
+    assert engine.is_exact({"a": 1, "b": 20}, 1) and not fetches
+    assert traffic(engine.rows)[0].resident == 2 * LAYOUT.top_k
+    engine.take_all_blocks()
+    assert engine.is_exact({"a": 1, "b": 20}, 1) and len(fetches) == 2
+
+
 def test_the_row_of_a_rejected_draft_is_not_read_again(backend):
     engine = HostEngine(LAYOUT, *backend, queries=4)
     assert engine.is_exact({"a": 253, "b": 30}, 0)

@@ -11,13 +11,20 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hisparse.bench.vllm import sides
 from hisparse.errors import HisparseError
 
 _Result = TypeVar("_Result")
 ROUND_SECONDS = 2
+
+
+class _Side(NamedTuple):
+    result: Path
+    output: Path
+    process: subprocess.Popen[bytes]
+    channel: socket.socket
 
 
 class Clock:
@@ -42,46 +49,59 @@ class Clock:
 
 
 def run(
-    program: list[str], flags: Mapping[str, list[str]], kind: type[_Result], log: Path
+    program: list[str], flags: Mapping[str, list[str]], kind: type[_Result], log: Path, optional: str = ""
 ) -> dict[str, _Result | HisparseError]:
-    """`sides.run` for several labels at once. None is timed before all are ready."""
+    """`sides.run` for several labels at once. None is timed before all are ready.
+
+    Only the `optional` one may fail. Until they end, their output is in numbered files beside `log`.
+    """
     with ExitStack() as stack:
-        folder, channels = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        files = {label: (folder / str(n), folder / f"{n}.log") for n, label in enumerate(flags)}
-        stack.callback(lambda: _append(log, [own for _, own in files.values() if own.exists()]))
-        processes = {}
-        for label, (result, own_log) in files.items():
-            ours, theirs = socket.socketpair()
-            with theirs, own_log.open("w") as output:
-                processes[label] = subprocess.Popen(
-                    sides.command(program, result, flags[label]),
-                    stdin=theirs.fileno(),
-                    stdout=output,
-                    stderr=output,
-                    env=sides.quiet_environment(),
-                )
-            stack.enter_context(processes[label])
-            stack.callback(processes[label].terminate)
-            channels.append(stack.enter_context(ours))
-        _go_round(channels)
-        return {
-            label: sides.outcome(label, processes[label].wait(), result, kind, own_log.read_bytes())
-            for label, (result, own_log) in files.items()
-        }
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        started = {}
+        for number, (label, own) in enumerate(flags.items(), 1):
+            result, output = folder / str(number), log.with_name(f"{log.name}.{number}")
+            started[label] = _Side(
+                result, output, *_start(sides.command(program, result, own), output, stack)
+            )
+        stack.callback(_gather, [side.output for side in started.values()], log)
+
+        def outcome(label: str) -> _Result | HisparseError:
+            result, output, process, _ = started[label]
+            found = sides.outcome(label, process.wait(), result, kind, output.read_bytes())
+            if isinstance(found, HisparseError) and label != optional:
+                raise found
+            return found
+
+        found = {label: outcome(label) for label, side in started.items() if not side.channel.recv(1)}
+        while len(found) < len(started):
+            for label, side in started.items():
+                if label not in found and not _take_turn(side.channel):
+                    found[label] = outcome(label)
+        return {label: found[label] for label in flags}
 
 
-def _go_round(channels: list[socket.socket]) -> None:
-    def wants_more(channel: socket.socket) -> bool:
-        with suppress(ConnectionError):
-            channel.send(b".")
-            return bool(channel.recv(1))
-        return False
+def _start(
+    command: list[str], output: Path, stack: ExitStack
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    ours, theirs = socket.socketpair()
+    with theirs, output.open("w") as file:
+        environment = sides.quiet_environment()
+        process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=file, stderr=file, env=environment)
+    stack.enter_context(process)
+    stack.callback(process.terminate)
+    return process, stack.enter_context(ours)
 
-    channels = [channel for channel in channels if channel.recv(1)]
-    while channels:
-        channels = [*filter(wants_more, channels)]
+
+def _take_turn(channel: socket.socket) -> bool:
+    """Returns whether the side wants another."""
+    with suppress(ConnectionError):
+        channel.send(b".")
+        return bool(channel.recv(1))
+    return False
 
 
-def _append(log: Path, parts: list[Path]) -> None:
+def _gather(parts: list[Path], log: Path) -> None:
     with log.open("ab") as output:
-        output.writelines(part.read_bytes() for part in parts)
+        for part in parts:
+            output.write(part.read_bytes())
+            part.unlink()

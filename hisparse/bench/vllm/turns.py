@@ -21,6 +21,7 @@ from hisparse.units import GIB, round_up
 
 LAYERS = 4  # With fewer, a prompt's chunk takes the CPU longer than the GPU.
 _TOGETHER_UP_TO = 0.25  # The scale at which all sides fit an H100 at once.
+_THEIRS = "vLLM with its own offload"  # It fails without a GPU, or room in /dev/shm.
 POOL_GIB = 24.56  # What the default model's weights leave of an H100.
 
 
@@ -46,7 +47,7 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
         (output := log or folder / "log").write_text("")
         own = {
             "stock vLLM": [],
-            "vLLM with its own offload": [f"--kv-offloading-size={host_bytes / GIB}"],
+            _THEIRS: [f"--kv-offloading-size={host_bytes / GIB}"],
             "vLLM with hisparse": sides.connector_flags(host_bytes, remember=True),
         }
         groups = [[*own]] if together else [[label] for label in own]
@@ -55,9 +56,9 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
             given = {
                 label: ["--model", settings.model or name, *flags, *own[label]] for label in groups[number]
             }
-            found |= rounds.run(["hisparse_vllm_bench.turns", str(job)], given, TurnSide, output)
-            stock = _needed(found["stock vLLM"])
-    _, theirs, ours = found.values()  # Its own offload needs a GPU, and room in /dev/shm.
+            found |= rounds.run(["hisparse_vllm_bench.turns", str(job)], given, TurnSide, output, _THEIRS)
+    stock, theirs, ours = found.values()
+    assert isinstance(stock, TurnSide) and isinstance(ours, TurnSide)
     return TurnResult(
         vllm_version=version,
         settings=settings,
@@ -68,14 +69,8 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
         stock=stock,
         stock_offload=theirs if isinstance(theirs, TurnSide) else None,
         stock_offload_failure=None if isinstance(theirs, TurnSide) else str(theirs),
-        offloaded=_needed(ours),
+        offloaded=ours,
     )
-
-
-def _needed(side: TurnSide | HisparseError) -> TurnSide:
-    if isinstance(side, HisparseError):
-        raise side
-    return side
 
 
 def _scaled(settings: TurnSettings) -> tuple[TurnSettings, dict[str, object], float]:

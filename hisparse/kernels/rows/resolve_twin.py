@@ -31,6 +31,7 @@ def resolve_torch(
     row = row.flatten(1) * valid
     resident, host, cell = look_up((tables.resident, tables.host, tables.blocks), line, row, mode.page_rows)
     spilled = valid & (resident < 0)
+    assert may_miss or not spilled.any(), "the kernels would leave these rows unresolved"
     # From here on, tensors are [groups, requests, entries or hot rows].
     hot_slot, fetched = _place_torch(row, spilled, cell * spilled, line[:, 0], start, hot, mode)
     (slot,) = look_up((tables.hot,), line, hot_slot, mode.page_rows)

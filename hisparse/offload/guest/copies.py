@@ -8,9 +8,8 @@ from hisparse.offload.lane import Lane
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import copy
 
-_MOST_CALLS = (
-    4  # Of a save. Its ranges are short, so a call for each would take the CPU longer than the link.
-)
+# A save's ranges are short, so a call for each would take the CPU longer than they take the link.
+_MOST_CALLS = 4
 
 
 class Copies:

@@ -145,6 +145,7 @@ class GuestRows(RowCache):
             raise RequestError(f"{tokens} tokens are too many for a decode of {requests} requests")
         view, step = self._view(requests, tokens), self.step
         if step and step.staging and not any(chunk.spilled for chunk in step.chunks if chunk.queries):
+            # They share this step with prompts, and cannot miss.
             return replace(view, chunks=[view.chunks[0]._replace(spilled=False)], staging=step.staging)
         return view
 
