@@ -50,6 +50,23 @@ def test_requests_from_one_snapshot_see_its_rows_and_not_each_others(device, lay
     assert [pool.used for pool in cache.stats().pools.values()] == [0, 0, 0]
 
 
+@pytest.mark.parametrize(("new_pages", "waits"), [(1, False), (2, True)])
+def test_while_pages_are_spilled_a_short_turn_does_not_wait_for_its_history(device, new_pages, waits):
+    layout = small_layout(kv_format="fp8")
+    budget = driver_for(layout, device, "never").cache.gpu_bytes - 20 * layout.page_bytes
+    driver = driver_for(layout, device, "auto", 900, gpu_bytes=budget, staging_rows=512)
+    cache, meter = driver.cache, driver.cache.meter
+    driver.admit("a", 80 * 256)
+    driver.step({"a": 70 * 256})
+    snapshot = cache.save("a")
+    driver.admit("b", 80 * 256), driver.admit("c", 80 * 256)
+    cache.release("a"), cache.release("c")
+    before = meter.pages_in
+    driver.admit("turn", (70 + new_pages) * 256, snapshot, history="a")
+    assert meter.pages_in - before == 70 * waits
+    driver.check_whole_histories(driver.step({"turn": 1}), ["turn"])
+
+
 @pytest.mark.long
 def test_a_long_request_shares_its_rows_and_earlier_blocks_between_snapshots(device):
     driver = driver_for(small_layout(kv_format="fp8"), device, "always", 500)
