@@ -43,6 +43,12 @@ def test_a_side_that_is_needed_and_fails_stops_all_before_their_first_step(diary
     assert not [*tmp_path.glob("log.*")]
 
 
+def test_files_beside_the_log_are_left_alone(diary, tmp_path):
+    (older := tmp_path / "log.1").write_text("an earlier run")
+    rounds.run(["side", str(diary)], {"first": ["a", "1"]}, float, tmp_path / "log")
+    assert older.read_text() == "an earlier run" and [*tmp_path.glob("log.*")] == [older]
+
+
 def test_one_runs_at_a_time_on_a_clock_of_its_own(diary, tmp_path):
     first, second, third = rounds.run(["side", str(diary)], FLAGS, float, tmp_path / "log", "second").values()
     assert ["".join(run) for _, run in groupby(diary.read_text())] == ["aa", "cc", "a", "ccccc"]

@@ -53,13 +53,14 @@ def run(
 ) -> dict[str, _Result | HisparseError]:
     """`sides.run` for several labels at once. None is timed before all are ready.
 
-    Only the `optional` one may fail. Until they end, their output is in numbered files beside `log`.
+    Only the `optional` one may fail. Until they end, their output is in new files beside `log`.
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         started = {}
         for number, (label, own) in enumerate(flags.items(), 1):
-            result, output = folder / str(number), log.with_name(f"{log.name}.{number}")
+            with tempfile.NamedTemporaryFile(prefix=f"{log.name}.", dir=log.parent, delete=False) as file:
+                result, output = folder / str(number), Path(file.name)
             started[label] = _Side(
                 result, output, *_start(sides.command(program, result, own), output, stack)
             )

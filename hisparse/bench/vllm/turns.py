@@ -19,7 +19,7 @@ from hisparse.traces.trace import load_trace
 from hisparse.traces.workload import BLOCK_TOKENS, load_workload
 from hisparse.units import GIB, round_up
 
-LAYERS = 4  # With fewer, a prompt's chunk takes the CPU longer than the GPU.
+LAYERS = 4  # The fewer, the more the CPU sets the pace.
 _TOGETHER_UP_TO = 0.25  # The scale at which all sides fit an H100 at once.
 _THEIRS = "vLLM with its own offload"  # It fails without a GPU, or room in /dev/shm.
 POOL_GIB = 24.56  # What the default model's weights leave of an H100.
