@@ -26,12 +26,13 @@ from hisparse.layout.layout import PAGE_ROWS
 CONTEXT, RATIO, HEADS, K, WINDOW = 131072, 4, 64, 512, 128
 KEYS, BATCHES, REPLAYS = CONTEXT // RATIO, (1, 32, 256), 15
 LAYERS = 8  # That take turns, so that a large batch does not find its rows in the L2 cache.
-TOLERANCE = 2e-2  # Hopper sums e4m3 products with fewer bits than float32 has.
+TOLERANCE = 1e-2  # Hopper sums e4m3 products with fewer bits than float32 has.
+CHECKED = slice(-2, None)  # The requests that are compared with the twin.
 DEVICE = torch.device("cuda", 0)
 
 
 class Case(NamedTuple):
-    """Each function takes a layer's number. The twin computes the first request alone."""
+    """Each function takes a layer's number. The twin computes only the checked requests."""
 
     name: str
     twin: Callable[[int], Tensor]
@@ -84,7 +85,9 @@ def scan(name: str, format: formats.RowFormat, batch: int) -> Case:
 
     return Case(
         name,
-        lambda layer: TORCH.scores(queries[:1], weights[:1], keys[layer], tokens.cut(slice(1)), KEYS),
+        lambda layer: TORCH.scores(
+            queries[CHECKED], weights[CHECKED], keys[layer], tokens.cut(CHECKED), KEYS
+        ),
         lambda layer: TRITON.scores(queries, weights, keys[layer], tokens, KEYS),
         deep_gemm if format.fp8_elements else None,
     )
@@ -102,7 +105,7 @@ def top_k(scores: Tensor) -> Case:
 
     return Case(
         "top-k",
-        lambda layer: TORCH.top_k(scores[:1], tokens.cut(slice(1)), RATIO, K),
+        lambda layer: TORCH.top_k(scores[CHECKED], tokens.cut(CHECKED), RATIO, K),
         lambda layer: TRITON.top_k(scores, tokens, RATIO, K),
         vllm,
     )
@@ -119,8 +122,9 @@ def attention(rows: int, batch: int) -> Case:
     lengths = {"topk_length": ints(batch, WINDOW), "extra_topk_length": ints(batch, rows)}
 
     def twin(layer: int) -> Tensor:
-        window, history = windows[layer]._replace(base=base[:1]), histories[layer]._replace(slots=slots[:1])
-        return TORCH.attention(queries[:1], sinks, tokens.cut(slice(1)), window, history)
+        window = windows[layer]._replace(base=base[CHECKED])
+        history = histories[layer]._replace(slots=slots[CHECKED])
+        return TORCH.attention(queries[CHECKED], sinks, tokens.cut(CHECKED), window, history)
 
     def flashmla(layer: int) -> Tensor:
         from vllm.v1.attention.ops import flashmla as peer
@@ -159,7 +163,7 @@ def cases(batch: int) -> Iterator[Case]:
 
 
 def microseconds(case: Case, kernel: Callable[[int], Tensor]) -> float:
-    found, wanted = kernel(0)[:1], case.twin(0)
+    found, wanted = kernel(0)[CHECKED], case.twin(0)
     if found.is_floating_point():
         is_right = (found.float() - wanted.float()).norm() < TOLERANCE * wanted.float().norm()
     else:

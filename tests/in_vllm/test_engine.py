@@ -133,6 +133,12 @@ class TestResidency(OneEngine):
             run.assert_stock("other")
         assert [call.args[1] for call in cache_blocks.call_args_list] == [512, 768, 1024]
 
+    def test_the_ledger_hears_of_a_whole_prompt_with_its_first_chunk(self, run):
+        with mock.patch.object(run.history.ledger, "admit", wraps=run.history.ledger.admit) as admit:
+            run.add("other")
+            run.assert_stock("other")
+        assert [(call.args[1], call.args[4]) for call in admit.call_args_list] == [(768, 1021)]
+
     def test_a_decode_asks_the_groups_for_blocks_only_as_its_smallest_fills(self, run):
         coordinator = run.scheduler.kv_cache_manager.coordinator
         with mock.patch.object(

@@ -152,7 +152,9 @@ def test_the_rows_of_a_finished_request_go_after_empty_blocks_and_before_any_cac
     history.schedule("old", prompt("old"))
     history.manager.free("old")
     history.pool.free_blocks(history.pool.get_new_blocks(1999 - 128 - 400))
+    history.manager.prompt_tokens = 2 * LONGEST * PAGE  # A long turn loads all that the GPU has lost.
     assert history.schedule("new", prompt("old")) == LONGEST - 1
+    assert loaded_pages(history.orders) == LONGEST - 1 - 400
     assert history.ledger.requests["new"].reclaimed.sum() == 400
 
 
