@@ -32,7 +32,7 @@ _ONLY_DECODE = (
     "acceptance",
     "plot",
 )
-_ONLY_REPLAY = ("pool_bytes", "seconds")
+_ONLY_REPLAY = ("pool_bytes", "seconds", "stock_offload")
 
 
 def vllm(
@@ -104,6 +104,7 @@ def vllm(
         ),
     ] = None,
     seconds: Annotated[int, typer.Option(min=1, help="The longest replay of a side.")] = 120,
+    stock_offload: Annotated[bool, typer.Option(help="Also replay on vLLM with its own offload.")] = True,
     log: Annotated[Path | None, typer.Option(help="Keep vLLM's output in this file.")] = None,
     plot: PlotFile = None,
     json: options.Json = False,
@@ -122,6 +123,7 @@ def vllm(
             pool_bytes=pool_bytes,
             host_bytes=host_bytes,
             seconds=seconds,
+            stock_offload=stock_offload,
             traces=tuple(trace or TurnSettings().traces),
             flags=tuple(flags or ()),
         )

@@ -15,6 +15,7 @@ class TurnSettings(Struct, frozen=True, kw_only=True):
     pool_bytes: int | None = None  # None is what vLLM finds free.
     host_bytes: int | None = None
     seconds: float = 120
+    stock_offload: bool = True
     traces: tuple[str, ...] = ("code", "legal", "manual")
     flags: tuple[str, ...] = ()  # The user's, for all sides.
 

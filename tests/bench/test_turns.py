@@ -119,3 +119,8 @@ def test_every_side_gets_the_same_scaled_budgets(run, monkeypatch, fails):
     assert ("no room in /dev/shm" in table, "1.50x its offload's" in table) == (fails, not fails)
     result = json.loads(run(*command, "--json")[1])
     assert (result["version"], result["turns"], result["stock_offload"] is None) == (1, 96 * 12, fails)
+    given.clear()
+    fails = False
+    result = json.loads(run(*command, "--json", "--no-stock-offload")[1])
+    assert given == [stock, ours] and result["offloaded"]["served"]["turns_per_second"] == 2
+    assert result["stock_offload"] is result["stock_offload_failure"] is None

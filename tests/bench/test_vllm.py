@@ -35,6 +35,7 @@ PUBLISHED = ROOT / "docs/results/vllm.json"
         (["--model", "deepseek-v4-pro"], "no weights for deepseek-v4-pro"),
         (["--model", "glm-5.2", "--layers", "79"], "--layers is 79, but glm-5.2 has 78"),
         (["--model", "deepseek-v3.2", "--layers", "8"], "needs vLLM"),
+        (["--no-stock-offload"], "--no-stock-offload needs --workload or --seed"),
         (["--seconds", "60"], "--seconds needs --workload or --seed"),
         (["--seed", "0", "--layers", "4", "--model", "own"], "only the default model"),
         (["--seed", "0", "--", "--kv-offloading-size=4"], "cannot pass --kv-offloading-size"),

@@ -50,6 +50,8 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
             _THEIRS: [f"--kv-offloading-size={host_bytes / GIB}"],
             "vLLM with hisparse": sides.connector_flags(host_bytes, remember=True),
         }
+        if not settings.stock_offload:
+            del own[_THEIRS]
         groups = [[*own]] if together else [[label] for label in own]
         found: dict[str, TurnSide | HisparseError] = {}
         for number in track(range(len(groups)), "Replaying"):
@@ -57,7 +59,8 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
                 label: ["--model", settings.model or name, *flags, *own[label]] for label in groups[number]
             }
             found |= rounds.run(["hisparse_vllm_bench.turns", str(job)], given, TurnSide, output, _THEIRS)
-    stock, theirs, ours = found.values()
+    theirs = found.pop(_THEIRS, None)
+    stock, ours = found.values()
     assert isinstance(stock, TurnSide) and isinstance(ours, TurnSide)
     return TurnResult(
         vllm_version=version,
@@ -68,7 +71,7 @@ def run(settings: TurnSettings, track: Track, log: Path | None = None) -> TurnRe
         environment=sides.environment(),
         stock=stock,
         stock_offload=theirs if isinstance(theirs, TurnSide) else None,
-        stock_offload_failure=None if isinstance(theirs, TurnSide) else str(theirs),
+        stock_offload_failure=str(theirs) if isinstance(theirs, HisparseError) else None,
         offloaded=ours,
     )
 
