@@ -106,7 +106,9 @@ class Recall:
         for name, start in new.items():
             request = self._requests[name]
             self._history.parked.pop(name, None)
-            conversations.begin(name, self._hashes(request, request.num_tokens - 1), start)
+            conversations.begin(
+                name, self._hashes(request, request.num_tokens - 1), request.num_tokens, start
+            )
         for name, member in orders.members.items():
             request = self._requests[name]
             hashed = len(request.block_hashes) // self._hashes_per_page

@@ -48,6 +48,8 @@ class Pools:
         buffers = Buffers(self.lines.tables, counters, area.staging, area.position_of, area.age, area.clock)
         self.rows = RowCache(geometry, buffers, self.host_rows, kernels)
         self.rows.bind(self.arena.pages.units, area.slot_of)
+        if device.type == "cuda":
+            self.rows.meter.warm()
         self.write_back = None if geometry.writes_through else WriteBack(device)
 
     def close(self) -> None:

@@ -81,13 +81,14 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
         stores = pools.host_rows.stores
         pools.rows.copy_pages(stores, snapshot.rows[whole:], stores, own)
     resident = tables.pages("resident", line, 0, min(request.resident, len(snapshot.rows)))
-    pools.rows.load(snapshot.rows[: len(resident)], resident)
     blocks, state = _block_rows(pools, request, 0, layout.pages(snapshot.tokens)), _state(pools, request)
     places = [
         runs_extents(pools, snapshot.runs),
         pools.host_rows.extents(snapshot.state).cut(0, state.nbytes),
     ]
-    copy(Extents.join(places), Extents.join([blocks, state]))
+    with pools.rows.meter.restoring():
+        pools.rows.load(snapshot.rows[: len(resident)], resident)
+        copy(Extents.join(places), Extents.join([blocks, state]))
     pools.rows.meter.state_bytes_in += blocks.nbytes + state.nbytes
 
 

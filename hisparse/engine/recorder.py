@@ -93,6 +93,8 @@ class Recorder:
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             remembered_conversations=scheduler.reuse.index.conversations,
             remembered_bytes=scheduler.reuse.index.held_bytes,
+            resumes=scheduler.resumes,
+            resume_seconds=self._cache.meter.restore_seconds,
             steps=self._steps.copy(),
             step_seconds=self._step_seconds.copy(),
             time_to_first_token=first,

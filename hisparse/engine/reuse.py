@@ -1,8 +1,4 @@
-"""Prefix reuse: where sequences leave snapshots, and which one a new sequence starts from.
-
-A snapshot's windows outweigh a page several times, so one is kept only at intervals, at the last whole
-page of a prompt and of a reply, and where two prompts are seen to part.
-"""
+"""Prefix reuse: the snapshots that sequences leave, and which one a new sequence starts from."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -12,6 +8,7 @@ import torch
 from hisparse.cache.manager import KVManager
 from hisparse.engine.sequence import Sequence
 from hisparse.errors import CapacityError
+from hisparse.offload.bookmarks import Bookmarks
 from hisparse.offload.prefixes import PrefixIndex, common_pages, extend_hashes
 from hisparse.offload.request import Snapshot
 
@@ -20,7 +17,7 @@ class PrefixReuse:
     def __init__(self, cache: KVManager, interval: int) -> None:
         self.index = PrefixIndex(cache.ledger, cache.drop)
         self._cache, self._interval, self._page = cache, interval, cache.layout.page_tokens
-        self._latest_of_reply: dict[int, bytes] = {}  # By sequence: a snapshot that its next page replaces.
+        self._bookmarks = Bookmarks(self.index, self._page, interval // self._page)
 
     def should_wait(self, sequence: Sequence, start: Snapshot | None, running: Iterable[Sequence]) -> bool:
         """Whether a running sequence is about to compute more of this one's prefix. If so, marks the spot."""
@@ -29,45 +26,30 @@ class PrefixReuse:
             if other.priority >= sequence.priority and other.pending > 1:
                 shared = self._page * common_pages(own, other.hashes)
                 if shared > max(other.computed, start.tokens if start else 0):
-                    other.marks.add(shared)
+                    self._bookmarks.mark(other.id, shared // self._page)
                     return True
         return False
 
-    def mark(self, sequence: Sequence) -> None:
-        """Chooses where a newly admitted sequence will keep snapshots."""
-        if self._interval:
-            prompt, page = sequence.result.prompt_tokens, self._page
-            parting = self.index.known_pages(self.reusable(sequence)) * page
-            # The same prompt again must compute its last token, so it may need the page before.
-            sequence.marks |= {parting, prompt // page * page, (prompt - 1) // page * page}
-            if page <= sequence.computed < prompt:
-                self._keep(sequence.hashes[sequence.computed // page - 1])
+    def begin(self, sequence: Sequence) -> None:
+        """Call it at each admission."""
+        prompt_tokens = sequence.result.prompt_tokens
+        self._bookmarks.begin(sequence.id, self.reusable(sequence), prompt_tokens, sequence.computed)
 
     def room(self, sequence: Sequence) -> int:
         """How many tokens the sequence may take in one step without passing a place for a snapshot."""
         if not self._interval:
             return sequence.pending
-        ahead = [mark - sequence.computed for mark in sequence.marks if mark > sequence.computed]
-        return min(sequence.pending, self._interval - sequence.computed % self._interval, *ahead)
+        edge = self._bookmarks.next_lasting(sequence.id, sequence.computed // self._page)
+        return min(sequence.pending, edge * self._page - sequence.computed)
 
     def record(self, sequence: Sequence) -> None:
         """Keeps a snapshot after a step, if this is a place for one."""
-        length = sequence.computed
-        if not self._interval or length % self._page:
-            return
-        lasting = length % self._interval == 0 or length in sequence.marks
-        if not lasting and length < sequence.result.prompt_tokens:
-            return
-        self._hash(sequence)
-        hashes = sequence.hashes[: length // self._page]
-        if hashes[-1] not in self.index and (snapshot := self.save(sequence)):
-            self.index.add(hashes, snapshot)
-            if replaced := self._latest_of_reply.pop(sequence.id, None):
-                self.index.remove(replaced)
-            if not lasting:
-                self._latest_of_reply[sequence.id] = hashes[-1]
-        elif lasting:
-            self._keep(hashes[-1])
+        edge, beyond = divmod(sequence.computed, self._page)
+        if self._interval and not beyond and self._bookmarks.wants(sequence.id, edge):
+            self._hash(sequence)
+            hashes = sequence.hashes[:edge]
+            if not self._bookmarks.shares(sequence.id, hashes) and (snapshot := self.save(sequence)):
+                self._bookmarks.add(sequence.id, hashes, snapshot)
 
     def lender(self, sequence: Sequence) -> tuple[Snapshot | None, int]:
         """The stored snapshot that holds most of a prompt that is to be imported, and how many pages."""
@@ -82,8 +64,7 @@ class PrefixReuse:
             self.index.add(sequence.hashes, dataclasses.replace(imported))
 
     def forget(self, sequence: Sequence) -> None:
-        """A sequence has left the GPU, so its reply's latest snapshot stays."""
-        self._latest_of_reply.pop(sequence.id, None)
+        self._bookmarks.end(sequence.id)
 
     def save(self, sequence: Sequence) -> Snapshot | None:
         """Snapshots a running sequence, evicting unused prefixes for room. None if there is still none."""
@@ -98,10 +79,6 @@ class PrefixReuse:
                 if self._cache.failure:
                     raise
                 return None
-
-    def _keep(self, key: bytes) -> None:
-        """Another prompt ends at this snapshot, so the reply that made it must not replace it."""
-        self._latest_of_reply = {owner: own for owner, own in self._latest_of_reply.items() if own != key}
 
     def reusable(self, sequence: Sequence) -> list[bytes]:
         """The hashes of the pages that it could skip: its last token must be computed for its logits."""

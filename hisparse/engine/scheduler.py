@@ -36,7 +36,7 @@ class Scheduler:
         # decides no order. Snapshots behind it may pass only when nothing else can free the memory it needs.
         self.first_import: Sequence | None = None
         self.snapshots_may_pass = False
-        self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
+        self.preemptions = self.resumes = self.prefix_query_tokens = self.prefix_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         sequence.timing.waiting(sequence.computed)
@@ -156,12 +156,13 @@ class Scheduler:
         sequence.timing.admitted(prefilled=bool(sequence.suspended))
         self._cache.admit(sequence.id, sequence.cache_tokens, start)
         first_time, sequence.computed = not sequence.computed, self._cache.length(sequence.id)
+        self.resumes += start is not None
         if first_time:
             sequence.result.cached_tokens = sequence.computed
             self.prefix_query_tokens += sequence.result.prompt_tokens
             self.prefix_hit_tokens += sequence.computed
         self._forget_suspension(sequence)
-        self.reuse.mark(sequence)
+        self.reuse.begin(sequence)
         self._stop_waiting(sequence)
         bisect.insort(self.running, sequence, key=_ORDER)
 

@@ -172,7 +172,6 @@ class Sequence:
     random: random.Random
     computed: int = 0  # Tokens in the cache.
     hashes: list[bytes] = field(default_factory=list)
-    marks: set[int] = field(default_factory=set)  # Lengths at which to keep a snapshot.
     suspended: Snapshot | None = None
     export: bool = False
     waiting_since: float = field(default_factory=time.perf_counter)  # Its submission, then its last token.

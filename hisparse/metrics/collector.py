@@ -65,6 +65,8 @@ def _tokens(now: Metrics) -> Iterator[Metric]:
     yield _family("prefix_hit_tokens_total", "Prompt tokens that were reused.", now.prefix_hit_tokens)
     yield _family("remembered_conversations", "Texts that no other continues.", now.remembered_conversations)
     yield _family("remembered_bytes", "Their host bytes, shared with requests or not.", now.remembered_bytes)
+    yield _family("resumes_total", "Requests that took blocks from the host pool.", now.resumes)
+    yield _family("resume_seconds_total", "Time in which those blocks were copied.", now.resume_seconds)
     yield _family("steps_total", "Forward passes.", now.steps, "kind")
     yield _family("step_seconds_total", "Time in steps, scheduling included.", now.step_seconds, "kind")
     yield _histogram(

@@ -27,6 +27,8 @@ class Metrics(Struct, frozen=True, kw_only=True):
     prefix_hit_tokens: int
     remembered_conversations: int = 0
     remembered_bytes: int = 0
+    resumes: int = 0
+    resume_seconds: float = 0
     steps: dict[str, int]  # By kind: "decode", or "prefill" if the batch has part of a prompt.
     step_seconds: dict[str, float]
     time_to_first_token: Histogram

@@ -62,6 +62,11 @@ class Meter:
         yield
         self._press(self._totals[_RESTORED - 1 :], True)
 
+    def warm(self) -> None:
+        """Compiles the stopwatch, and counts nothing."""
+        for stop in (False, True):
+            self._press(self._totals.clone(), stop)
+
     @property
     def restore_seconds(self) -> float:
         return int(self._seen_totals[_RESTORED]) / 1e9

@@ -121,9 +121,21 @@ class Offloaded(Stepped):
         finally:
             self.pool.free_blocks(taken)
 
+    @contextlib.contextmanager
+    def full_host_pool(self, spare=0):
+        host = self.history.ledger.host
+        taken = host.allocate(host.free_pages - spare)
+        try:
+            yield
+        finally:
+            host.free(taken)
+
     def empty_the_gpu(self, count=None):
-        """So many of the blocks that vLLM counts as free, or all, get other bytes."""
         self.drain()
+        self.overwrite_free_blocks(count)
+
+    def overwrite_free_blocks(self, count=None):
+        """So many of the blocks that vLLM counts as free, or all, get other bytes."""
         with self.crowded(count) as blocks, torch.inference_mode():
             self.rows.pool[[block.block_id for block in blocks]] = 0x3C
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -77,16 +78,76 @@ class TestConversations(OneEngine):
         run.add_prompt("long+7", PROMPTS["long"] + run.outputs["long"].outputs[0].token_ids[:7], 3)
         run.empty_the_gpu()
         run.add("edge")
-        run.until_decoding("edge")
-        run.preempt_last()
-        with run.crowded():
-            run.step()
-        run.add("branch")
-        run.step()
-        run.abort("branch")  # Its blocks have only just come back.
         run.assert_stock("long", "long+7", "edge")
         assert [run.outputs[name].num_cached_tokens for name in ("long+7", "edge")] == [3072, 2816]
         assert run.bytes_in("state") > 2 * 11 * run.history.block_bytes // run.rows.parts
+
+    @pytest.mark.parametrize("event", ["abort", "preemption"])
+    def test_a_turn_that_is_stopped_as_its_blocks_come_back_resumes_again(self, run, event):
+        run.add("long")
+        run.empty_the_gpu()
+        before = run.history.conversations.resumes
+        run.limit(100)
+        run.add("edge")
+        run.step()
+        assert run.history.conversations.resumes == before + 1 and "edge" not in run.outputs
+        run.abort("edge") if event == "abort" else run.preempt_last()
+        run.limit(0)
+        run.step(), run.step()
+        run.overwrite_free_blocks()
+        run.limit(701)
+        if event == "abort":
+            run.add("edge")
+        run.assert_stock("long", "edge")
+        assert run.history.conversations.resumes == before + 2
+
+    @pytest.mark.parametrize("late", [pytest.param(False, marks=pytest.mark.long), True])
+    def test_a_turn_resumes_just_as_another_is_aborted_in_the_background(self, run, late):
+        run.add("long")
+        run.empty_the_gpu()
+        run.add("tiny")
+        run.until_decoding("tiny")
+        with in_background(run, late) as orders:
+            run.add("edge")
+            run.step()
+            assert run.history.parked
+            run.abort("edge")
+            run.add("branch")
+            run.assert_stock("long", "tiny", "branch")
+        assert sum(len(step.resumed) for step in orders) == 2 and not run.history.parked
+        assert run.outputs["branch"].num_cached_tokens == 2816
+
+    @pytest.mark.parametrize("parks", [pytest.param(False, marks=pytest.mark.long), True])
+    def test_a_turn_resumes_though_another_gets_its_evicted_snapshots_pages_at_once(self, run, parks):
+        conversations = run.history.conversations
+        restore = conversations.restore
+        run.add("long")
+        run.empty_the_gpu()
+        if parks:
+            run.add("tiny")
+            run.until_decoding("tiny")
+        with in_background(run, late=True) as orders, run.full_host_pool(spare=1):
+
+            def restore_and_evict(*arguments, **options):
+                restore(*arguments, **options)
+                conversations.forget_all()
+
+            with mock.patch.object(conversations, "restore", restore_and_evict):
+                run.add("edge", "other")
+                run.step()
+            read = {page for stretch in orders[0].restores for page in stretch.host_pages}
+            assert read & {*run.request("other").host_pages} and bool(orders[0].resumed) == parks
+        run.assert_stock("long", "edge", "other", *["tiny"] * parks)
+        assert run.outputs["edge"].num_cached_tokens == 2816
+
+    def test_a_turn_resumes_from_a_full_host_pool(self, run):
+        run.add("long")
+        run.empty_the_gpu()
+        with run.full_host_pool():
+            run.add("edge")
+            run.drain()
+        run.assert_stock("long", "edge")
+        assert run.outputs["edge"].num_cached_tokens == 2816 and run.bytes_in("state")
 
     @pytest.mark.parametrize("late", [pytest.param(False, marks=pytest.mark.long), True])
     def test_a_large_resume_and_the_saves_of_a_reply_run_beside_decodes(self, run, late):
@@ -103,19 +164,6 @@ class TestConversations(OneEngine):
         resume_beside_a_decode(run, "long+7", turn, 3, late)
         run.assert_stock("long", "tiny", "long+7")
         assert run.outputs["long+7"].num_cached_tokens == 3072
-
-    def test_a_resume_that_is_aborted_in_the_background_leaves_nothing(self, run, tagged):
-        tagged.add("first", random_tokens(1000), 1)
-        run.empty_the_gpu()
-        tagged.add("other", random_tokens(3), 20)
-        run.until_decoding("other")
-        with in_background(run, late=True):
-            tagged.add("again", random_tokens(1000), 1)
-            run.step()
-            assert run.history.parked
-            run.abort("again")
-            run.assert_nothing_held()
-        assert "again" not in tagged.starts and not run.history.parked
 
     @pytest.mark.parametrize("damaged", ["blocks", pytest.param("windows", marks=pytest.mark.long)])
     def test_control_other_bytes_in_a_snapshot_change_the_reply(self, run, damaged):

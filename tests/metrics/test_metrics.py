@@ -131,6 +131,7 @@ def test_link_bytes_equal_those_that_the_copies_move(make_engine, monkeypatch, o
 def test_prefix_hits_and_preemptions(make_engine):
     engine, prompt = make_engine(max_requests=1), random_tokens(600)
     engine.generate([prompt], tokens(1))
+    assert scraper(engine)("resumes_total") == scraper(engine)("resume_seconds_total") == 0
     engine.submit([*prompt, 7], tokens(9))
     engine.step()
     engine.submit([5, 6, 7], tokens(2), priority=1)
@@ -141,6 +142,7 @@ def test_prefix_hits_and_preemptions(make_engine):
     assert read("pool_used_bytes", pool="host") == read("pool_reclaimable_bytes", pool="host") > 0
     assert read("remembered_bytes") == read("pool_used_bytes", pool="host")
     assert read("remembered_conversations") == 1
+    assert read("resumes_total") == 2 and read("resume_seconds_total") > 0
 
 
 @pytest.mark.parametrize("pool", ["gpu", "host", "requests"])

@@ -47,7 +47,7 @@ class Remembering(HostEngine):
 
     def save(self, name, blocks):
         hashes = self.hashes(len(blocks.history))
-        self.conversations.begin(name, hashes, 0)
+        self.conversations.begin(name, hashes, 256 * len(hashes) + 1, 0)
         self.conversations.save(name, hashes, blocks, early=True)
         return self.copy()
 
@@ -62,7 +62,9 @@ class Remembering(HostEngine):
 @pytest.mark.parametrize("held", [0, 3, 10])
 def test_a_conversation_comes_back_from_two_snapshots_into_other_blocks(device, held):
     engine = Remembering(device)
-    assert engine.is_exact({"a": 12 * 256}, 0)
+    engine.rows.warm()
+    engine.rows.meter.publish(), engine.rows.meter.wait()
+    assert engine.rows.meter.restore_seconds == 0 and engine.is_exact({"a": 12 * 256}, 0)
     old = engine.new_blocks(12)
     history, windows = engine.contents(old)
     engine.save("a", Blocks(old.history[:9], engine.blocks.take(2)))
@@ -106,7 +108,7 @@ def test_a_snapshot_that_is_evicted_within_its_step_is_not_saved(device):
     conversations.forget_all()  # So there is room for just one.
     for seed, name in enumerate("ab"):
         engine.text, blocks = random_tokens(512, seed), engine.new_blocks(2)
-        conversations.begin(name, engine.hashes(2), 0)
+        conversations.begin(name, engine.hashes(2), 513, 0)
         conversations.save(name, engine.hashes(2), blocks)
     assert {block for save in engine.copy().late_saves for block in save.blocks} == {
         *blocks.history,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hisparse.offload.bookmarks import Bookmarks
 from hisparse.offload.guest.orders import Orders, Stretch
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.prefixes import PrefixIndex
@@ -34,11 +35,8 @@ class Blocks(NamedTuple):
 
 @dataclass
 class _Turn:
-    marks: set[int]  # Edges at which it keeps a snapshot.
-    reply_from: int  # Each later edge's snapshot replaces the one before.
-    passed: int
-    saved: int = 0
-    replaceable: bytes | None = None
+    passed: int  # The last edge that was due,
+    saved: int = 0  # and that was saved.
 
 
 @dataclass
@@ -62,6 +60,7 @@ class Conversations:
         self._ledger, self._layout, self._make_room = ledger, ledger.geometry.layout, make_room
         self._window_bytes, self._history_bytes = block_bytes, block_bytes // parts
         self._needs_windows = needs_windows  # To resume.
+        self._bookmarks = Bookmarks(self.index, self._layout.page_tokens, INTERVAL)
         self._turns: dict[Hashable, _Turn] = {}
         self._step = _Step()
 
@@ -80,14 +79,16 @@ class Conversations:
         self._step.restores += [(stretch, runs_now) for stretch in stretches]
         self.resumes += 1
 
-    def begin(self, name: Hashable, hashes: list[bytes], start: int) -> None:
-        """A request starts from that token. `hashes` leave out its last one, which a repeat computes."""
+    def begin(self, name: Hashable, hashes: list[bytes], tokens: int, start: int) -> None:
+        """A request of so many tokens starts. `hashes` leave out its last one, which a repeat computes."""
         passed = min(start // self._layout.page_tokens, len(hashes)) - 1
-        self._turns[name] = _Turn({self.index.known_pages(hashes), len(hashes)}, len(hashes), max(passed, 0))
+        self._turns[name] = _Turn(max(passed, 0))
+        self._bookmarks.begin(name, hashes, tokens, start)
         self._step.begun.add(name)
 
     def end(self, name: Hashable) -> None:
         self._turns.pop(name, None)
+        self._bookmarks.end(name)
 
     def due(self, name: Hashable, pages: int) -> Sequence[int]:
         """The edges to `save`, now that so many of a request's pages are computed and hashed."""
@@ -95,7 +96,7 @@ class Conversations:
         if not turn or pages <= turn.passed:
             return ()
         edges, turn.passed = range(turn.passed + 1, pages + 1), pages
-        return [edge for edge in edges if edge > turn.reply_from or self._lasts(turn, edge)]
+        return [edge for edge in edges if self._bookmarks.wants(name, edge)]
 
     def save(self, name: Hashable, hashes: list[bytes], blocks: Blocks, early: bool = False) -> None:
         """`early` says that the edge lies before the request's tokens of this step.
@@ -103,19 +104,17 @@ class Conversations:
         If the model's windows are missing, only imports and later snapshots use this snapshot.
         """
         turn, (base, known) = self._turns[name], self.index.lender(hashes)
-        resumes = bool(blocks.windows) or not self._needs_windows
-        if hashes[-1] in self.index or (known == len(hashes) and not blocks.windows):
+        if self._bookmarks.shares(name, hashes) or (known == len(hashes) and not blocks.windows):
             return
         # The pool is so full that its own snapshots were evicted. It must not copy all again at each edge.
         if known < turn.saved - SHORTEST_SHARED_RUN:
             return
         if snapshot := self._snapshot(name, base, known, blocks, early):
-            self.index.add(hashes, snapshot, lends_only=not resumes)
             turn.saved = len(hashes)
-            if resumes:
-                if turn.replaceable:
-                    self.index.remove(turn.replaceable)
-                turn.replaceable = None if self._lasts(turn, len(hashes)) else hashes[-1]
+            if blocks.windows or not self._needs_windows:
+                self._bookmarks.add(name, hashes, snapshot)
+            else:
+                self.index.add(hashes, snapshot, lends_only=True)
 
     def add_copies(self, orders: Orders) -> None:
         """No two of them write the same bytes, since a GPU copies in no order."""
@@ -135,9 +134,6 @@ class Conversations:
 
     def _drop(self, snapshot: Snapshot) -> None:
         self._step.freed.update(self._ledger.host.free(snapshot.pages).tolist())
-
-    def _lasts(self, turn: _Turn, edge: int) -> bool:
-        return edge in turn.marks or edge % INTERVAL == 0
 
     def _snapshot(
         self, name: Hashable, base: Snapshot | None, known: int, blocks: Blocks, early: bool

@@ -201,8 +201,8 @@ class GuestRows(RowCache):
         self._describe([0], [0], 0, Lengths(*[self._in_order.new_zeros(2)] * 3))
         for stores in (self.host.stores, self.stores):
             self.copy_pages(stores, np.full(1, -1), self.stores, np.full(1, -1))
-        with self.meter.restoring():
-            warm_copy(self.host.memory.tensor, self.pool.view(-1))
+        self.meter.warm()
+        warm_copy(self.host.memory.tensor, self.pool.view(-1))
         warm_checksum(self.device)
 
     def _find(self, batch: Batch, chunk: Chunk, group: int, rows: Tensor) -> Resolved:
