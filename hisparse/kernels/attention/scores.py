@@ -9,7 +9,7 @@ from hisparse.kernels.body.matrices import MXFP4_SHRINK, widen_mxfp4
 from hisparse.kernels.rows import fp4
 from hisparse.kernels.rows.batch import Tokens
 from hisparse.kernels.rows.codec import gather, load_rows, power_of_two, quantise, quantise_tiles
-from hisparse.kernels.rows.paging import PagedRows, load_slots, translate
+from hisparse.kernels.rows.paging import PagedRows, translate
 from hisparse.kernels.rows.store import StoreArgument, locate, scale_pointers
 from hisparse.layout.formats import RowFormat
 from hisparse.units import ceil_div, next_power_of_two
@@ -18,10 +18,25 @@ _TWIN_ELEMENTS = 1 << 23  # Bounds the twin's [tokens, heads, rows] product.
 _SHRINK = tl.constexpr(MXFP4_SHRINK)
 
 
+@triton.jit
+def _widen_keys(body: tl.tensor, tail: tl.tensor) -> tl.tensor:
+    """Hopper multiplies no FP4, so keys become bfloat16, over `MXFP4_SHRINK`, in registers.
+
+    That takes scales from about 2^-60 to 2^64, far more than normalised keys span.
+    """
+    words = tl.load(body.to(tl.pointer_type(tl.int16))[:, None] + tl.arange(0, fp4.BLOCK)[None, :])
+    scales = tl.load(tail.to(tl.pointer_type(tl.int32))[:, None])
+    first = tl.join(widen_mxfp4(words, scales, 0), widen_mxfp4(words, scales, 1))
+    second = tl.join(widen_mxfp4(words, scales, 2), widen_mxfp4(words, scales, 3))
+    blocks = tl.permute(tl.join(first, second), (0, 3, 2, 1))
+    return tl.reshape(blocks, (body.shape[0], fp4.ELEMENTS)).to(tl.bfloat16)
+
+
 @triton.jit(do_not_specialize=["width", "span"])
 def _scores_kernel(
     queries: tl.tensor,
     weights: tl.tensor,
+    weight_stride: int,
     keys: StoreArgument,
     table: tl.tensor,
     tokens: Tokens,
@@ -32,95 +47,55 @@ def _scores_kernel(
     RATIO: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    FP4: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    first = tl.program_id(1) * span
-    end = tl.minimum(tl.minimum((tl.load(tokens.position + token) + 1) // RATIO, width), first + span)
+    """Scores a `span` of one token's pages. It reads them whole, and drops the rows that it cannot see."""
+    format: tl.constexpr = keys.format
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * span
+    visible = tl.minimum((tl.load(tokens.position + token) + 1) // RATIO, width)
+    end = tl.minimum(tl.cdiv(visible, keys.page_rows), first + span)
     if first < end:
-        format: tl.constexpr = keys.format
         pages = table + tl.load(tokens.line + token).to(tl.int64) * table_pages
-        head, element = (
-            tl.arange(0, HEAD_BLOCK),
-            tl.arange(0, max(keys.block, 32) if format.fp8_elements else keys.block),
-        )
-        in_row = element[None, :] < format.elements
-        source = queries + (token * HEADS + head[:, None]) * format.elements + element[None, :]
-        query = tl.load(source, (head[:, None] < HEADS) & in_row, 0.0).to(tl.float32)
-        weight = tl.load(weights + token * HEADS + head, head < HEADS, 0.0).to(tl.float32)
-        if format.fp8_elements > 0:
-            query, exponents = quantise_tiles(query)
+        head, row = tl.arange(0, HEAD_BLOCK), tl.arange(0, keys.page_rows)
+        element = tl.arange(0, max(keys.block, 32) if format.fp8_elements else keys.block)[None, :]
+        in_row = element < format.elements
+        source = queries + (token * HEADS + head[:, None]) * format.elements + element
+        query = tl.load(source, (head[:, None] < HEADS) & in_row, 0.0)
+        weight = tl.load(weights + token * weight_stride + head, head < HEADS, 0.0).to(tl.float32) / 2
+        if FP4:
+            weight *= _SHRINK
+        elif format.fp8_elements > 0:
+            query, exponents = quantise_tiles(query.to(tl.float32))
             weight *= power_of_two(exponents)
-        elif format.plain_bytes == 2:
-            query = query.to(tl.bfloat16)
-        for start in range(first, end, ROWS):
-            row = start + tl.arange(0, ROWS)
-            seen = row < end
-            slot = load_slots(pages, row, seen, keys.page_rows)
-            if format.fp8_elements > 0:
-                body, tail = locate(keys, slot, 0)
-                codes = body.to(tl.pointer_type(tl.float8e4nv))[:, None] + element[None, :]
-                products = tl.dot(tl.load(codes, seen[:, None] & in_row, 0.0), tl.trans(query))
-                scale = tl.load(scale_pointers(keys, body, tail), seen, 0.0)
+        else:
+            query = query.to(tl.bfloat16 if format.plain_bytes == 2 else tl.float32)
+        bodies, tails = locate(keys, row, 0)
+        # With stages of its own, the loop loads the scales ahead too.
+        for index in tl.range(first, end, num_stages=STAGES):
+            page, scale = tl.load(pages + index), 1.0
+            offset = page.to(tl.int64) * keys.page_stride
+            if FP4:
+                values = _widen_keys(bodies + offset, tails + offset)
+            elif format.fp8_elements > 0:
+                values = tl.load(
+                    (bodies + offset).to(tl.pointer_type(tl.float8e4nv))[:, None] + element, in_row, 0.0
+                )
+                scale = tl.load(scale_pointers(keys, bodies + offset, tails + offset))
             else:
-                products = tl.dot(load_rows(keys, slot, query.dtype), tl.trans(query), input_precision="ieee")
-                scale = 1.0
-            scores = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1) * scale
-            tl.store(out + token * width + row, scores, seen)
+                values = load_rows(keys, page * keys.page_rows + row, query.dtype)
+            products = tl.dot(values, tl.trans(query), input_precision="ieee")
+            # Twice max(0, product), in instructions that run at twice the rate.
+            scores = tl.sum((products + tl.abs(products)) * weight[None, :], 1) * scale
+            place = index * keys.page_rows + row
+            tl.store(out + token * width + place, scores, place < visible)
 
 
-@triton.jit(do_not_specialize=["width", "span"])
-def _fp4_scores_kernel(
-    queries: tl.tensor,
-    weights: tl.tensor,
-    keys: StoreArgument,
-    table: tl.tensor,
-    tokens: Tokens,
-    out: tl.tensor,
-    table_pages: int,
-    width: int,
-    span: int,
-    RATIO: tl.constexpr,
-    HEADS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """Hopper multiplies no FP4, so each block of a key is widened to bfloat16 in registers.
-
-    That takes scales from about 2^-60 to 2^64, far more than normalised keys span.
-    """
-    token = tl.program_id(0).to(tl.int64)
-    first = tl.program_id(1) * span
-    end = tl.minimum(tl.minimum((tl.load(tokens.position + token) + 1) // RATIO, width), first + span)
-    if first < end:
-        pages = table + tl.load(tokens.line + token).to(tl.int64) * table_pages
-        head, word = tl.arange(0, HEAD_BLOCK), tl.arange(0, fp4.BLOCK)[None, :]
-        source = queries + (token * HEADS + head[:, None]) * fp4.ELEMENTS + word
-        weight = tl.load(weights + token * HEADS + head, head < HEADS, 0.0).to(tl.float32) * _SHRINK
-        blocks = ()
-        for block in tl.static_range(fp4.BLOCKS):
-            blocks += (tl.load(source + block * fp4.BLOCK, head[:, None] < HEADS, 0.0),)  # type: ignore[assignment]
-        for start in range(first, end, ROWS):
-            row = start + tl.arange(0, ROWS)
-            seen = row < end
-            body, tail = locate(keys, load_slots(pages, row, seen, keys.page_rows), 0)
-            words = tl.load(body.to(tl.pointer_type(tl.int16))[:, None] + word, seen[:, None], 0)
-            scales = tl.load(tail.to(tl.pointer_type(tl.int32))[:, None], seen[:, None], 0)
-            products = tl.zeros((ROWS, HEAD_BLOCK), tl.float32)
-            for block in tl.static_range(fp4.BLOCKS):
-                key = widen_mxfp4(words, scales, block).to(tl.bfloat16)
-                products = tl.dot(key, tl.trans(blocks[block]), products)
-            scores = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1)
-            tl.store(out + token * width + row, scores, seen)
-
-
-def _tiling(scores: int, format: RowFormat) -> tuple[int, int, int, int]:
-    """Keys in a block and in a program, warps and stages."""
+def _tiling(pages: int, format: RowFormat) -> tuple[int, int]:
+    """Pages in a program, and stages. The page table takes half of those: five keep two pages in flight."""
     # Programs long enough to pay for loading their query, and short enough to share the GPU with a fetch.
-    span = min(max(next_power_of_two(scores // 512), 256), 2048)
-    if format.is_rotated_fp4:  # The page table takes half the stages: five keep two blocks in flight.
-        return 128, span, 4, 5
-    return 128 if format.fp8_elements else 64, span, 4, 3
+    span = min(max(next_power_of_two(pages // 1024), 4), 32)
+    return span, 5 if format.fp8_elements or format.is_rotated_fp4 else 3
 
 
 def scores_triton(queries: Tensor, weights: Tensor, keys: PagedRows, tokens: Tokens, width: int) -> Tensor:
@@ -129,13 +104,14 @@ def scores_triton(queries: Tensor, weights: Tensor, keys: PagedRows, tokens: Tok
     Queries are rounded as the keys are: to e4m3 with a scale per head, to FP4 or to bfloat16. Columns past a
     token's last visible row hold anything.
     """
-    count, heads, _ = queries.shape
-    out = queries.new_empty((count, width), dtype=torch.float32)
-    format = keys.store.format
-    rows, span, warps, stages = _tiling(count * width, format)
-    (_fp4_scores_kernel if format.is_rotated_fp4 else _scores_kernel)[count, ceil_div(width, span)](
+    (count, heads, _), format = queries.shape, keys.store.format
+    out, pages = queries.new_empty((count, width), dtype=torch.float32), ceil_div(width, keys.store.page_rows)
+    weights = weights if weights.stride(1) == 1 else weights.contiguous()
+    span, stages = _tiling(count * pages, format)
+    _scores_kernel[count, ceil_div(pages, span)](
         fp4.round_triton(queries) if format.is_rotated_fp4 else queries.contiguous(),
-        weights.contiguous(),
+        weights,
+        weights.stride(0),
         keys.store.argument,
         keys.table,
         tokens,
@@ -146,9 +122,8 @@ def scores_triton(queries: Tensor, weights: Tensor, keys: PagedRows, tokens: Tok
         RATIO=keys.ratio,
         HEADS=heads,
         HEAD_BLOCK=max(next_power_of_two(heads), 16),
-        ROWS=rows,
-        num_warps=warps,
-        num_stages=stages,
+        FP4=format.is_rotated_fp4,
+        STAGES=stages,
     )
     return out
 
