@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the cache kernels' GPU tests under compute-sanitizer. Needs a GPU and the CUDA toolkit.
+# Runs the kernels' GPU tests under compute-sanitizer. Needs a GPU and the CUDA toolkit.
 # usage: sanitize.sh [TOOL...]      PYTHON picks the interpreter.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 for tool in "$@"; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name 'regex=^_[a-z_]+_kernel$' \
-    "${PYTHON:-.venv/bin/python}" -m pytest --quiet -m gpu tests/kernels/{rows/test_{rows,resolve,verify},attention/test_indexer}.py \
+    "${PYTHON:-.venv/bin/python}" -m pytest --quiet -m gpu tests/kernels/{rows,attention,body} \
     tests/faults/test_addressing.py::test_rows_beyond_four_gib_are_exact \
     tests/faults/test_host_memory.py::test_rows_that_straddle_two_pinned_chunks_are_exact
 done

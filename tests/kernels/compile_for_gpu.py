@@ -22,7 +22,7 @@ from hisparse.kernels.backend import TRITON
 from hisparse.kernels.body.matmul import grouped_triton
 from hisparse.kernels.body.matrices import Matrices
 from hisparse.kernels.body.route import Router
-from hisparse.kernels.body.streams import Mixer
+from hisparse.kernels.body.streams import Mixer, as_terms
 from hisparse.kernels.bytes.checksum import hash_tiles_triton
 from hisparse.kernels.bytes.extents import copy_extents_triton
 from hisparse.kernels.rows.paging import ListedRows, PagedRows
@@ -127,11 +127,10 @@ def run_body(dtype):
         ("softmax", x[0].float(), None),
     ):
         TRITON.route(torch.zeros(1, 384), ids, Router(scoring, 6, 1.5, bias, table))
-    streams = torch.zeros(1, 4, 4096, dtype=dtype)
-    for size in (4, 24):
-        mixer = Mixer(
-            torch.zeros(size, 16384), torch.zeros(size), torch.ones(3), 1e-6, 20, Norm(1e-6, torch.ones(4096))
-        )
+    for tokens, count, size in ((1, 8, 80), (1024, 4, 24), (1, 4, 4), (1, 4, 24)):
+        streams = torch.zeros(tokens, count, 4096, dtype=dtype)
+        projection = as_terms(torch.zeros(size, count * 4096))
+        mixer = Mixer(projection, torch.zeros(size), torch.ones(3), 1e-6, 20, Norm(1e-6, torch.ones(4096)))
         _, mixing = TRITON.read_streams(streams, mixer)
     TRITON.write_streams(streams, x[:1], mixing)
 

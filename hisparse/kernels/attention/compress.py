@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hisparse.kernels.attention.rope import Norm, normalise, rope_torch, rotate
 from hisparse.kernels.rows.batch import Tokens
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.layout.layout import FOLD_TOKENS
 from hisparse.units import ceil_div, next_power_of_two
 
@@ -44,7 +45,9 @@ def _pool_kernel(
     PAIRS: tl.constexpr,
     ENTRIES: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(tokens.position + token)
     if (position >= 0) & (position % RATIO == RATIO - 1):
@@ -91,8 +94,10 @@ def _fold_kernel(
     ELEMENTS: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """`_pool_kernel` for a folded ring. It also gives the entry that each token leaves there."""
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(tokens.position + token)
     element = tl.arange(0, BLOCK)[None, :]
@@ -136,7 +141,9 @@ def _save_kernel(
     RING: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     position, line = tl.load(tokens.position + token), tl.load(tokens.line + token)
     # Only the last RING tokens of a request stay, so no two programs write the same place.
@@ -163,11 +170,20 @@ def compress_triton(projected: Tensor, rings: Tensor, tokens: Tokens, pooling: P
     block, entries = next_power_of_two(elements), projected
     if ring < ratio:
         entries = projected.new_empty(projected.shape)
-        _fold_kernel[(count,)](*shared, entries, **sizes, FOLD=FOLD_TOKENS, BLOCK=block)
+        _fold_kernel[(count,)](*shared, entries, **sizes, FOLD=FOLD_TOKENS, BLOCK=block, **chaining(out))
     else:
-        _pool_kernel[(count,)](*shared, **sizes, GROUPS=groups, ENTRIES=min(groups * ratio, 16), BLOCK=block)
+        _pool_kernel[(count,)](
+            *shared,
+            **sizes,
+            GROUPS=groups,
+            ENTRIES=min(groups * ratio, 16),
+            BLOCK=block,
+            **chaining(out),
+        )
     grid = count, ceil_div(width, _SAVE_BLOCK)
-    _save_kernel[grid](entries, entries.stride(0), rings, tokens, count, ring, width, _SAVE_BLOCK)
+    _save_kernel[grid](
+        entries, entries.stride(0), rings, tokens, count, ring, width, _SAVE_BLOCK, **chaining(out)
+    )
     return out
 
 

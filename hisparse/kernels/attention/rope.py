@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.units import ceil_div, next_power_of_two
 
 
@@ -55,7 +56,9 @@ def _rope_kernel(
     PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     element = tl.arange(0, BLOCK)[None, :]
@@ -87,14 +90,21 @@ def rope_triton(vectors: Tensor, positions: Tensor, table: Tensor, norm: Norm | 
         PAIRS=table.shape[1],
         HEAD_BLOCK=head_block,
         BLOCK=next_power_of_two(elements),
+        **chaining(out),
     )
     return out
 
 
 @triton.jit
 def _rms_norm_kernel(
-    x: tl.tensor, norm: Norm, out: tl.tensor, ELEMENTS: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    norm: Norm,
+    out: tl.tensor,
+    ELEMENTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     element = tl.arange(0, BLOCK)[None, :]
     place = tl.program_id(0).to(tl.int64) * ELEMENTS + element
     values = tl.load(x + place, element < ELEMENTS, 0.0).to(tl.float32)
@@ -104,7 +114,9 @@ def _rms_norm_kernel(
 def rms_norm_triton(x: Tensor, norm: Norm) -> Tensor:
     """Normalises [tokens, elements], in float32."""
     out, (tokens, elements) = x.new_empty(x.shape), x.shape
-    _rms_norm_kernel[(tokens,)](x.contiguous(), norm, out, elements, next_power_of_two(elements))
+    _rms_norm_kernel[(tokens,)](
+        x.contiguous(), norm, out, elements, next_power_of_two(elements), **chaining(out)
+    )
     return out
 
 
@@ -122,7 +134,9 @@ def _unrotate_kernel(
     PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     head, element = (
         tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None],
@@ -141,7 +155,15 @@ def unrotate_triton(vectors: Tensor, positions: Tensor, table: Tensor) -> None:
     (tokens, heads, elements), pairs = vectors.shape, table.shape[1]
     head_block = min(next_power_of_two(heads), 16)
     _unrotate_kernel[tokens, ceil_div(heads, head_block)](
-        vectors, positions, table, heads, elements, pairs, head_block, next_power_of_two(2 * pairs)
+        vectors,
+        positions,
+        table,
+        heads,
+        elements,
+        pairs,
+        head_block,
+        next_power_of_two(2 * pairs),
+        **chaining(vectors),
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hisparse.kernels import gpu
 from hisparse.kernels.rows.batch import Tokens
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.kernels.rows.codec import gather, load_columns, prefetch_rows
 from hisparse.kernels.rows.paging import ListedRows, PagedRows, load_slots, translate
 from hisparse.kernels.rows.store import RowStore, StoreArgument, locate
@@ -192,7 +193,9 @@ def _merge_kernel(
     ELEMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     head = tl.program_id(0).to(tl.int64)
     place, element = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK)[None, :]
     maxima = tl.load(statistics + place * 2)
@@ -288,7 +291,9 @@ def _launch(
     )
     if splits > 1:
         block = next_power_of_two(elements)
-        _merge_kernel[(count * heads,)](partial, statistics, sinks, out, heads, elements, block, splits)
+        _merge_kernel[(count * heads,)](
+            partial, statistics, sinks, out, heads, elements, block, splits, **chaining(out)
+        )
 
 
 def attention_torch(

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.units import ceil_div, next_power_of_two
 
 _BLOCK = 1024
@@ -21,7 +22,10 @@ class Dispatch(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _dispatch_kernel(experts: tl.tensor, out: Dispatch, count: int, BLOCK: tl.constexpr) -> None:
+def _dispatch_kernel(
+    experts: tl.tensor, out: Dispatch, count: int, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    await_previous(CHAINED)
     own, lane = tl.program_id(0), tl.arange(0, BLOCK)
     before = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, count, BLOCK):
@@ -37,7 +41,9 @@ def _dispatch_kernel(experts: tl.tensor, out: Dispatch, count: int, BLOCK: tl.co
 def dispatch_triton(experts: Tensor, count: int) -> Dispatch:
     """Sorts int32 `experts` [tokens, choices], each below `count`. An expert's pairs stay in order."""
     out = Dispatch(experts.new_empty(experts.numel()), experts.new_empty(count + 1))
-    _dispatch_kernel[(count + 1,)](experts.contiguous(), out, experts.numel(), 2 * _BLOCK, num_warps=8)
+    _dispatch_kernel[(count + 1,)](
+        experts.contiguous(), out, experts.numel(), 2 * _BLOCK, num_warps=8, **chaining(experts)
+    )
     return out
 
 
@@ -49,8 +55,15 @@ def dispatch_torch(experts: Tensor, count: int) -> Dispatch:
 
 @triton.jit
 def _swiglu_kernel(
-    gates: tl.tensor, ups: tl.tensor, out: tl.tensor, size: int, LIMIT: tl.constexpr, BLOCK: tl.constexpr
+    gates: tl.tensor,
+    ups: tl.tensor,
+    out: tl.tensor,
+    size: int,
+    LIMIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gates + place, place < size, 0.0).to(tl.float32)
     up = tl.load(ups + place, place < size, 0.0).to(tl.float32)
@@ -63,7 +76,9 @@ def _swiglu_kernel(
 def swiglu_triton(gate: Tensor, up: Tensor, limit: float) -> Tensor:
     """silu(gate) x up for contiguous tensors, with both clamped by `limit` unless that is 0."""
     out = torch.empty_like(gate)
-    _swiglu_kernel[(ceil_div(out.numel(), _BLOCK),)](gate, up, out, out.numel(), float(limit), _BLOCK)
+    _swiglu_kernel[(ceil_div(out.numel(), _BLOCK),)](
+        gate, up, out, out.numel(), float(limit), _BLOCK, **chaining(out)
+    )
     return out
 
 
@@ -82,7 +97,9 @@ def _combine_kernel(
     CHOICES: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     element = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(shared + token * HIDDEN + element, element < HIDDEN, 0.0).to(tl.float32)
@@ -98,7 +115,7 @@ def combine_triton(routed: Tensor, weights: Tensor, shared: Tensor) -> Tensor:
     out, (tokens, hidden) = torch.empty_like(shared), shared.shape
     block = min(next_power_of_two(hidden), _BLOCK)
     _combine_kernel[tokens, ceil_div(hidden, block)](
-        routed, weights, shared, out, weights.shape[1], hidden, block
+        routed, weights, shared, out, weights.shape[1], hidden, block, **chaining(out)
     )
     return out
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from hisparse.kernels import gpu
 from hisparse.kernels.body.experts import Dispatch
 from hisparse.kernels.body.matrices import MXFP4_SHRINK, MXFP4_SPAN, Matrices, widen_mxfp4, widen_nvfp4
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.units import ceil_div
 
 _SHRINK = tl.constexpr(MXFP4_SHRINK)
@@ -181,8 +182,14 @@ def _matmul_kernel(
 
 @triton.jit
 def _sum_kernel(
-    parts: tl.tensor, out: tl.tensor, size: int, PARTS: tl.constexpr, BLOCK: tl.constexpr
+    parts: tl.tensor,
+    out: tl.tensor,
+    size: int,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
@@ -200,7 +207,7 @@ def _tiling(problem: _Problem, dtype: torch.dtype, tokens: int, matrices: int, t
     elif problem.encoding == "mxfp4":
         block = min(block, 64 if target.has_tensor_memory else 128)  # Each part takes its own columns there.
         rows, warps = (256, 8) if block > 64 else (128 if matrices > 1 else 64, 4)
-        columns, stages = MXFP4_SPAN, 4 if block <= 32 else 3
+        columns, stages = MXFP4_SPAN, 4 if block == 32 else 3
     elif block == 192:
         rows, columns, warps, stages = 64, 64, 4, 3
     elif block <= 32:
@@ -244,7 +251,9 @@ def _launch(x: Tensor, weights: Matrices, dispatch: Dispatch | None, groups: int
         num_stages=tile.stages,
     )
     if tile.splits > 1:
-        _sum_kernel[(ceil_div(out.numel(), _SUM_BLOCK),)](parts, out, out.numel(), tile.splits, _SUM_BLOCK)
+        _sum_kernel[(ceil_div(out.numel(), _SUM_BLOCK),)](
+            parts, out, out.numel(), tile.splits, _SUM_BLOCK, **chaining(out)
+        )
     return out
 
 

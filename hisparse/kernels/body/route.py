@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.units import next_power_of_two
 
 Scoring = Literal["sqrtsoftplus", "sigmoid", "softmax"]
@@ -62,7 +63,9 @@ def _route_kernel(
     CHOICES: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     CHOICE_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     expert, choice = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
     logits = tl.load(all_logits + token * EXPERTS + expert, expert < EXPERTS, 0.0)
@@ -108,6 +111,7 @@ def route_triton(logits: Tensor, token_ids: Tensor, router: Router) -> tuple[Ten
         EXPERT_BLOCK=next_power_of_two(count),
         CHOICE_BLOCK=next_power_of_two(router.choices),
         num_warps=1 if count <= 512 else 4,
+        **chaining(logits),
     )
     return experts, weights
 

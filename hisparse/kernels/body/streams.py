@@ -9,24 +9,43 @@ import triton.language as tl
 from torch import Tensor
 
 from hisparse.kernels.attention.rope import Norm, normalise
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.units import ceil_div, next_power_of_two, round_up
 
 _WRITE_BLOCK = 1024
-_TOKENS, _COLUMNS = 16, 128  # A tile of the projection.
+_TERMS = tl.constexpr(3)  # So many bfloat16 numbers hold all the bits of a float32 one.
 
 
 class Mixer(NamedTuple):
     """With S streams, `projection` gives S read weights, then S write weights and an S x S matrix.
 
-    The model's head only reads, and has just the first S. All tensors are float32.
+    The model's head only reads, and has just the first S. The other tensors are float32.
     """
 
-    projection: Tensor
+    projection: Tensor  # From `as_terms`.
     base: Tensor
     scale: Tensor  # One for each of the three parts.
     eps: float
     rounds: int  # Of Sinkhorn normalisation.
     norm: Norm  # Of the sub-block's input. Its eps also serves to normalise the streams.
+
+
+class _Tiling(NamedTuple):
+    """Of the projection."""
+
+    tokens: int
+    columns: int
+    spans: int  # A few tokens cannot fill the GPU, so their streams are cut into spans.
+    stages: int
+
+
+def as_terms(weights: Tensor) -> Tensor:
+    """float32 weights as a stack of bfloat16 ones whose sum they are, which the matrix unit can take."""
+    terms = []
+    for _ in range(_TERMS.value):
+        terms.append(weights.bfloat16())
+        weights = weights - terms[-1]
+    return torch.stack(terms)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -50,13 +69,9 @@ def _project_kernel(
         column = tl.program_id(1) * SPAN + first + tl.arange(0, COLUMNS)
         values = tl.load(streams + token * WIDTH + column[None, :], (token < tokens) & (column < WIDTH), 0.0)
         inside = (output < OUTPUTS) & (column < WIDTH)[:, None]
-        weights = tl.load(projection + output * WIDTH + column[:, None], inside, 0.0)
-        if values.dtype == tl.bfloat16:  # Three bfloat16 numbers hold all the bits of a float32 one.
-            for _ in tl.static_range(3):
-                total = tl.dot(values, weights.to(tl.bfloat16), total)
-                weights -= weights.to(tl.bfloat16).to(tl.float32)
-        else:
-            total = tl.dot(values.to(tl.float32), weights, total, input_precision="ieee")
+        for term in tl.static_range(_TERMS):
+            weights = tl.load(projection + (term * OUTPUTS + output) * WIDTH + column[:, None], inside, 0.0)
+            total = tl.dot(values, weights.to(values.dtype), total, input_precision="ieee")
         squares += values.to(tl.float32) * values.to(tl.float32)
     total = tl.where(output == OUTPUTS, tl.sum(squares, 1, keep_dims=True), total)
     tl.store(out + (token * tl.num_programs(1) + tl.program_id(1)) * BLOCK + output, total, token < tokens)
@@ -86,7 +101,9 @@ def _read_streams_kernel(
     OUTPUT_BLOCK: tl.constexpr,
     STREAM_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     own, stream = projected + token * (SPANS * OUTPUT_BLOCK), tl.arange(0, STREAM_BLOCK)[:, None]
     real = stream < STREAMS
@@ -131,7 +148,9 @@ def _write_streams_kernel(
     HIDDEN: tl.constexpr,
     STREAM_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     stream = tl.arange(0, STREAM_BLOCK)[:, None]
     element = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -146,6 +165,13 @@ def _write_streams_kernel(
     )
 
 
+def _tiling(tokens: int, outputs: int, dtype: torch.dtype) -> _Tiling:
+    spans = 32 if tokens <= 512 else 8
+    if dtype == torch.float32 or outputs >= 32:  # Deeper pipelines would not fit shared memory.
+        return _Tiling(16, 32, spans, 2)
+    return _Tiling(64, 64, spans, 5)
+
+
 def read_streams_triton(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor | None]:
     """From contiguous [tokens, S, hidden] to the normalised input [tokens, hidden], and the mixing.
 
@@ -153,12 +179,22 @@ def read_streams_triton(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor |
     """
     (tokens, count, hidden), outputs = streams.shape, len(mixer.base)
     width, block = count * hidden, max(next_power_of_two(outputs + 1), 16)
-    # A few tokens cannot fill the GPU, so their streams are cut into spans.
-    spans = min(next_power_of_two(ceil_div(width, 4 * _COLUMNS)), 32 if tokens <= 512 else 4)
+    tile = _tiling(tokens, outputs, streams.dtype)
+    spans = min(next_power_of_two(ceil_div(width, 4 * tile.columns)), tile.spans)
     projected = streams.new_empty((tokens, spans, block), dtype=torch.float32)
-    span = round_up(ceil_div(width, spans), _COLUMNS)
-    _project_kernel[ceil_div(tokens, _TOKENS), spans](
-        streams, mixer.projection, projected, tokens, outputs, width, span, block, _TOKENS, _COLUMNS
+    span = round_up(ceil_div(width, spans), tile.columns)
+    _project_kernel[ceil_div(tokens, tile.tokens), spans](
+        streams,
+        mixer.projection,
+        projected,
+        tokens,
+        outputs,
+        width,
+        span,
+        block,
+        tile.tokens,
+        tile.columns,
+        num_stages=tile.stages,
     )
     out = streams.new_empty((tokens, hidden))
     mixing = projected.new_empty((tokens, count + 1, count)) if outputs > count else None
@@ -180,6 +216,7 @@ def read_streams_triton(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor |
         STREAM_BLOCK=next_power_of_two(count),
         BLOCK=next_power_of_two(hidden),
         num_warps=8,
+        **chaining(streams),
     )
     return out, mixing
 
@@ -187,9 +224,8 @@ def read_streams_triton(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor |
 def read_streams_torch(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor | None]:
     _, count, hidden = streams.shape
     values, eps = streams.float(), mixer.eps
-    projected = F.linear(
-        F.rms_norm(values.flatten(1), (count * hidden,), eps=mixer.norm.eps), mixer.projection
-    )
+    normalised = F.rms_norm(values.flatten(1), (count * hidden,), eps=mixer.norm.eps)
+    projected = F.linear(normalised, mixer.projection.sum(0, dtype=torch.float32))
 
     def part(index: int, size: int) -> Tensor:
         columns = slice(index * count, index * count + size)
@@ -210,7 +246,15 @@ def write_streams_triton(streams: Tensor, output: Tensor, mixing: Tensor) -> Ten
     tokens, count, hidden = streams.shape
     out = torch.empty_like(streams)
     _write_streams_kernel[tokens, ceil_div(hidden, _WRITE_BLOCK)](
-        streams, output.contiguous(), mixing, out, count, hidden, next_power_of_two(count), _WRITE_BLOCK
+        streams,
+        output.contiguous(),
+        mixing,
+        out,
+        count,
+        hidden,
+        next_power_of_two(count),
+        _WRITE_BLOCK,
+        **chaining(streams),
     )
     return out
 

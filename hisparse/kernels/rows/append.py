@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hisparse.errors import LayoutError
 from hisparse.kernels.rows import fp4
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.kernels.rows.codec import encode, power_of_two, quantise_tiles
 from hisparse.kernels.rows.store import RowStore, StoreArgument, locate, plain_pointers, scale_pointers
 from hisparse.units import next_power_of_two
@@ -43,7 +44,9 @@ def _append_kernel(
     slots: tl.tensor,
     mirror: StoreArgument,
     mirror_slots: tl.tensor,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0)
     slot = tl.load(slots + token)
     mirror_slot = -1
@@ -101,7 +104,9 @@ def append_triton(rows: Tensor | RowStore, target: Target, mirror: Target | None
         for store, slots in (target, mirror) if mirror else (target,):
             fp4.pack_triton(rows, store, slots)
     else:
-        _append_kernel[grid](rows, rows.stride(0), target[0].argument, target[1], *second, num_warps=2)
+        _append_kernel[grid](
+            rows, rows.stride(0), target[0].argument, target[1], *second, num_warps=2, **chaining(rows)
+        )
 
 
 def append_torch(rows: Tensor | RowStore, target: Target, mirror: Target | None = None) -> None:

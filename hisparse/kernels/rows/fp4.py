@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.kernels.rows.codec import e2m1_to_float, power_of_two, ue8m0_to_float
 from hisparse.kernels.rows.store import RowStore, StoreArgument, locate
 from hisparse.layout.formats import FP4_BLOCK, FP4_KEY_ELEMENTS
@@ -83,7 +84,9 @@ def _pack_keys_kernel(
     slots: tl.tensor,
     count: int,
     VECTORS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     token = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
     slot = tl.load(slots + token, token < count, -1)
     stored = (slot >= 0)[:, None]
@@ -101,11 +104,16 @@ def _pack_keys_kernel(
 def pack_triton(keys: Tensor, store: RowStore, slots: Tensor) -> None:
     """Stores `keys` [tokens, elements]. A token whose slot is -1 is not read."""
     grid = (ceil_div(len(keys), _VECTORS),)
-    _pack_keys_kernel[grid](keys, keys.stride(0), store.argument, slots, len(keys), _VECTORS)
+    _pack_keys_kernel[grid](
+        keys, keys.stride(0), store.argument, slots, len(keys), _VECTORS, **chaining(keys)
+    )
 
 
 @triton.jit(do_not_specialize=["count"])
-def _round_queries_kernel(queries: tl.tensor, out: tl.tensor, count: int, VECTORS: tl.constexpr) -> None:
+def _round_queries_kernel(
+    queries: tl.tensor, out: tl.tensor, count: int, VECTORS: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    await_previous(CHAINED)
     vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None]
     place = vector * ELEMENTS + tl.arange(0, ELEMENTS)[None, :]
     codes, exponents = _quantise_vectors(tl.load(queries + place, vector < count, 0.0))
@@ -118,5 +126,7 @@ def _round_queries_kernel(queries: tl.tensor, out: tl.tensor, count: int, VECTOR
 def round_triton(queries: Tensor) -> Tensor:
     """`decode(encode(queries))` as bfloat16, which holds it exactly."""
     out, count = queries.new_empty(queries.shape, dtype=torch.bfloat16), queries.shape[:-1].numel()
-    _round_queries_kernel[(ceil_div(count, _VECTORS),)](queries.contiguous(), out, count, _VECTORS)
+    _round_queries_kernel[(ceil_div(count, _VECTORS),)](
+        queries.contiguous(), out, count, _VECTORS, **chaining(out)
+    )
     return out

@@ -121,7 +121,8 @@ class Checkpoint(Weights):
         """Checks the headers of what is wanted, and returns the bytes that it will take."""
         if wanted.kind in ("tensor", "table"):
             self._expect(wanted.names[0], FLOATS if wanted.kind == "tensor" else ("I32", "I64"), wanted.shape)
-            return 4 * math.prod(wanted.shape)
+            # A mixer's projection becomes three bfloat16 terms.
+            return (6 if wanted.names[0].endswith("_fn") else 4) * math.prod(wanted.shape)
         encoding = self._encoding(wanted.names[0], wanted.shape)
         stored = sum(self._check_matrix(name, encoding, *wanted.shape) for name in wanted.names)
         if encoding == "dense" or wanted.kind == "dense":

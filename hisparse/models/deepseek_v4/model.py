@@ -8,7 +8,7 @@ from hisparse.cache.manager import KVManager
 from hisparse.cache.step import Step
 from hisparse.kernels.attention.rope import Norm
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.body.streams import Mixer
+from hisparse.kernels.body.streams import Mixer, as_terms
 from hisparse.layout.builder import build_layout
 from hisparse.layout.config import ModelConfig
 from hisparse.models.deepseek_v4.attention import Attention
@@ -45,7 +45,7 @@ class Model:
         def mixer(name: str, norm: str, writes: bool = True) -> Mixer:
             size = body.hc_mult * (body.hc_mult + 2 if writes else 1)
             return Mixer(
-                weights.tensor(f"{name}_fn", size, body.hc_mult * body.hidden_size),
+                as_terms(weights.tensor(f"{name}_fn", size, body.hc_mult * body.hidden_size)),
                 weights.tensor(f"{name}_base", size),
                 weights.tensor(f"{name}_scale", 3 if writes else 1),
                 body.hc_eps,

@@ -10,7 +10,7 @@ from hisparse.kernels.backend import TORCH, TRITON
 from hisparse.kernels.body.matmul import grouped_torch, grouped_triton
 from hisparse.kernels.body.matrices import Matrices
 from hisparse.kernels.body.route import Router
-from hisparse.kernels.body.streams import Mixer
+from hisparse.kernels.body.streams import Mixer, as_terms
 from tests.models.nvfp4 import dequantise_nvfp4, random_nvfp4
 from tests.oracle import dequantise
 
@@ -176,18 +176,26 @@ def test_routing_survives_any_logits_and_breaks_ties_low(backend, scoring):
     torch.testing.assert_close(weights, torch.full_like(weights, 0.5))
 
 
+def test_three_terms_hold_every_bit_of_a_weight():
+    weights = torch.randn(24, 4096) * 2.0 ** torch.randint(-40, 40, (24, 1))
+    assert torch.equal(as_terms(weights).double().sum(0), weights.double())
+
+
+@pytest.mark.long_except("[3-")
 @every_type
-@pytest.mark.parametrize(("count", "hidden"), [(4, 4096), (3, 72), (1, 8)])
-def test_the_stream_kernels_equal_their_twins(triton_device, dtype, count, hidden):
+@pytest.mark.parametrize(
+    ("tokens", "count", "hidden"), [(3, 4, 4096), (3, 3, 72), (3, 1, 8), (70, 8, 200), (520, 2, 300)]
+)
+def test_the_stream_kernels_equal_their_twins(triton_device, dtype, tokens, count, hidden):
     """The twins are checked against transformers in test_model.py."""
 
     def noise(*shape):
         return torch.randn(shape).to(triton_device)
 
-    streams, output = noise(3, count, hidden).to(dtype), noise(3, hidden).to(dtype)
+    streams, output = noise(tokens, count, hidden).to(dtype), noise(tokens, hidden).to(dtype)
     for size in (count, count * (count + 2)):
         mixer = Mixer(
-            noise(size, count * hidden) * hidden**-0.5,
+            as_terms(noise(size, count * hidden) * hidden**-0.5),
             noise(size),
             noise(3),
             1e-3,
