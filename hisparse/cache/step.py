@@ -52,6 +52,7 @@ class Step(Batch):
     selections: dict[int, Tensor] = field(default_factory=dict)  # The latest entries of each group.
     in_background: dict[int, bool] = field(default_factory=dict)  # Whether they are made in the fetch lanes.
     side_lane: Lane = field(default_factory=Lane)  # For a model's independent branches.
+    other_lane: Lane = field(default_factory=Lane)
     fetch_lanes: tuple[Lane, ...] = ()  # One for each micro-batch of a selection made in the background.
 
     @property
@@ -63,6 +64,7 @@ class Step(Batch):
         """Pages may move after this, so whatever is still in a lane goes first."""
         self.owner = None
         self.side_lane.join()
+        self.other_lane.join()
         self.await_fetches()
 
     def await_fetches(self) -> None:

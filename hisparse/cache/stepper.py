@@ -49,7 +49,7 @@ class Stepper:
         self._runs, self._new_row_fields = layout.ratio_runs, new_row_fields(layout)
         self._layers_of_ratio = Counter(layer.ratio for layer in layout.layers if layer.offloadable)
         self._repeated = RepeatedLaunches(pools.device)
-        self._side_lane = Lane(pools.device)
+        self._lanes = Lane(pools.device), Lane(pools.device)
         self._fetch_lanes = tuple(Lane(pools.device, urgent=True) for _ in range(MOST_MICRO_BATCHES))
 
     def build(self, requests: list[Request], counts: list[int], pad_to: int | None) -> Step:
@@ -99,7 +99,7 @@ class Stepper:
             guard=pools.guard,
         )
         if is_decode:  # The kernels of other batches fill the GPU on their own.
-            step.side_lane, step.fetch_lanes = self._side_lane, self._fetch_lanes
+            (step.side_lane, step.other_lane), step.fetch_lanes = self._lanes, self._fetch_lanes
         for ratio, layers in self._layers_of_ratio.items():
             pools.rows.meter.appended_rows += layers * int((self._new_slots("host", spans, ratio) >= 0).sum())
         if padded:  # Such steps come in few shapes.

@@ -14,7 +14,7 @@ from hisparse.models.deepseek_v4.compressor import Compressor
 from hisparse.models.deepseek_v4.config import AttentionConfig
 from hisparse.models.deepseek_v4.indexer import Indexer
 from hisparse.models.deepseek_v4.rope import RopeTables
-from hisparse.models.deepseek_v4.weights import Weights
+from hisparse.models.deepseek_v4.weights import Weights, project_float32
 
 
 class Attention:
@@ -45,6 +45,9 @@ class Attention:
             )
         if layer.selects:
             self._indexer = Indexer(config, weights, f"{name}.indexer", layer.ratio, self._rope)
+        if self._compressor:  # One product serves both.
+            rows = self._compressor.projections | (self._indexer.projections if self._indexer else {})
+            self._projection = torch.cat([weights.dense(part, count, hidden) for part, count in rows.items()])
 
     def __call__(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
         """From the step's normalised hidden states [tokens, hidden] to as many outputs."""
@@ -54,17 +57,22 @@ class Attention:
             raise ConfigError(
                 f"the cache takes {cache.max_tokens:,} tokens, but the RoPE tables {len(self._rope):,}"
             )
-        if self._indexer:
-            with step.side_lane.fork(x):
-                head_weights = self._indexer.prepare(x, step, cache)
-        else:
-            window = self._write(x, step, cache)
+        with step.side_lane.fork(x):
+            if self._indexer:
+                projected = project_float32(x, self._projection)
+                head_weights = self._indexer.prepare(projected, step, cache)
+            elif self._compressor:
+                self._append(project_float32(x, self._projection), step, cache)
+        with step.other_lane.fork(x):
+            row = kernels.rope(kernels.linear(x, self._row)[:, None], positions, self._rope, self._row_norm)
+            window = cache.append_window(step, row[:, 0])
         latent = kernels.rms_norm(kernels.linear(x, self._latent), self._latent_norm)
         selection = None
         if self._indexer:
             probes = self._indexer.queries(latent, step, kernels)
             step.side_lane.join()
-            window = self._write(x, step, cache)
+            with step.side_lane.fork(projected):  # Beside the scan.
+                self._append(projected, step, cache)
             selection = cache.select_top_k(step, probes, head_weights, background=True)
         elif cache.layout.group is not None:
             selection = _latest_selection(step, cache, cache.layout.group)
@@ -72,6 +80,7 @@ class Attention:
         queries = kernels.linear(latent, self._query).unflatten(1, (-1, config.head_dim))
         queries = kernels.rope(queries, positions, self._rope, Norm(config.rms_norm_eps))
         step.side_lane.join()
+        step.other_lane.join()
         if selection:
             heads = self._attend_to_selection(queries, window, selection, cache)
         else:
@@ -83,16 +92,10 @@ class Attention:
         grouped = kernels.linear(heads.flatten(1), self._grouped_output, config.o_groups)
         return kernels.linear(grouped, self._output)
 
-    def _write(self, x: Tensor, step: Step, cache: LayerCache) -> Window:
-        """Stores the step's rows, in the side lane. The token that closes a group reads its row at once."""
-        kernels = cache.kernels
-        with step.side_lane.fork(x):
-            if self._compressor:
-                cache.append(step, self._compressor(x, step, cache.compressor_state, kernels))
-            row = kernels.linear(x, self._row)[:, None]
-            return cache.append_window(
-                step, kernels.rope(row, step.positions, self._rope, self._row_norm)[:, 0]
-            )
+    def _append(self, projected: Tensor, step: Step, cache: LayerCache) -> None:
+        """The token that closes a group reads its row in the same step."""
+        assert self._compressor
+        cache.append(step, self._compressor(projected, step, cache.compressor_state, cache.kernels))
 
     def _attend_to_selection(
         self, queries: Tensor, window: Window, selection: Selection, cache: LayerCache

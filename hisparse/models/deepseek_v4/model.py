@@ -77,7 +77,7 @@ class Model:
             x, mixing = kernels.read_streams(streams, attention_mixer)
             streams = kernels.write_streams(streams, attention(x, step, layer), mixing)
             x, mixing = kernels.read_streams(streams, moe_mixer)
-            streams = kernels.write_streams(streams, moe(x, token_ids, kernels, step.side_lane), mixing)
+            streams = kernels.write_streams(streams, moe(x, token_ids, step, kernels), mixing)
         return streams
 
     def logits(self, streams: Tensor, kernels: Kernels) -> Tensor:

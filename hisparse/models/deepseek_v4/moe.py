@@ -1,17 +1,15 @@
 """The feed-forward sub-block: a router, routed experts and a shared expert."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
+from hisparse.cache.step import Step
 from hisparse.kernels.backend import Kernels
-from hisparse.kernels.body.matrices import Matrices
 from hisparse.kernels.body.route import Router
 from hisparse.models.deepseek_v4.config import BodyConfig
 from hisparse.models.deepseek_v4.moe_backends import BackendName, choose_variant
 from hisparse.models.deepseek_v4.weights import Weights, project_float32
-from hisparse.offload.lane import Lane
 
 
 class MoE:
@@ -36,15 +34,19 @@ class MoE:
         ]
         self.variant = choose_variant(backend, weights.device, self._routed[0].encoding)
 
-    def __call__(self, x: Tensor, token_ids: Tensor, kernels: Kernels, lane: Lane) -> Tensor:
-        def expert(product: Callable[[Tensor, Matrices], Tensor], matrices: list[Matrices]) -> Tensor:
-            gate, up, down = matrices
-            return product(kernels.swiglu(product(x, gate), product(x, up), self._limit), down)
-
-        with lane.fork(x):
-            shared = expert(kernels.linear, self._shared)
-        experts, weights = kernels.route(project_float32(x, self._gate), token_ids, self._router)
-        dispatch = kernels.dispatch(experts, len(self._gate))
-        routed = expert(partial(self.variant.grouped, dispatch=dispatch), self._routed)
-        lane.join()
+    def __call__(self, x: Tensor, token_ids: Tensor, step: Step, kernels: Kernels) -> Tensor:
+        logits = project_float32(x, self._gate)  # It needs whole multiprocessors, so it goes first.
+        with step.side_lane.fork(x):
+            gate, up, down = self._shared
+            inner = kernels.swiglu(kernels.linear(x, gate), kernels.linear(x, up), self._limit)
+            shared = kernels.linear(inner, down)
+        experts, weights = kernels.route(logits, token_ids, self._router)
+        grouped = partial(self.variant.grouped, dispatch=kernels.dispatch(experts, len(self._gate)))
+        gate, up, down = self._routed
+        with step.other_lane.fork(x):  # So no memory is idle between the two products.
+            ups = grouped(x, up)
+        gates = grouped(x, gate)
+        step.other_lane.join()
+        routed = grouped(kernels.swiglu(gates, ups, self._limit), down)
+        step.side_lane.join()
         return kernels.combine(routed, weights, shared)
