@@ -1,6 +1,7 @@
 """Conversations that leave the GPU whole, and resume from the host pool."""
 
 import contextlib
+from collections import Counter
 from itertools import pairwise
 from unittest import mock
 
@@ -22,21 +23,38 @@ def tagged(run):
         yield model
 
 
+MISHAPS = ("abort", "preempt", "evict")
 TURN = st.tuples(
     st.just("turn"),
     st.integers(0, 30),  # Which earlier text it continues,
     st.sampled_from([0, 0, 0, 3, 300, 1000]),  # less so many tokens,
     st.sampled_from([1, 5, 250, 256, 700, 1500]),  # with so many new ones,
     st.sampled_from([1, 2, 9]),  # and a reply so long.
+    st.sampled_from([None, None, None, *MISHAPS]),  # What meets it a step after it has lost its blocks.
 )
 EVENT = st.tuples(st.sampled_from(["steps", "steps", "crowd", "abort", "preempt"]), st.integers(1, 6))
 EVENTS = st.lists(TURN | EVENT, min_size=25, max_size=50)
-SEARCH = settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])
 TIMINGS = ["in line", "soon", "late"]
 
 
+def crowd(run):
+    with run.crowded() as blocks, torch.inference_mode():
+        run.rows.pool[[block.block_id for block in blocks], :4] = 0
+        run.step()
+
+
+def befall(run, event, request):
+    if event == "abort":
+        run.abort(*request)
+    elif event == "preempt":
+        run.preempt_last()
+    elif event == "evict":
+        run.history.conversations.forget_all()
+
+
 def converse(begin, events, timing):
-    """The tagged model checks what each request starts from."""
+    """The tagged model checks what each request starts from. Returns the mishaps that met a resume."""
+    met = Counter()
     with begin() as run, contextlib.ExitStack() as stack:
         if timing != "in line":
             stack.enter_context(in_background(run, timing == "late"))
@@ -44,24 +62,39 @@ def converse(begin, events, timing):
         texts = [(random_tokens(PAGE - 4, salt), str(salt)) for salt in range(2)]
         for number, (event, which, *sizes) in enumerate(events):
             if event == "turn":
-                (text, salt), (cut, new, reply) = texts[-1 - which % len(texts)], sizes
+                (text, salt), (cut, new, reply, mishap) = texts[-1 - which % len(texts)], sizes
                 prompt = text[: min(max(len(text) - cut, 1), 2000)] + random_tokens(new, number)
                 model.add(f"t{number}", prompt, reply, salt)
                 texts.append((model.texts[f"t{number}"], salt))
-            elif event == "abort":
-                run.abort(*[*model.texts][-which:][:1])
-            elif event == "preempt":
-                run.preempt_last()
-            elif event == "crowd":
-                with run.crowded() as blocks, torch.inference_mode():
-                    run.rows.pool[[block.block_id for block in blocks], :4] = 0
+                if mishap:
+                    crowd(run)
+                    before = run.history.conversations.resumes
                     run.step()
+                    met[mishap] += run.history.conversations.resumes > before
+                    befall(run, mishap, [f"t{number}"])
+            elif event == "crowd":
+                crowd(run)
+            else:
+                befall(run, event, [*model.texts][-which:][:1])
             for _ in range(which if event == "steps" else 0):
                 run.step()
         run.assert_nothing_held()
         assert run.llm.reset_prefix_cache() and not run.scheduler.connector.listed_requests()[1]["unfinished"]
         assert run.history.ledger.host.free_pages == run.history.plan.host_pages
         assert not run.history.ledger.host.references.any() and not run.history.parked
+    return met
+
+
+def search(begin, timing, examples):
+    met = Counter()
+
+    @given(EVENTS)
+    @settings(max_examples=examples, deadline=None, derandomize=True, suppress_health_check=[*HealthCheck])
+    def one(events):
+        met.update(converse(begin, events, timing))
+
+    one()
+    assert all(met[mishap] for mishap in MISHAPS)
 
 
 class TestConversations(OneEngine):
@@ -243,10 +276,8 @@ class TestConversations(OneEngine):
         assert [phase for phase, spent in a["seconds"].items() if not spent] == ["import"]
 
     @pytest.mark.parametrize("timing", TIMINGS)
-    @given(EVENTS)
-    @SEARCH
-    def test_random_conversations_read_no_wrong_byte_and_leak_no_page(self, begin, timing, events):
-        converse(begin, events, timing)
+    def test_random_conversations_read_no_wrong_byte_and_leak_no_page(self, begin, timing):
+        search(begin, timing, 30)
 
 
 @pytest.mark.long
@@ -271,7 +302,5 @@ class TestFullHostPool(OneEngine):
         assert len(orders[0].resumed) == 1
 
     @pytest.mark.parametrize("timing", TIMINGS)
-    @given(EVENTS)
-    @settings(SEARCH, max_examples=60)
-    def test_random_conversations_all_end_and_read_no_wrong_byte(self, begin, timing, events):
-        converse(begin, events, timing)
+    def test_random_conversations_all_end_and_read_no_wrong_byte(self, begin, timing):
+        search(begin, timing, 60)
