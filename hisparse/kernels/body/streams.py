@@ -166,7 +166,8 @@ def _write_streams_kernel(
 
 
 def _tiling(tokens: int, outputs: int, dtype: torch.dtype) -> _Tiling:
-    spans = 32 if tokens <= 512 else 8
+    # With as many streams x spans as it has threads, the reading kernel takes minutes to compile.
+    spans = 32 if tokens <= 512 and outputs < 32 else 8
     if dtype == torch.float32 or outputs >= 32:  # Deeper pipelines would not fit shared memory.
         return _Tiling(16, 32, spans, 2)
     return _Tiling(64, 64, spans, 5)
