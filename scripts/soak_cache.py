@@ -121,6 +121,7 @@ class Traffic:
             self._leave(request, self._arrive())
             self.events["finished"] += 1
         self.events.update({"decode_steps" if step.is_decode else "mixed_steps": 1, "drafts": len(drafts)})
+        self.events["steps_with_borrowed_banks"] += cache.ledger.residency.banks.lent > 0
         return checked, wrong
 
     def close(self) -> None:

@@ -215,6 +215,7 @@ class CacheMachine(RuleBasedStateMachine):
         spilled, self.spilling = self.spilling, self.cache.pools.arena.spilling
         self.seen["spill area taken from pages"] += len(records) > 1 and self.spilling > spilled
         self.seen["spill area given to pages"] += len(records) > 0 and self.spilling < spilled
+        self.seen["borrowed banks"] += any(record.borrowed for record in records)
 
     @invariant()
     def every_row_is_right(self):

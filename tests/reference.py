@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hisparse.kernels.rows import codec
-from hisparse.layout.layout import PAGE_ROWS
+from hisparse.layout.layout import BORROWED_BANKS, PAGE_ROWS
 
 ROW, KEY, WINDOW, STATE, KEY_STATE = range(5)
 _PATTERNS = 65521
@@ -55,6 +55,10 @@ def _tables(pools, line):
     return {name: pools.tables.pages(name, line, 0, width) for name, width in widths.items()}
 
 
+def _lenders(pools, line):
+    return [lender for lender in pools.tables.pages("borrowed", line, 0, BORROWED_BANKS) if lender >= 0]
+
+
 def check_rows(cache, lines, snapshots):
     """Every copy of every row, read in place, so that looking changes nothing.
 
@@ -70,13 +74,16 @@ def check_rows(cache, lines, snapshots):
         assert (np.maximum(resident[0], host[0]) >= 0).all(), "a row is in no tier"
         places["resident"].append(resident), places["host"].append(host)
         if (tables["hot"] >= 0).any():
+            banks = [line, *_lenders(pools, line)]
+            hot = np.stack([_tables(pools, bank)["hot"] for bank in banks])
             for group, positions in zip(
-                layout.groups, pools.rows.hot.position_of[:, line].numpy(), strict=True
+                layout.groups, pools.rows.hot.position_of[:, banks].numpy(), strict=True
             ):
-                used = np.flatnonzero(positions >= 0)
-                assert len(set(positions[used])) == len(used), "a row has two hot slots"
+                bank, place = used = np.nonzero(positions >= 0)
+                assert len(set(positions[used])) == len(place), "a row has two hot slots"
                 assert (positions < len(rows)).all(), "a hot slot holds a row that does not exist"
-                slots = tables["hot"][used // PAGE_ROWS] * PAGE_ROWS + used % PAGE_ROWS
+                slots = hot[bank, place // PAGE_ROWS] * PAGE_ROWS + place % PAGE_ROWS
+                assert (slots >= 0).all(), "a bank has no pages"
                 places["hot", group].append(np.stack([slots, rows[positions[used]]]))
         for layer in layout.layers:
             _check_open_groups(cache, layer, line, tokens)
@@ -111,11 +118,14 @@ def _check_open_groups(cache, layer, line, tokens):
 def check_owners(cache, requests, snapshots):
     """Recounts the pools from their holders. Then it poisons what is free, which nothing may read."""
     pools, lines = cache.pools, [request.line for request in requests]
-    assert len(set(lines)) == len(lines), "a line has two owners"
+    lent = [lender for line in lines for lender in _lenders(pools, line)]
+    assert len({*lines, *lent}) == len(lines) + len(lent), "a line has two owners"
     named = {"blocks": [], "resident": [], "host": [], "hot": []}
     for line in range(cache.settings.max_requests):
+        assert line in lines or not _lenders(pools, line), "a free line still borrows"
         for name, pages in _tables(pools, line).items():
-            assert line in lines or (pages < 0).all(), f"a free line still names {name} pages"
+            in_use = line in lines or (name == "hot" and line in lent)
+            assert in_use or (pages < 0).all(), f"a free line still names {name} pages"
             named[name] += pages[pages >= 0].tolist()
     pages, blocks = sorted(named["resident"] + named["hot"]), sorted(named["blocks"])
     first = pools.arena.pages.reserved

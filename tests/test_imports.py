@@ -15,7 +15,7 @@ ONLY_IMPORTER = {"nixl": "transport", "vllm": CONNECTORS, "transformers": CONNEC
 # Beside the table: modules such as `errors` come before every package, the exports after the engine and
 # its server, and `python -m hisparse` belongs to the commands.
 BASE, EXPORTS = "the base modules", "hisparse/__init__.py"
-DECIDERS = ["admission", "host_pages", "ledger", "placement", "residency", "source", "tables"]
+DECIDERS = ["admission", "banks", "host_pages", "ledger", "placement", "residency", "source", "tables"]
 # What the table's order would allow, but the design does not.
 NEVER = {
     "hisparse.offload": ["hisparse.kernels.attention", "hisparse.kernels.body", "hisparse.kernels.backend"],

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hisparse.cache.step import step_words
 from hisparse.kernels.rows.resolve import COUNTERS
-from hisparse.layout.layout import PAGE_ROWS, CompressorLayout
+from hisparse.layout.layout import BORROWED_BANKS, PAGE_ROWS, CompressorLayout
 from hisparse.memory.carver import Carver
 from hisparse.offload.geometry import ROLLBACK_TOKENS, Geometry
 from hisparse.offload.settings import MAX_HOT_ROWS
@@ -19,7 +19,8 @@ class Lines:
 
     def __init__(self, geometry: Geometry, count: int, carver: Carver) -> None:
         layout = geometry.layout
-        self.tables = carver.take(torch.int32, count * (3 * geometry.table_pages + MAX_HOT_ROWS // PAGE_ROWS))
+        cells = 3 * geometry.table_pages + MAX_HOT_ROWS // PAGE_ROWS + BORROWED_BANKS
+        self.tables = carver.take(torch.int32, count * cells)
         self.counters = carver.take(torch.int64, len(layout.groups), count, len(COUNTERS))
         self.step = carver.take(torch.int32, count * step_words(geometry))
         window_bytes = layout.window_format.page_bytes(geometry.window_ring) if layout.window_tokens else 0

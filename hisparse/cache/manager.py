@@ -140,11 +140,12 @@ class KVManager:
         counts = [int(count) for count in tokens.values()]
 
         def move_pages() -> None:
+            most = self.settings.max_queries
+            decodes = [request for request, count in zip(requests, counts, strict=True) if count <= most]
             if not self.geometry.writes_through:
-                for request, count in zip(requests, counts, strict=True):
-                    if count <= self.settings.max_queries:
-                        self.ledger.end_prefill(request)
-            self.ledger.promote()
+                for request in decodes:
+                    self.ledger.end_prefill(request)
+            self.ledger.promote(decodes)
 
         def begin() -> Step:
             self._place(move_pages)
@@ -169,7 +170,8 @@ class KVManager:
         self._end_step()
         kept = request.tokens - int(tokens)
         if request.has_hot_buffer and kept // ratio < request.tokens // ratio:
-            self.pools.rows.forget(request.line, kept)
+            for line in (request.line, *request.borrowed):
+                self.pools.rows.forget(line, kept)
         request.tokens = kept  # Last, so that an error above leaves no stale row.
 
     def release(self, request_id: Hashable) -> None:

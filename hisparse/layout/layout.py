@@ -10,6 +10,8 @@ from hisparse.layout.formats import FLASHMLA_ALIGNMENT, RowFormat, v41_fp4, v41_
 from hisparse.units import ceil_div, round_up
 
 PAGE_ROWS = 64
+BORROWED_BANKS = 3  # The most that a hot buffer has beside its own.
+HOT_SLOT_BITS = 16  # Of a slot's number among all the banks of a hot buffer.
 FOLD_TOKENS = 8
 
 

@@ -3,7 +3,7 @@
 It holds no tensor and runs once for all ranks, so they cannot disagree. `placement` tells them what to do.
 """
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 
 import numpy as np
 
@@ -49,8 +49,13 @@ class Ledger:
         self.residency = Residency(
             geometry, tables, source, self._filling, self.requests.values(), write_back
         )
-        self.free_lines = list(range(geometry.settings.max_requests))[::-1]
+        self._banks = self.residency.banks
         self._source, self._write_back, self._calm_steps = source, write_back, calm_steps
+
+    @property
+    def free_lines(self) -> int:
+        """A line whose bank is lent counts as free."""
+        return self.geometry.settings.max_requests - len(self.requests)
 
     @property
     def spillable_bytes(self) -> int:
@@ -87,9 +92,11 @@ class Ledger:
 
         An engine that admits a prompt chunk by chunk gives the `prompt_tokens` of all.
         """
-        request = Request(self.free_lines[-1], max_tokens=0, pages=0, offloaded=offloaded)
+        if not self._banks.free_lines:
+            self._banks.recall()
+        request = Request(self._banks.free_lines[-1], max_tokens=0, pages=0, offloaded=offloaded)
         self._extend(request, max_tokens, offloaded, shared_pages, prompt_tokens)
-        self.free_lines.pop()
+        self._banks.free_lines.pop()
         self.requests[request_id] = request
         return request
 
@@ -112,7 +119,7 @@ class Ledger:
             self.host.free(request.host_pages)
             self.tables.set(self.tables.cells("host", request.line, 0, request.pages), -1)
         self.admission.total -= self.admission.need(request.pages, request.offloaded)
-        self.free_lines.append(request.line)
+        self._banks.free_lines.append(request.line)
         if not self.requests:
             self._source.end_spilling()
 
@@ -120,14 +127,17 @@ class Ledger:
         """Spills until the source has `size` free bytes for the engine's own use."""
         self.residency.make_room(size)
 
-    def promote(self) -> None:
-        """Brings some pages back if there is room. Call it once a step.
+    def promote(self, decodes: Iterable[Request] = ()) -> None:
+        """Gives spare memory to the hot buffers of the step's `decodes`, or else brings some pages back.
 
-        The last pages, which fit only in the spill area, all come back at once.
+        Call it once a step. The last pages, which fit only in the spill area, all come back at once.
         """
         budget, residency = self.geometry.settings.promote_pages, self.residency
         residency.steps_since_spill += 1
+        self._banks.steps_since_recall += 1
         if self.geometry.always_spills or not (budget and self._source.spilling):
+            return
+        if self._may_lend() and residency.lend_bank([*decodes]):
             return
         calm = residency.steps_since_spill > self._calm_steps
         if calm and not residency.promote(budget) and self.admission.fits_whole(self.admission.total):
@@ -143,6 +153,14 @@ class Ledger:
     def placement(self) -> Placement | None:
         """What has changed since the last call, if anything has."""
         return self.residency.placement()
+
+    def _may_lend(self) -> bool:
+        """Whether some pages must stay spilled, and yet admission leaves room for another bank."""
+        admission, banks = self.admission, self._banks
+        if admission.fits_whole(admission.total) or banks.steps_since_recall <= self._calm_steps:
+            return False
+        spare = self._source.capacity_bytes - admission.reserved_bytes(admission.total)
+        return spare >= (banks.lent + 1) * banks.size
 
     def _ways(self, max_tokens: int) -> list[bool]:
         """Offloaded or not, in order of preference."""
@@ -211,8 +229,7 @@ class Ledger:
         lacking = self.geometry.least_pages(pages, offloaded) - residency.held_pages(request)
         residency.make_room(block_bytes + max(lacking, 0) * page_bytes)
         if request.resident and not request.has_hot_buffer:  # It stays whole while others miss anyway.
-            missing = [other for other in self.requests.values() if other.has_hot_buffer]
-            residency.spill(block_bytes + (pages - request.resident) * page_bytes, missing)
+            residency.take_from_missing(block_bytes + (pages - request.resident) * page_bytes)
 
     def _resident_share(self, request: Request, pages: int, block_bytes: int, has_prefix: bool) -> int:
         """How many of its `pages` a request is to have resident."""

@@ -19,6 +19,7 @@ class Placement(Struct, frozen=True):
     cells: np.ndarray  # Of the page tables, and their new values.
     values: np.ndarray
     resident: dict[int, int]  # By line: how many of the request's first pages are on the GPU.
-    emptied_lines: np.ndarray  # Those that have a new hot buffer, and their requests' blocks.
-    emptied_blocks: np.ndarray
+    emptied_lines: np.ndarray  # Those whose banks have a new user.
+    emptied_blocks: np.ndarray  # Of the requests that have a new hot buffer.
+    lent_banks: int  # In all.
     fills: list[Fill]  # One may read the pages of an earlier one.

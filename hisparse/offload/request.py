@@ -47,6 +47,7 @@ class Request:
     # By resident page: whether it came with its rows, which an earlier request had left there.
     reclaimed: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=bool))
     has_hot_buffer: bool = False
+    borrowed: list[int] = field(default_factory=list)  # The free lines whose banks enlarge it.
     suspect: bool = False  # It has read a wrong row, or the host pages of a request that has.
     tokens: int = 0
     oldest_rollback: int = 0

@@ -7,11 +7,12 @@ With the NIXL spill transport, resident pages have no entry in the host table in
 stay on the GPU, and a spill writes them back.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
 from hisparse.errors import TransferError
+from hisparse.offload.banks import Banks
 from hisparse.offload.filling import Filling
 from hisparse.offload.geometry import Geometry
 from hisparse.offload.placement import Placement
@@ -38,11 +39,13 @@ class Residency:
     ) -> None:
         self._geometry, self._tables, self._source = geometry, tables, source
         self._filling, self._requests, self._write_back = filling, requests, write_back
+        self.banks = Banks(geometry, tables, source)
         self.spilled_pages = self.promoted_pages = 0  # Of those that hold rows.
         self.steps_since_spill = 1 << 30
         self._new_hot_buffers: list[Request] = []  # Since the last placement.
 
     def held_pages(self, request: Request) -> int:
+        """Without the banks that it has borrowed."""
         return request.resident + request.has_hot_buffer * self._geometry.hot_pages
 
     def resident_within(self, pages: int, device_pages: int) -> int:
@@ -51,30 +54,34 @@ class Residency:
 
     def make_room(self, size: int) -> None:
         """Frees `size` bytes beside the spill area."""
+        size += self._source.bytes_to_begin_spilling
         try:
-            self.spill(size + self._source.bytes_to_begin_spilling, self._requests)
+            self.take_from_missing(size)
+            self._spill(size, self._requests)
         except TransferError:  # No hot buffer may exist without the spill area.
             if not self._source.spilling:
                 self.bring_all_back()
             raise
         self._source.begin_spilling()
 
-    def spill(self, size: int, requests: Iterable[Request]) -> None:
-        """Spills until `size` bytes are free. Requests that already miss go first, then the largest."""
-        source = self._source
-        if source.free_bytes >= size:
-            return
-        self.steps_since_spill = 0
-        for request in sorted(requests, key=lambda r: (r.has_hot_buffer, r.resident), reverse=True):
-            held, least = (
-                self.held_pages(request),
-                self._geometry.least_pages(request.pages, request.offloaded),
-            )
-            if held > least:
-                kept = max(held - ceil_div(size - source.free_bytes, source.page_bytes), least)
-                self.place(request, self.resident_within(request.pages, kept))
-                if source.free_bytes >= size:
-                    return
+    def take_from_missing(self, size: int) -> None:
+        """Frees up to `size` bytes from requests that miss anyway: their pages, then their banks."""
+        self._spill(size, (request for request in self._requests if request.has_hot_buffer))
+        while self.banks.lent and self._source.free_bytes < size:
+            self.banks.recall()
+
+    def lend_bank(self, decodes: Sequence[Request]) -> bool:
+        """Lends one to the neediest, out of their resident pages if need be. Returns whether it could."""
+        banks = self.banks
+        if not (banks.free_lines and (request := banks.neediest(decodes))):
+            return False
+        if (lacking := banks.size - self._source.free_bytes) > 0:
+            spare = sum(map(self._spare_pages, decodes)) * self._source.page_bytes
+            if spare < lacking or not self._geometry.writes_through:
+                return False
+            self._spill(banks.size, decodes)
+        banks.lend(request)
+        return True
 
     def promote(self, most_copies: int) -> bool:
         """Brings back pages of the request that lacks the fewest. Returns whether there was one, and room."""
@@ -93,6 +100,8 @@ class Residency:
         """The pages that are still spilled take the place of the spill area."""
         self._source.end_spilling()
         for request in self._requests:
+            self.banks.take_back(request)
+        for request in self._requests:
             if request.has_hot_buffer:
                 self.place(request, request.pages)
 
@@ -108,6 +117,7 @@ class Residency:
                 self._source.take_pages(hot)
                 self.empty_hot_buffer(request)
             else:
+                self.banks.take_back(request)
                 self._source.give_back_pages(hot)
         self._filling.take_pages(request, before, resident)
         request.resident, request.has_hot_buffer = resident, needs_hot_buffer
@@ -116,9 +126,11 @@ class Residency:
         self.promoted_pages += max(min(resident, written) - before, 0)
 
     def empty_hot_buffer(self, request: Request) -> None:
+        self.banks.take_back(request)
         self._new_hot_buffers.append(request)
 
     def release(self, request: Request) -> None:
+        self.banks.take_back(request)
         resident = self._tables.cells("resident", request.line, 0, request.resident)
         hot = self._tables.cells("hot", request.line, 0, self.held_pages(request) - request.resident)
         self._filling.release(request, np.concatenate([resident, hot]))
@@ -135,10 +147,27 @@ class Residency:
             cells=cells,
             values=tables.values[cells],
             resident={request.line: request.resident for request in changed},
-            emptied_lines=np.array([request.line for request in emptied], dtype=np.int64),
+            emptied_lines=np.array([r.line for r in emptied] + self.banks.take_new_lines(), dtype=np.int64),
             emptied_blocks=_joined(tables.pages("blocks", r.line, 0, r.pages) for r in emptied),
+            lent_banks=self.banks.lent,
             fills=fills,
         )
+
+    def _spill(self, size: int, requests: Iterable[Request]) -> None:
+        """Spills until `size` bytes are free. Requests that already miss go first, then the largest."""
+        source = self._source
+        if source.free_bytes >= size:
+            return
+        self.steps_since_spill = 0
+        for request in sorted(requests, key=lambda r: (r.has_hot_buffer, r.resident), reverse=True):
+            if spare := self._spare_pages(request):
+                lost = min(ceil_div(size - source.free_bytes, source.page_bytes), spare)
+                self.place(request, self.resident_within(request.pages, self.held_pages(request) - lost))
+                if source.free_bytes >= size:
+                    return
+
+    def _spare_pages(self, request: Request) -> int:
+        return max(self.held_pages(request) - self._geometry.least_pages(request.pages, request.offloaded), 0)
 
     def _move_host_entries(self, request: Request, resident: int) -> None:
         """Where rows are not written through, a page is in the host table only while it is spilled."""

@@ -59,6 +59,7 @@ class RowCache:
         self.fetch_programs = FEW_PROGRAMS
         self._buffers, self.writes_host, self._runs = buffers, writes_host, geometry.layout.ratio_runs
         self._resident_pages: dict[int, int] = {}  # By line.
+        self.lent_banks = 0
 
     def bind(self, pages: Tensor, slot_of: Tensor) -> None:
         """Takes the GPU's pages as uint8 [pages, bytes], and the blocks' slot tables."""
@@ -85,8 +86,10 @@ class RowCache:
         if len(placement.cells):
             self._buffers.tables[upload(placement.cells, self.device)] = upload(placement.values, self.device)
         self._resident_pages |= placement.resident
+        self.lent_banks = placement.lent_banks
         if len(placement.emptied_lines):
             self.hot.position_of.index_fill_(1, upload(placement.emptied_lines, self.device), -1)
+        if len(placement.emptied_blocks):
             # Stamps left by an earlier owner would make miss counts depend on the past.
             self.hot.slot_of.index_fill_(0, upload(placement.emptied_blocks, self.device), 0)
         if placement.fills:
@@ -151,7 +154,7 @@ class RowCache:
                     new.device[:, tokens] = found.slots[..., 0]
 
     def forget(self, lines: Tensor | int, kept_tokens: Tensor | int) -> None:
-        """Drops rejected drafts' hot rows: of one line, or of `lines` [n] after `kept_tokens` [n, 1]."""
+        """Drops rejected drafts' rows: of one bank, or of `lines` [n, m] after `kept_tokens` [n, 1, 1]."""
         for hot, mode in self._hot_runs:
             positions = hot.position_of[:, lines]
             hot.position_of[:, lines] = positions.masked_fill(positions >= kept_tokens // mode.ratio, -1)

@@ -4,18 +4,16 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from hisparse.layout.layout import BORROWED_BANKS
 from hisparse.offload.geometry import Geometry
 
-TableName = Literal["blocks", "resident", "host", "hot"]
+TableName = Literal["blocks", "resident", "host", "hot", "borrowed"]
 
 
 def table_shapes(geometry: Geometry) -> dict[TableName, tuple[int, int]]:
     """Each table's lines and pages, in the order in which they are stored."""
-    lines = geometry.settings.max_requests
-    return {
-        name: (lines, geometry.hot_pages if name == "hot" else geometry.table_pages)
-        for name in get_args(TableName)
-    }
+    lines, widths = geometry.settings.max_requests, {"hot": geometry.hot_pages, "borrowed": BORROWED_BANKS}
+    return {name: (lines, widths.get(name, geometry.table_pages)) for name in get_args(TableName)}
 
 
 class Tables:

@@ -23,7 +23,7 @@ MODES = [
 ]
 EVENTS = {"hits", "misses", "spills", "promotions", "rollbacks", "refusals", "resumptions", "evictions"}
 EVENTS |= {"growths", "shared prefixes", "imports", "imports with lent pages", "aborted imports"}
-EVENTS |= {"spill area taken from pages", "spill area given to pages"}
+EVENTS |= {"spill area taken from pages", "spill area given to pages", "borrowed banks"}
 # Shrinking a failure takes minutes. Add Phase.shrink to get a shorter story.
 SETTINGS = settings(
     max_examples=3,

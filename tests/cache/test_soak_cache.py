@@ -29,7 +29,7 @@ def test_a_short_soak_meets_every_event_and_no_wrong_row(soak):
     status, figures = soak()
     assert status == figures["wrong_rows"] == 0 and figures["checked_rows"] >= 12000
     events = "finished preemptions drafts mixed_steps spilled_pages promoted_pages resident_hits hits misses"
-    assert all(figures[event] > 0 for event in events.split())
+    assert all(figures[event] > 0 for event in [*events.split(), "steps_with_borrowed_banks"])
 
 
 def test_the_soak_fails_on_a_wrong_row(soak, broken_fetch):

@@ -26,7 +26,7 @@ from tests.in_vllm.engines import (
     running,
     write_adapter,
 )
-from tests.in_vllm.offloaded import OneEngine, offloaded
+from tests.in_vllm.offloaded import Offloaded, OneEngine, offloaded
 from tests.in_vllm.stepped import Stepped
 from tests.in_vllm.stock import Stock
 from tests.support import without_fetches
@@ -202,6 +202,44 @@ class TestResidency(OneEngine):
         assert run.finish() != run.stock_replies()
         run.reads()
         assert run.rows.meter.checks().wrong > 0
+
+
+@pytest.mark.long
+class TestSpareMemory:
+    @pytest.fixture
+    def run(self, model):
+        settings, options = offload(offload="auto", verify_rows=0.25), ASYNC | FAR
+        with (
+            Stock(model, **options) as stock,
+            running(model, kv_transfer_config=settings, **options) as llm,
+            Offloaded(llm, stock.follow) as run,
+        ):
+            yield run
+
+    def test_it_enlarges_a_hot_buffer_until_vllm_needs_it(self, run, monkeypatch):
+        """The history has 32 pages, of which 21 fit, and a bank has 9."""
+        ledger = run.history.ledger
+        monkeypatch.setattr(ledger, "_calm_steps", 2)
+        run.add("far", tokens=24)
+        run.until_decoding("far")
+        request = run.request("far")
+
+        def borrowed_after(steps):
+            for _ in range(steps):
+                run.step()
+            return len(request.borrowed)
+
+        assert borrowed_after(2) == 0  # Meanwhile the prompt's windows are freed.
+
+        with ExitStack() as crowd:
+            while request.resident > 21 - 9:
+                crowd.enter_context(run.crowded(1))
+            assert borrowed_after(8) == 1
+            with run.crowded():
+                assert borrowed_after(0) == 0
+            assert borrowed_after(8) == 1
+        run.assert_stock("far")
+        assert run.reads().hits > 2000 and run.rows.meter.checks().wrong == 0
 
 
 @pytest.mark.gpu

@@ -99,7 +99,8 @@ def run_half_pages():
 
 def run_guest():
     layout = load_layout("deepseek-v4-flash").only([2])
-    plan = Plan.of(layout, GuestSettings(host_pool_gib=0.001), requests=1, tokens=1024, queries=1)
+    settings = GuestSettings(host_pool_gib=0.001, offload="always", hot_rows=513)  # Slots are divided by it.
+    plan = Plan.of(layout, settings, requests=1, tokens=1024, queries=1)
     rows = GuestRows(plan.geometry, plan.host_rows(CPU), 16, CPU)
     rows.kernels = TRITON.rows
     rows.bind_pool(torch.zeros((4, layout.page_bytes), dtype=torch.uint8))

@@ -123,12 +123,14 @@ def test_only_one_rank_writes_to_the_host_and_no_other_waits_for_it_within_a_ste
 @pytest.mark.parametrize("seed", range(4))
 def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
     rng, queries = random.Random(seed), 1 + seed % 2 * 2
-    engine = HostEngine(LAYOUT, CPU, TORCH, queries=queries, blocks=18, ranks=2, offload="auto", hot_rows=64)
-    ledger, taken, kept = engine.ledger, [], None
+    options = {"requests": 6, "blocks": 18, "ranks": 2, "offload": "auto", "hot_rows": 64}
+    engine = HostEngine(LAYOUT, CPU, TORCH, queries=queries, **options)
+    ledger, taken, kept, lent = engine.ledger, [], None, 0
     for number in range(60):
         if rng.random() < 0.3:
             engine.blocks.give_back(taken)
-            taken = engine.take_all_blocks() if rng.random() < 0.5 else []
+            taken = engine.take_all_blocks() if rng.random() < 0.6 else []
+            engine.blocks.give_back([taken.pop() for _ in range(min(rng.randrange(5), len(taken)))])
         for name in [name for name, length in engine.length.items() if length > 1600 or rng.random() < 0.05]:
             if kept is None and 256 < engine.length[name] < 1500:
                 kept = engine.finish(name)
@@ -150,7 +152,8 @@ def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
         assert not counts or engine.is_exact(counts, decodes)
         for name in list(counts)[:decodes]:
             engine.length[name] -= rng.randrange(counts[name])
-    assert ledger.residency.spilled_pages > 10 and ledger.residency.promoted_pages > 5
+        lent += engine.rows.lent_banks
+    assert ledger.residency.spilled_pages > 10 and ledger.residency.promoted_pages > 5 and lent > 10
     for name in list(engine.length):
         engine.release(name)
     if kept:

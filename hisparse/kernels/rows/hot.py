@@ -19,14 +19,15 @@ class PageTables(NamedTuple):
     blocks: Tensor
     resident: Tensor
     host: Tensor
-    hot: Tensor  # [lines, hot pages]: the device pages that make up the hot buffer.
+    hot: Tensor  # [lines, hot pages]: the device pages of the line's bank.
+    borrowed: Tensor  # [lines, BORROWED_BANKS]: the lines whose banks it has too. Any -1 comes last.
 
 
 class HotState(NamedTuple):
     """The hot buffers of one or more selection groups. All but `slot_of` are contiguous, or `cut` so."""
 
     slot_of: Tensor  # int32 [blocks, groups, PAGE_ROWS]: a cell for each row, as notes.py packs it
-    position_of: Tensor  # int32 [groups, lines, hot rows]; -1 for a free slot
+    position_of: Tensor  # int32 [groups, lines, hot rows of a bank]; -1 for a free slot
     age: Tensor  # int32 [groups, lines, hot rows]. Triton 3.6's assembler miscompiles paired 16-bit sums.
     clock: Tensor  # int32 [groups, lines]
     counters: Tensor  # int64 [groups, lines, COUNTERS]
@@ -48,7 +49,7 @@ class Resolved(NamedTuple):
 
 class ResolveMode(NamedTuple):
     ratio: int  # Tokens per row. A selected row that its query cannot see yet counts as -1.
-    queries: int  # The most tokens of any request. The hot buffer must hold `queries` x k rows.
+    queries: int  # The most tokens of any request. A bank must hold `queries` x k rows.
     decayed: bool  # Evict by decayed count, not LRU.
     reading: bool  # False finds slots for rows about to be written: nothing ages or is counted.
     page_rows: int = PAGE_ROWS  # Or fewer, which leaves cells of `slot_of` unused.

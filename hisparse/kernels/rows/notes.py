@@ -9,7 +9,9 @@
 import triton
 import triton.language as tl
 
-HALF_BITS = 16
+from hisparse.layout.layout import HOT_SLOT_BITS
+
+HALF_BITS = HOT_SLOT_BITS
 HALF_MASK = (1 << HALF_BITS) - 1
 _HALF_BITS, _HALF_MASK, _WORD_BITS = tl.constexpr(HALF_BITS), tl.constexpr(HALF_MASK), tl.constexpr(32)
 _CREDIT_BITS = 8

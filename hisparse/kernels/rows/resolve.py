@@ -1,7 +1,7 @@
 """Resolves selected rows to device slots, and evicts hot rows to make room for the misses.
 
 There is no hash table. A row is hot if `position_of[slot_of[row]] == row`, so an eviction invalidates
-nothing and `slot_of` may hold garbage.
+nothing and `slot_of` may hold garbage. banks.py says in which line's `position_of` a slot lies.
 
 One kernel finds the hits and lists the misses, with a program for each *list* of a request's entries. A
 second, with a program for each request, evicts; the fetch can begin to read while it runs.
@@ -23,6 +23,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels.rows.banks import bank_line, evicting_bank
 from hisparse.kernels.rows.batch import Segments
 from hisparse.kernels.rows.chain import await_previous, chaining
 from hisparse.kernels.rows.eviction import SELECTED_AGE, STEP_AGE, list_victims, load_credit
@@ -53,8 +54,8 @@ _FEWEST_EVICTING_WARPS, _HOT_ROWS_OF_A_WARP = 4, 128
 
 class _Sizes(NamedTuple):
     k: int
-    hot_rows: int
-    hot_stride: int  # From one buffer's slots to the next one's.
+    hot_rows: int  # Of a bank.
+    hot_stride: int  # From one bank's slots to the next one's.
     page_rows: int
     lists: int  # Of a request.
     width: int  # Entries in a list.
@@ -111,11 +112,11 @@ def _visible_rows(start: tl.tensor, entry: tl.tensor, mode: ResolveMode, sizes: 
 
 @triton.jit
 def _device_slots(
-    tables: PageTables, line: tl.tensor, hot_slot: tl.tensor, mask: tl.tensor, sizes: _Sizes
+    tables: PageTables, line: tl.tensor, place: tl.tensor, mask: tl.tensor, sizes: _Sizes
 ) -> tl.tensor:
-    """Where the slots of a line's hot buffer lie on the device."""
+    """Where the places of a line's bank lie on the device."""
     pages = tables.hot + line * tl.cdiv(sizes.hot_rows, sizes.page_rows)
-    return load_slots(pages, hot_slot, mask, sizes.page_rows)
+    return load_slots(pages, place, mask, sizes.page_rows)
 
 
 @triton.jit
@@ -136,17 +137,18 @@ def _find_hits(
     tables: PageTables,
     hot: HotState,
     line: tl.tensor,
-    buffer: tl.tensor,
+    first_buffer: tl.tensor,
     row: tl.tensor,
     hot_slot: tl.tensor,
     spilled: tl.tensor,
     sizes: _Sizes,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Which rows really are in the `hot_slot` that their cells name, and their device slots if so."""
-    possible = spilled & (hot_slot < sizes.hot_rows)
-    hit = possible & (tl.load(hot.position_of + buffer * sizes.hot_stride + hot_slot, possible, -1) == row)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which rows really are in the `hot_slot` that their cells name, their device slots, and their ages."""
+    holder, place = bank_line(tables.borrowed, line, hot_slot // sizes.hot_rows), hot_slot % sizes.hot_rows
+    possible, index = spilled & (holder >= 0), (first_buffer + holder) * sizes.hot_stride + place
+    hit = possible & (tl.load(hot.position_of + index, possible, -1) == row)
     # Masked by `possible` and not by `hit`, this load need not wait for the one above.
-    return hit, _device_slots(tables, line, hot_slot, possible, sizes)
+    return hit, _device_slots(tables, holder, place, possible, sizes), hot.age + index
 
 
 @triton.jit
@@ -216,13 +218,14 @@ def _classify_kernel(
     clock, spilled = tl.load(hot.clock + buffer), valid & (resident_slot < 0)
     noted = tl.load(cell, spilled, 0)
     hot_slot = cell_slot(noted)
-    hit, hit_slot = _find_hits(tables, hot, line, buffer, row, hot_slot, spilled, sizes)
+    at_risk = hot_slot // sizes.hot_rows == evicting_bank(tables.borrowed, line, clock)
+    hit, hit_slot, ages = _find_hits(tables, hot, line, group * lines, row, hot_slot, spilled, sizes)
     credit = load_credit(cell_stamp(noted), clock) if mode.decayed else hit.to(tl.int32)
     missed = spilled & ~hit
     fetched = _choose_fetchers(cell, entry, missed, mode, sizes)
 
-    # Renew the hits. An inverted age tells the evicting kernel to spare the slot.
-    tl.store(hot.age + buffer * sizes.hot_stride + hot_slot, ~_selected_age(credit), hit)
+    # Renew the hits. An inverted age tells the evicting kernel to spare a slot of its bank.
+    tl.store(ages, tl.where(at_risk, ~_selected_age(credit), _selected_age(credit)), hit)
     tl.store(cell, pack_cell(clock + credit, hot_slot), hit)
 
     # List the fetches, and write the slots.
@@ -271,7 +274,7 @@ def _evict_kernel(
     sizes: _Sizes,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Ages one request's hot buffer, gives each fetch a victim's slot, and replaces the miss notes."""
+    """Ages one of a request's banks, gives each fetch a victim's slot, and replaces the miss notes."""
     # Read what classifying does not change, while it still runs. Later, loads would queue behind the fetch's.
     request, group = tl.program_id(0), tl.program_id(1).to(tl.int64)
     line, start = _early(segments.line + request).to(tl.int64), _early(segments.start + request)
@@ -281,40 +284,42 @@ def _evict_kernel(
     row = _early(selected + first_token * sizes.k + entry, in_batch, -1)
     valid = (row >= 0) & (row < _visible_rows(start, entry, mode, sizes))
     cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride, sizes)
-    positions, ages = hot.position_of + buffer * sizes.hot_stride, hot.age + buffer * sizes.hot_stride
-    every_slot = _lanes(sizes.hot_block)
-    clock, in_buffer = _early(hot.clock + buffer), every_slot < sizes.hot_rows
-    held_rows = _early(positions + every_slot, in_buffer)
+    clock, every_slot = _early(hot.clock + buffer), _lanes(sizes.hot_block)
+    bank, in_bank = evicting_bank(tables.borrowed, line, clock), every_slot < sizes.hot_rows
+    holder = bank_line(tables.borrowed, line, bank)
+    first = (group * lines + holder) * sizes.hot_stride
+    positions, ages = hot.position_of + first, hot.age + first
+    held_rows = _early(positions + every_slot, in_bank)
 
     # Read what classifying found.
     await_previous(CHAINED)
-    old_ages = tl.load(ages + every_slot, in_buffer, -1)
+    old_ages = tl.load(ages + every_slot, in_bank, -1)
     slots = out.slots + (group * tokens + first_token) * sizes.k + entry
     note = miss_note(tl.load(slots, in_batch, 0))
     first_list = (group * tl.num_programs(0) + request) * sizes.lists
     spills, misses, earlier = _sum_lists(out, scratch, first_list, entry, sizes)
 
     if spills > 0:
-        # Age the buffer, and list a victim for each fetch.
+        # Age the bank, and list a victim for each fetch.
         victims = scratch.victims + first_list * sizes.width
         tick: tl.constexpr = _STEP_AGE if mode.reading else 0
         new_ages = list_victims(every_slot, old_ages, held_rows, victims, misses, start // mode.ratio, tick)
-        tl.store(ages + every_slot, new_ages, in_buffer)
+        tl.store(ages + every_slot, new_ages, in_bank)
 
         # The request's n-th fetch moves into the n-th victim's slot.
         missed, fetched, rank, credit = unpack_miss(note)
         tl.debug_barrier()
-        hot_slot = tl.load(victims + earlier + rank, fetched, 0)
-        tl.store(positions + hot_slot, row, fetched)
-        tl.store(ages + hot_slot, _selected_age(credit), fetched)
-        tl.store(cell, pack_cell(clock + credit, hot_slot), fetched)
+        place = tl.load(victims + earlier + rank, fetched, 0)
+        tl.store(positions + place, row, fetched)
+        tl.store(ages + place, _selected_age(credit), fetched)
+        tl.store(cell, pack_cell(clock + credit, bank * sizes.hot_rows + place), fetched)
         tl.store(hot.clock + buffer, wrap_clock(clock + tick))
 
         # Tell attention and the fetch. An entry that shares another's fetch finds its slot in the cell.
         if mode.queries > 1:
             tl.debug_barrier()
-            hot_slot = cell_slot(tl.load(cell, missed, 0))
-        slot = _device_slots(tables, line, hot_slot, missed, sizes)
+            place = cell_slot(tl.load(cell, missed, 0)) - bank * sizes.hot_rows
+        slot = _device_slots(tables, holder, place, missed, sizes)
         tl.store(slots, slot, missed)
         tl.store(out.hot_slots + (first_list + entry // sizes.width) * sizes.width + rank, slot, fetched)
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hisparse.kernels.rows.banks import bank_lines, evicting_banks
 from hisparse.kernels.rows.batch import Segments
 from hisparse.kernels.rows.eviction import SELECTED_AGE, STEP_AGE, choose_victims, decayed_credit
 from hisparse.kernels.rows.hot import HotState, PageTables, Resolved, ResolveMode, allocate_resolved
@@ -33,8 +34,9 @@ def resolve_torch(
     spilled = valid & (resident < 0)
     assert may_miss or not spilled.any(), "the kernels would leave these rows unresolved"
     # From here on, tensors are [groups, requests, entries or hot rows].
-    hot_slot, fetched = _place_torch(row, spilled, cell * spilled, line[:, 0], start, hot, mode)
-    (slot,) = look_up((tables.hot,), line, hot_slot, mode.page_rows)
+    lines = bank_lines(tables.borrowed, line[:, 0])
+    holder, place, fetched = _place_torch(row, spilled, cell * spilled, lines, start, hot, mode)
+    (slot,) = look_up((tables.hot,), holder, place, mode.page_rows)
     slot = torch.where(spilled, slot, resident).masked_fill_(~valid, -1).int()
     out.slots.fill_(-1)[:, token[in_batch]] = slot.unflatten(2, (mode.queries, -1))[:, in_batch]
     width = out.hot_slots.shape[2]
@@ -50,39 +52,43 @@ def resolve_torch(
 
 
 def _place_torch(
-    row: Tensor, spilled: Tensor, cell: Tensor, line: Tensor, start: Tensor, hot: HotState, mode: ResolveMode
-) -> tuple[Tensor, Tensor]:
-    """The hot slot of each `spilled` row, and whether that entry is the one that fetches it."""
-    positions, ages, clock = (state.index_select(1, line).long() for state in hot[1:4])
-    (groups, _, hot_rows), stride, clock = positions.shape, hot.slot_of.stride(0), clock[..., None]
-    first_cells = torch.arange(0, groups * PAGE_ROWS, PAGE_ROWS, device=row.device).view(-1, 1, 1)
-    cell = cell // mode.page_rows * (stride - mode.page_rows) + cell + first_cells
+    row: Tensor, spilled: Tensor, cell: Tensor, lines: Tensor, start: Tensor, hot: HotState, mode: ResolveMode
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each `spilled` row's line and place in that line's bank, and whether this entry fetches it."""
+    (groups, _, hot_rows), stride = hot.age.shape, hot.slot_of.stride(0)
+    group, clock = torch.arange(groups, device=row.device).view(-1, 1, 1), hot.clock[:, lines[:, :1]].long()
+    cell = cell // mode.page_rows * (stride - mode.page_rows) + cell + group * PAGE_ROWS
     slot_of = hot.slot_of.as_strided(((len(hot.slot_of) - 1) * stride + groups * PAGE_ROWS,), (1,))
     noted = slot_of.take(cell).long()
-    claimed = noted & HALF_MASK
-    hot_slot = claimed.clamp_max(hot_rows - 1)
-    hit = spilled & (hot_slot == claimed) & (positions.gather(2, hot_slot) == row)
+    hot_slot = noted & HALF_MASK
+    bank, place = hot_slot // hot_rows, hot_slot % hot_rows
+    holders = torch.nn.functional.pad(lines, (0, 1), value=-1).expand(groups, -1, -1)
+    holder = holders.gather(2, bank.clamp_max(lines.shape[1]))
+    hit = spilled & (holder >= 0) & (hot.position_of[group, holder, place] == row)
     fetched = spilled ^ hit
     credit = decayed_credit(noted >> HALF_BITS, clock) if mode.decayed else hit.long()
     if mode.queries > 1:
         ordered, order = torch.where(fetched, row, -1).sort(stable=True)
         last = ordered != torch.nn.functional.pad(ordered[..., 1:], (0, 1), value=-1)
         fetched &= torch.empty_like(last).scatter_(2, order, last)
-    # As in the kernels, a hit's new age is stored inverted. The spare slot takes what the others write.
-    ages, new_ages = torch.nn.functional.pad(ages, (0, 1)), SELECTED_AGE - credit
-    ages = ages.scatter_(2, hot_slot.masked_fill(~hit, hot_rows), ~new_ages)[..., :-1]
-    tick = STEP_AGE * mode.reading
+    # As in the kernels, the new age of a hit that could be evicted is stored inverted.
+    turn, new_ages = evicting_banks(lines, clock), SELECTED_AGE - credit
+    renewed = torch.where(bank == turn, ~new_ages, new_ages).int()
+    hits = hit.nonzero(as_tuple=True)
+    hot.age[hits[0], holder[hits], place[hits]] = renewed[hits]
+    evicting, tick = holders.gather(2, turn), STEP_AGE * mode.reading
+    positions, ages = (state[group[..., 0], evicting[..., 0]].long() for state in hot[1:3])
     evicted, ages = choose_victims(ages, positions, fetched.sum(2, keepdim=True), start // mode.ratio, tick)
     # Both masks hold as many entries for each request, so the n-th fetch takes the n-th evicted slot.
-    hot_slot.masked_scatter_(fetched, evicted.nonzero()[:, 2])
+    place.masked_scatter_(fetched, evicted.nonzero()[:, 2])
     positions.masked_scatter_(evicted, row.masked_select(fetched))
     ages.masked_scatter_(evicted, new_ages.masked_select(fetched))
-    placed, notes = hit | fetched, (clock + credit) << HALF_BITS | hot_slot
+    placed, notes = hit | fetched, (clock + credit) << HALF_BITS | bank.where(hit, turn) * hot_rows + place
     slot_of.put_(cell.masked_select(placed), notes.masked_select(placed).int())
     busy = spilled.any(1).nonzero()[:, 0]
-    busy_lines = line.index_select(0, busy)
-    for state, updated in zip(hot[1:4], (positions, ages, clock[..., 0] + tick & HALF_MASK), strict=True):
-        state.index_copy_(1, busy_lines, updated.index_select(1, busy).int())
+    for state, updated in zip(hot[1:3], (positions, ages), strict=True):
+        state[group[..., 0], evicting[:, busy, 0]] = updated[:, busy].int()
+    hot.clock[:, lines[busy, 0]] = (clock[:, busy, 0] + tick & HALF_MASK).int()
     if mode.queries > 1:  # Some entries share another's fetch.
-        hot_slot = (slot_of.take(cell) & HALF_MASK) * spilled
-    return hot_slot, fetched
+        place = (slot_of.take(cell) & HALF_MASK) % hot_rows
+    return holder.where(hit, evicting), place, fetched

@@ -71,7 +71,8 @@ class Orders:
             request = ledger.requests[name]
             request.oldest_rollback = (held or {}).get(name, starts[name])
             ledger.arrive(request, request.oldest_rollback)
-        ledger.promote()
+        queries = ledger.geometry.settings.max_queries
+        ledger.promote(ledger.requests[name] for name, count in tokens.items() if count <= queries)
         orders = cls(ledger.placement(), {})
         for name, count in tokens.items():
             request, end = ledger.requests[name], starts[name] + count

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels.rows.backend import row_kernels_for
+from hisparse.kernels.rows.banks import bank_lines
 from hisparse.kernels.rows.batch import Lengths, Segments, Tokens
 from hisparse.kernels.rows.resolve import COUNTERS, Resolved
 from hisparse.kernels.rows.sources import Staging
@@ -125,7 +126,7 @@ class GuestRows(RowCache):
         batch = self.step = Batch(view.segments, view.tokens, view.new_rows, chunks, staging)
         self.step_decodes = decodes, sum(counts[:decodes])
         if queries > 1:  # The rows of rejected drafts will be written again.
-            self.forget(batch.segments.line, batch.segments.start[:, None])
+            self.forget(self._banks_of(batch.segments.line), batch.segments.start[:, None, None])
         self.place(batch)
         if decodes < count:
             self.page_table = self._prompts_pages(batch, self.geometry.layout.pages(max(ends[decodes:])))
@@ -209,6 +210,13 @@ class GuestRows(RowCache):
         if self._selections is not None:
             self._selections[self.layers[group].group, chunk.tokens][: len(rows)] = rows
         return super()._find(batch, chunk, group, rows)
+
+    def _banks_of(self, line: Tensor) -> Tensor:
+        """The lines of each request's hot buffer, with its own again in place of any that it lacks."""
+        if not self.lent_banks:
+            return line[:, None]
+        lines = bank_lines(self.tables.borrowed, line)
+        return lines.where(lines >= 0, lines[:, :1])
 
     def _view(self, requests: int, tokens: int) -> Batch:
         """The fixed buffers, as a batch of decodes. Slicing them anew for each layer would be slow."""

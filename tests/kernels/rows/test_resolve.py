@@ -5,10 +5,11 @@ from hisparse.kernels.backend import TORCH, TRITON
 from hisparse.kernels.rows.batch import Segments
 from hisparse.kernels.rows.resolve import HotState, PageTables, ResolveMode
 from hisparse.kernels.rows.store import RowStore
+from hisparse.layout.layout import BORROWED_BANKS
 from hisparse.memory.pinned import HostMemory
 from tests.support import ROW_FORMATS, ints
 
-LINES = 3
+LINES = 6
 
 
 def fresh_state(device, hot_rows, pages, groups=1):
@@ -20,9 +21,10 @@ def fresh_state(device, hot_rows, pages, groups=1):
 
     resident = ints(torch.full((LINES, pages), -1), device)
     resident[2, 0] = 5000
-    tables = PageTables(scattered(pages), resident, scattered(pages), scattered(-(-hot_rows // 64)))
+    borrowed = ints(torch.full((LINES, BORROWED_BANKS), -1), device)
+    tables = PageTables(scattered(pages), resident, scattered(pages), scattered(-(-hot_rows // 64)), borrowed)
     shape = (LINES * pages, groups + 1, 64)
-    garbage = torch.randint(-50, 2 * hot_rows, shape, generator=generator)
+    garbage = torch.randint(-50, 5 * hot_rows, shape, generator=generator)
     garbage += torch.randint(-200, 200, shape, generator=generator) << 16
     hot = HotState(
         garbage.to(device, torch.int32)[:, :groups],
@@ -32,6 +34,14 @@ def fresh_state(device, hot_rows, pages, groups=1):
         torch.zeros((groups, LINES, 3), dtype=torch.int64, device=device),
     )
     return tables, hot
+
+
+def lend(tables, states, line, lenders):
+    """Makes `lenders` those of a line. A bank that is new to it is emptied."""
+    new = [lender for lender in lenders if lender not in tables.borrowed[line].tolist()]
+    tables.borrowed[line] = torch.tensor([*lenders, *[-1] * BORROWED_BANKS][:BORROWED_BANKS])
+    for hot in states:
+        hot.position_of[:, new] = -1
 
 
 def fetches(out):
@@ -61,7 +71,11 @@ def test_resolve_equals_its_twin_and_returns_the_right_rows(
     (tables, hot), (_, twin_hot) = (fresh_state(device, hot_rows, pages, groups) for _ in range(2))
     host, resident = tables.host.tolist(), tables.resident.tolist()
     memory = {(group, 5000 * 64 + row): host[2][0] * 64 + row for group in range(groups) for row in range(64)}
-    for step in range(12 if k < 100 else 5):
+    # By step, the lenders of lines 2 and 0. The banks of lines 4 and 5 change hands.
+    loans = {1: ([1, 4], [5]), 3: ([1], [5, 4]), 6: ([1, 3], []), 8: ([1, 3, 5], [4]), 13: ([], [4])}
+    for step in range(15 if k < 100 else 5):
+        for line, lenders in zip((2, 0), loans.get(step, ()), strict=False):
+            lend(tables, (hot, twin_hot), line, lenders)
         counts = [queries, 1 + step % queries, 0]  # The last request is padding, as is the last token.
         lines, mode = [2, 0, 0], ResolveMode(4, queries, decayed, reading=step % 5 != 4)
         segments = Segments(
@@ -122,6 +136,27 @@ def test_eviction_is_lru_with_hits_above_fetches(backend):
     assert misses(6) == 1  # Rows 2 and 3 were last read in the same step, in which 3 was fetched.
     assert sorted(hot.position_of[0, 0].tolist()) == [2, 4, 5, 6]
     assert hot.counters[0, 0].tolist() == [0, 1, 6]
+
+
+def test_a_buffer_of_four_banks_holds_four_times_the_rows_and_keeps_the_rest_when_one_goes(backend):
+    device, kernels = backend
+    tables, hot = fresh_state(device, 4, 2)
+    segments = Segments(*(ints([x], device) for x in (0, 0, 1, 100)))
+
+    def misses():
+        """Of a sweep over sixteen rows."""
+        steps, mode = torch.arange(16).view(4, 1, 4), ResolveMode(1, 1, False, True)
+        return sum(kernels.resolve(ints(s, device), segments, tables, hot, mode).counts.item() for s in steps)
+
+    assert [misses(), misses()] == [16, 16]
+    hot.position_of.fill_(-1)
+    lend(tables, [hot], 0, [5, 1, 3])
+    assert [misses(), misses(), misses()] == [16, 0, 0]
+    gone, kept = hot.position_of[0, [3, 1]].tolist()
+    lend(tables, [hot], 0, [5, 1])
+    for rows, expected in ((kept, 0), (gone, 4)):
+        found = kernels.resolve(ints([rows], device), segments, tables, hot, ResolveMode(1, 1, False, True))
+        assert found.counts.item() == expected
 
 
 def test_a_row_often_selected_outlives_newer_ones_and_is_remembered_once_evicted(backend):

@@ -51,7 +51,7 @@ def test_each_staged_row_has_one_source(backend, from_step, k):
     size, draw = 192 + 9 * k, random.Random(0).sample
     rows = [[-1, position // 4, position // 4 - 1, *draw(range(190), k - 3)] for _, position, *_ in batch[1:]]
     *tokens, base, by_position = (ints(column, device) for column in zip(*batch, strict=True))
-    tables = PageTables(None, ints(resident, device), ints(host, device), None)
+    tables = PageTables(None, ints(resident, device), ints(host, device), None, None)
     slots, found = kernels.find_sources(
         *(ints(rows, device), 1, Tokens(*tokens), Staging(base, by_position), size),
         *(tables, ResolveMode(4, 1, True, True), from_step),
