@@ -132,11 +132,14 @@ def test_once_all_fits_the_pages_come_back_and_the_banks_go(device):
 
 def test_the_row_of_a_rejected_draft_is_not_read_from_a_borrowed_bank(backend):
     engine = engine_with(backend[0], 5, backend[1], queries=4)
-    decode(engine, 3, "a")
+    decode(engine, 4, "a")
     assert holdings(engine, "a") == (0, 3)
-    for _ in range(6):  # Its new row lands in each bank in turn.
+    for _ in range(2):  # The row lands in another bank each time.
         assert engine.is_exact({"a": 4}, 1)
         engine.length["a"] -= 4
+        assert engine.is_exact({"a": 5}, 0)  # A prompt writes it again, past the hot buffer.
+        decode(engine, 1, "a")
+        engine.length["a"] -= 2
 
 
 def test_a_cache_of_its_own_lends_and_takes_back(device):
@@ -149,8 +152,10 @@ def test_a_cache_of_its_own_lends_and_takes_back(device):
             driver.step({request: tokens - 300})
         for _ in range(8):
             driver.step({"a": 2, "b": 2})
-            cache.rollback("a", 2)
-        assert sum(len(request.borrowed) for request in cache.ledger.requests.values()) == 2
+            cache.rollback("b", 2)
+            driver.step({"b": 3})  # As a prompt, past the hot buffer.
+            driver.step({"b": 1}, choose=lambda visible: visible - 1 - torch.arange(GLM.top_k))
+        assert [len(request.borrowed) for request in cache.ledger.requests.values()] == [0, 2]
         for request in "cd":
             driver.admit(request, tokens)
             driver.step({"a": 1, "b": 1, request: 100})
