@@ -15,7 +15,7 @@ from hisparse.cache.stepper import Stepper
 from hisparse.errors import CapacityError, HisparseError, RequestError, TransferError, check_range
 from hisparse.kernels.backend import Kernels, kernels_for
 from hisparse.layout.layout import Layout
-from hisparse.memory.device import choose_device
+from hisparse.memory.device import choose_device, upload
 from hisparse.offload.geometry import ROLLBACK_TOKENS
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.request import Request, Snapshot
@@ -170,8 +170,7 @@ class KVManager:
         self._end_step()
         kept = request.tokens - int(tokens)
         if request.has_hot_buffer and kept // ratio < request.tokens // ratio:
-            for line in (request.line, *request.borrowed):
-                self.pools.rows.forget(line, kept)
+            self.pools.rows.forget(*upload(np.array([[request.line], [kept]], np.int32), self.device))
         request.tokens = kept  # Last, so that an error above leaves no stale row.
 
     def release(self, request_id: Hashable) -> None:

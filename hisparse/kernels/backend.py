@@ -21,6 +21,7 @@ class Kernels(NamedTuple):
     find_sources: Callable[..., tuple[Tensor, sources.Sources]]
     copy_rows: Callable[..., None]
     verify: Callable[..., None]
+    forget: Callable[..., None]
     scores: Callable[..., Tensor]
     top_k: Callable[..., Tensor]
     attention: Callable[..., Tensor]

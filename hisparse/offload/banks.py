@@ -3,6 +3,7 @@
 Byte for byte a bank saves many times the misses that resident pages do, so a request loses those first.
 """
 
+import heapq
 from collections import deque
 from collections.abc import Iterable
 
@@ -11,6 +12,8 @@ from hisparse.offload.geometry import Geometry
 from hisparse.offload.request import Request
 from hisparse.offload.source import PageSource
 from hisparse.offload.tables import Tables
+
+_STEPS_BETWEEN_MOVES = 8  # Looking for one takes two passes over the requests.
 
 
 class Banks:
@@ -30,8 +33,8 @@ class Banks:
     def neediest(self, requests: Iterable[Request]) -> Request | None:
         """Of those whose spilled rows would fill a further bank. Any other is cheaper to bring back whole."""
         able = (r for r in requests if r.has_hot_buffer and len(r.borrowed) < self._most)
-        filling = (r for r in able if self._spilled(r) >= self._pages * (2 + len(r.borrowed)))
-        return max(filling, key=self._need, default=None)
+        filling = (r for r in able if self._need(r, 2 + len(r.borrowed)) >= 1)
+        return max(filling, key=lambda r: self._need(r, 1 + len(r.borrowed)), default=None)
 
     def lend(self, request: Request) -> None:
         """There must be a free line, and room."""
@@ -43,10 +46,24 @@ class Banks:
         self._borrowers[request] = None
         self.lent += 1
 
-    def recall(self) -> None:
-        """Takes back the bank that is missed least."""
-        self._take_last(min(self._borrowers, key=self._need))
+    def recall(self, count: int) -> None:
+        """Takes back up to so many."""
+        for _, request in self._missed_least(count):
+            self._take_last(request)
         self.steps_since_recall = 0
+
+    def even_out(self, requests: Iterable[Request]) -> None:
+        """Now and then moves a bank to the neediest, if that has twice the need that the loser will have."""
+        if self.lent and not self.steps_since_recall % _STEPS_BETWEEN_MOVES:
+            request, [(need, loser)] = self.neediest(requests), self._missed_least(1)
+            if request and self._need(request, 1 + len(request.borrowed)) > 2 * need:
+                self._take_last(loser)
+                self.lend(request)
+
+    def take_unfilled(self, request: Request) -> None:
+        """Takes back those that its spilled rows no longer fill."""
+        while request.borrowed and self._need(request, 1 + len(request.borrowed)) < 1:
+            self._take_last(request)
 
     def take_back(self, request: Request) -> None:
         while request.borrowed:
@@ -68,9 +85,11 @@ class Banks:
         if not place:
             del self._borrowers[request]
 
-    def _need(self, request: Request) -> float:
-        return self._spilled(request) / (1 + len(request.borrowed))
+    def _missed_least(self, count: int) -> list[tuple[float, Request]]:
+        """Lent banks, each as its borrower's need without it, and the borrower."""
+        lent = ((self._need(r, left + 1), r) for r in self._borrowers for left in range(len(r.borrowed)))
+        return heapq.nsmallest(count, lent, key=lambda bank: bank[0])
 
-    def _spilled(self, request: Request) -> float:
-        """In pages."""
-        return request.tokens / self._page_tokens - request.resident
+    def _need(self, request: Request, banks: int) -> float:
+        """How many times its spilled rows would fill so many banks."""
+        return (request.tokens / self._page_tokens - request.resident) / (banks * self._pages)

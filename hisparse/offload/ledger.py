@@ -93,7 +93,7 @@ class Ledger:
         An engine that admits a prompt chunk by chunk gives the `prompt_tokens` of all.
         """
         if not self._banks.free_lines:
-            self._banks.recall()
+            self._banks.recall(1)
         request = Request(self._banks.free_lines[-1], max_tokens=0, pages=0, offloaded=offloaded)
         self._extend(request, max_tokens, offloaded, shared_pages, prompt_tokens)
         self._banks.free_lines.pop()
@@ -137,10 +137,13 @@ class Ledger:
         self._banks.steps_since_recall += 1
         if self.geometry.always_spills or not (budget and self._source.spilling):
             return
-        if self._may_lend() and residency.lend_bank([*decodes]):
-            return
+        if not (all_fit := self.admission.fits_whole(self.admission.total)):
+            decodes = [*decodes]
+            if self._has_room_for_a_bank() and residency.lend_bank(decodes):
+                return
+            self._banks.even_out(decodes)
         calm = residency.steps_since_spill > self._calm_steps
-        if calm and not residency.promote(budget) and self.admission.fits_whole(self.admission.total):
+        if calm and not residency.promote(budget) and all_fit:
             residency.bring_all_back()
 
     def end_prefill(self, request: Request) -> None:
@@ -154,13 +157,10 @@ class Ledger:
         """What has changed since the last call, if anything has."""
         return self.residency.placement()
 
-    def _may_lend(self) -> bool:
-        """Whether some pages must stay spilled, and yet admission leaves room for another bank."""
+    def _has_room_for_a_bank(self) -> bool:
         admission, banks = self.admission, self._banks
-        if admission.fits_whole(admission.total) or banks.steps_since_recall <= self._calm_steps:
-            return False
         spare = self._source.capacity_bytes - admission.reserved_bytes(admission.total)
-        return spare >= (banks.lent + 1) * banks.size
+        return spare >= (banks.lent + 1) * banks.size and banks.steps_since_recall > self._calm_steps
 
     def _ways(self, max_tokens: int) -> list[bool]:
         """Offloaded or not, in order of preference."""

@@ -21,5 +21,4 @@ class Placement(Struct, frozen=True):
     resident: dict[int, int]  # By line: how many of the request's first pages are on the GPU.
     emptied_lines: np.ndarray  # Those whose banks have a new user.
     emptied_blocks: np.ndarray  # Of the requests that have a new hot buffer.
-    lent_banks: int  # In all.
     fills: list[Fill]  # One may read the pages of an earlier one.

@@ -67,8 +67,8 @@ class Residency:
     def take_from_missing(self, size: int) -> None:
         """Frees up to `size` bytes from requests that miss anyway: their pages, then their banks."""
         self._spill(size, (request for request in self._requests if request.has_hot_buffer))
-        while self.banks.lent and self._source.free_bytes < size:
-            self.banks.recall()
+        while self.banks.lent and (lacking := size - self._source.free_bytes) > 0:
+            self.banks.recall(ceil_div(lacking, self.banks.size))
 
     def lend_bank(self, decodes: Sequence[Request]) -> bool:
         """Lends one to the neediest, out of their resident pages if need be. Returns whether it could."""
@@ -121,6 +121,7 @@ class Residency:
                 self._source.give_back_pages(hot)
         self._filling.take_pages(request, before, resident)
         request.resident, request.has_hot_buffer = resident, needs_hot_buffer
+        self.banks.take_unfilled(request)
         written = self._written_pages(request)
         self.spilled_pages += max(min(before, written) - resident, 0)
         self.promoted_pages += max(min(resident, written) - before, 0)
@@ -149,7 +150,6 @@ class Residency:
             resident={request.line: request.resident for request in changed},
             emptied_lines=np.array([r.line for r in emptied] + self.banks.take_new_lines(), dtype=np.int64),
             emptied_blocks=_joined(tables.pages("blocks", r.line, 0, r.pages) for r in emptied),
-            lent_banks=self.banks.lent,
             fills=fills,
         )
 

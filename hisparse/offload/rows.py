@@ -59,7 +59,6 @@ class RowCache:
         self.fetch_programs = FEW_PROGRAMS
         self._buffers, self.writes_host, self._runs = buffers, writes_host, geometry.layout.ratio_runs
         self._resident_pages: dict[int, int] = {}  # By line.
-        self.lent_banks = 0
 
     def bind(self, pages: Tensor, slot_of: Tensor) -> None:
         """Takes the GPU's pages as uint8 [pages, bytes], and the blocks' slot tables."""
@@ -86,7 +85,6 @@ class RowCache:
         if len(placement.cells):
             self._buffers.tables[upload(placement.cells, self.device)] = upload(placement.values, self.device)
         self._resident_pages |= placement.resident
-        self.lent_banks = placement.lent_banks
         if len(placement.emptied_lines):
             self.hot.position_of.index_fill_(1, upload(placement.emptied_lines, self.device), -1)
         if len(placement.emptied_blocks):
@@ -153,11 +151,10 @@ class RowCache:
                     found = self.kernels.resolve(new.numbers[tokens, None], segments, tables, hot, writing)
                     new.device[:, tokens] = found.slots[..., 0]
 
-    def forget(self, lines: Tensor | int, kept_tokens: Tensor | int) -> None:
-        """Drops rejected drafts' rows: of one bank, or of `lines` [n, m] after `kept_tokens` [n, 1, 1]."""
+    def forget(self, lines: Tensor, kept_tokens: Tensor) -> None:
+        """Drops the hot rows of rejected drafts. Both are int32 [requests]."""
         for hot, mode in self._hot_runs:
-            positions = hot.position_of[:, lines]
-            hot.position_of[:, lines] = positions.masked_fill(positions >= kept_tokens // mode.ratio, -1)
+            self.kernels.forget(hot.position_of, self.tables.borrowed, lines, kept_tokens, mode.ratio)
 
     def append(self, batch: Batch, layer: int, rows: Tensor | RowStore) -> None:
         """Stores a layer's new rows on the GPU and the host: values [tokens, elements], or packed ones."""

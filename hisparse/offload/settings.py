@@ -29,7 +29,8 @@ class CacheSettings(Struct, frozen=True, kw_only=True):
     max_queries: the most tokens of one request in a decode batch; above 1 for speculative decoding.
     policy: evict the hot row with the lowest "decayed" count of selections, or by "lru".
     staging_rows: size of the one buffer through which other batches read spilled rows.
-    promote_pages: about how many spilled pages a step may bring back under "auto".
+    promote_pages: about how many spilled pages a step may bring back under "auto". With 0, spare
+        memory does not enlarge hot buffers either.
     spill_transport: under "local" every row is written through to the host as it is appended. Under
         "nixl" resident pages are not, and NIXL moves them when they are spilled or saved.
     verify_rows: the fraction of a decode step's selected rows that are compared with their host copies.

@@ -10,7 +10,7 @@ import torch
 from vllm.v1.request import Request
 
 from hisparse.kernels.bytes import checksum, extents
-from hisparse.kernels.rows import append, copy, describe, resolve, slots, sources, verify
+from hisparse.kernels.rows import append, copy, describe, forget, resolve, slots, sources, verify
 from hisparse.offload.stats import ReadCounts
 from hisparse_vllm.layer import OffloadedLayer
 from tests.in_vllm.engines import ASYNC, ON_GPU, PROMPTS, offload, running, sampling
@@ -46,7 +46,7 @@ def rows_of(model):
 
 
 def compiled_kernels():
-    modules = (append, checksum, copy, describe, extents, resolve, slots, sources, verify)
+    modules = (append, checksum, copy, describe, extents, forget, resolve, slots, sources, verify)
     found = (value for module in modules for value in vars(module).values())
     return sum(len(cache[0]) for kernel in found for cache in getattr(kernel, "device_caches", {}).values())
 

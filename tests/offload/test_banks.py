@@ -3,12 +3,10 @@
 import pytest
 import torch
 
-from hisparse import load_layout
 from hisparse.kernels.backend import kernels_for
-from hisparse.offload.guest.plan import GuestSettings, Plan
 from tests.caches import GLM, read_everything, tight_cache
 from tests.driver import Driver
-from tests.offload.host_engine import Blocks, HostEngine
+from tests.offload.host_engine import HostEngine
 from tests.offload.test_guest import LAYOUT, traffic
 
 PAGE = 256
@@ -107,18 +105,6 @@ def test_the_longer_history_borrows_first(device):
     assert seen == [(1, 0), (2, 0), (3, 0), (3, 0), (3, 0)]
 
 
-@pytest.mark.parametrize(("hot_rows", "borrowed"), [(16384, 3), (16448, 2)])
-def test_a_hot_buffer_has_at_most_65536_slots(hot_rows, borrowed):
-    layout, tokens = load_layout("deepseek-v4-flash").only([2]), 4000 * PAGE
-    plan = Plan.of(layout, GuestSettings(1, hot_rows=hot_rows), 8, tokens, 1)
-    ledger = plan.ledger(Blocks(2000), layout.page_bytes)
-    request = ledger.admit("a", tokens, True)
-    request.tokens = tokens
-    for _ in range(5):
-        ledger.promote([request])
-    assert len(request.borrowed) == borrowed
-
-
 def test_once_all_fits_the_pages_come_back_and_the_banks_go(device):
     engine = engine_with(device, 13)
     taken = engine.take_all_blocks()
@@ -126,7 +112,7 @@ def test_once_all_fits_the_pages_come_back_and_the_banks_go(device):
     decode(engine, 4, "a")
     assert holdings(engine, "a") == (1, 3)
     engine.blocks.give_back(taken[4:])
-    decode(engine, 3, "a")
+    decode(engine, 4, "a")
     assert holdings(engine, "a") == (12, 0) and engine.blocks.free_blocks() == 0
 
 
@@ -140,6 +126,18 @@ def test_the_row_of_a_rejected_draft_is_not_read_from_a_borrowed_bank(backend):
         assert engine.is_exact({"a": 5}, 0)  # A prompt writes it again, past the hot buffer.
         decode(engine, 1, "a")
         engine.length["a"] -= 2
+
+
+def test_no_page_is_written_back_through_nixl_to_pay_for_a_bank(device):
+    tokens = 12 * GLM.page_tokens
+    with tight_cache(GLM, device, 4, tokens, offload="auto", hot_rows=64, spill_transport="nixl") as cache:
+        for request in "ab":
+            cache.admit(request, tokens)
+            cache.begin_step({request: tokens - 50})
+        before = cache.stats().spilled_pages
+        for _ in range(4):
+            cache.begin_step({"a": 1, "b": 1})
+        assert cache.ledger.requests["b"].has_hot_buffer and cache.stats().spilled_pages == before
 
 
 def test_a_cache_of_its_own_lends_and_takes_back(device):

@@ -152,7 +152,7 @@ def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
         assert not counts or engine.is_exact(counts, decodes)
         for name in list(counts)[:decodes]:
             engine.length[name] -= rng.randrange(counts[name])
-        lent += engine.rows.lent_banks
+        lent += ledger.residency.banks.lent
     assert ledger.residency.spilled_pages > 10 and ledger.residency.promoted_pages > 5 and lent > 10
     for name in list(engine.length):
         engine.release(name)

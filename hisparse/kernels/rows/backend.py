@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from hisparse.kernels.rows import append, copy, describe, resolve, slots, sources, verify
+from hisparse.kernels.rows import append, copy, describe, forget, resolve, slots, sources, verify
 
 
 class RowKernels(NamedTuple):
@@ -16,6 +16,7 @@ class RowKernels(NamedTuple):
     find_sources: Callable[..., tuple[torch.Tensor, sources.Sources]]
     copy_rows: Callable[..., None]
     verify: Callable[..., None]
+    forget: Callable[..., None]
 
 
 TRITON_ROWS = RowKernels(
@@ -26,6 +27,7 @@ TRITON_ROWS = RowKernels(
     sources.find_sources_triton,
     copy.copy_rows_triton,
     verify.verify_triton,
+    forget.forget_triton,
 )
 TORCH_ROWS = RowKernels(
     describe.describe_torch,
@@ -35,6 +37,7 @@ TORCH_ROWS = RowKernels(
     sources.find_sources_torch,
     copy.copy_rows_torch,
     verify.verify_torch,
+    forget.forget_torch,
 )
 
 

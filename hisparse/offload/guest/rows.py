@@ -13,7 +13,6 @@ from torch import Tensor
 
 from hisparse.errors import LayoutError, RequestError
 from hisparse.kernels.rows.backend import row_kernels_for
-from hisparse.kernels.rows.banks import bank_lines
 from hisparse.kernels.rows.batch import Lengths, Segments, Tokens
 from hisparse.kernels.rows.resolve import COUNTERS, Resolved
 from hisparse.kernels.rows.sources import Staging
@@ -27,6 +26,7 @@ from hisparse.offload.guest.blocks import tables_per_block
 from hisparse.offload.guest.orders import Member
 from hisparse.offload.host_rows import HostRows
 from hisparse.offload.rows import RowCache
+from hisparse.offload.settings import MAX_TOKENS
 from hisparse.offload.tables import table_shapes
 from hisparse.transport.mover import warm_copy
 from hisparse.transport.ring import warm_checksum
@@ -126,7 +126,7 @@ class GuestRows(RowCache):
         batch = self.step = Batch(view.segments, view.tokens, view.new_rows, chunks, staging)
         self.step_decodes = decodes, sum(counts[:decodes])
         if queries > 1:  # The rows of rejected drafts will be written again.
-            self.forget(self._banks_of(batch.segments.line), batch.segments.start[:, None, None])
+            self.forget(batch.segments.line, batch.segments.start)
         self.place(batch)
         if decodes < count:
             self.page_table = self._prompts_pages(batch, self.geometry.layout.pages(max(ends[decodes:])))
@@ -200,6 +200,7 @@ class GuestRows(RowCache):
             chunk = Chunk(slice(0, 1), slice(0, 1), 0, spilled=True, rows=PAGE_ROWS)
             self.stage(replace(batch, staging=Staging(none[0], none[0])), chunk, layer, none[:1], self.outbox)
         self._describe([0], [0], 0, Lengths(*[self._in_order.new_zeros(2)] * 3))
+        self.forget(self._in_order[:1], self._in_order.new_full((1,), MAX_TOKENS))
         for stores in (self.host.stores, self.stores):
             self.copy_pages(stores, np.full(1, -1), self.stores, np.full(1, -1))
         self.meter.warm()
@@ -210,13 +211,6 @@ class GuestRows(RowCache):
         if self._selections is not None:
             self._selections[self.layers[group].group, chunk.tokens][: len(rows)] = rows
         return super()._find(batch, chunk, group, rows)
-
-    def _banks_of(self, line: Tensor) -> Tensor:
-        """The lines of each request's hot buffer, with its own again in place of any that it lacks."""
-        if not self.lent_banks:
-            return line[:, None]
-        lines = bank_lines(self.tables.borrowed, line)
-        return lines.where(lines >= 0, lines[:, :1])
 
     def _view(self, requests: int, tokens: int) -> Batch:
         """The fixed buffers, as a batch of decodes. Slicing them anew for each layer would be slow."""

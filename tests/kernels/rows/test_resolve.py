@@ -159,6 +159,19 @@ def test_a_buffer_of_four_banks_holds_four_times_the_rows_and_keeps_the_rest_whe
         assert found.counts.item() == expected
 
 
+def test_forgetting_frees_only_the_later_rows_of_the_named_lines_and_their_lenders(backend):
+    device, kernels = backend
+    tables, hot = fresh_state(device, 2100, 1, groups=2)
+    lend(tables, [], 2, [5, 1])
+    before = hot.position_of.random_(-1, 40).cpu().clone()
+    used = hot.cut(slice(None), 2090).position_of
+    kernels.forget(used, tables.borrowed, ints([2, 3], device), ints([83, 0], device), 4)
+    for line, kept_rows in enumerate([40, 20, 20, 0, 40, 20]):
+        own = before[:, line, :2090]
+        own[own >= kept_rows] = -1
+    assert torch.equal(hot.position_of.cpu(), before)
+
+
 def test_a_row_often_selected_outlives_newer_ones_and_is_remembered_once_evicted(backend):
     device, kernels = backend
     tables, hot = fresh_state(device, 3, 2)
