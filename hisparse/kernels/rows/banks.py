@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hisparse.kernels.rows.chain import load_early
 from hisparse.kernels.rows.eviction import STEP_AGE
 from hisparse.layout.layout import BORROWED_BANKS
 
@@ -16,17 +17,11 @@ _BORROWED, _STEP_AGE = tl.constexpr(BORROWED_BANKS), tl.constexpr(STEP_AGE)
 
 
 @triton.jit
-def _lender(borrowed: tl.tensor, line: tl.tensor, place: tl.constexpr) -> tl.tensor:
-    """It bypasses the multiprocessor's cache, so it may come before `await_previous`."""
-    return tl.load(borrowed + line * _BORROWED + place, cache_modifier=".cg")
-
-
-@triton.jit
 def bank_line(borrowed: tl.tensor, line: tl.tensor, bank: tl.tensor) -> tl.tensor:
     """The line that has each `bank` of a request's buffer, or -1. No load waits for `bank`."""
     found = tl.where(bank == 0, line.to(tl.int32), -1)
     for place in tl.static_range(_BORROWED):
-        found = tl.where(bank == place + 1, _lender(borrowed, line, place), found)
+        found = tl.where(bank == place + 1, load_early(borrowed + line * _BORROWED + place), found)
     return found.to(tl.int64)
 
 
@@ -34,7 +29,7 @@ def bank_line(borrowed: tl.tensor, line: tl.tensor, bank: tl.tensor) -> tl.tenso
 def evicting_bank(borrowed: tl.tensor, line: tl.tensor, clock: tl.tensor) -> tl.tensor:
     banks = 1
     for place in tl.static_range(_BORROWED):
-        banks += (_lender(borrowed, line, place) >= 0).to(tl.int32)
+        banks += (load_early(borrowed + line * _BORROWED + place) >= 0).to(tl.int32)
     return clock // _STEP_AGE % banks
 
 

@@ -25,3 +25,9 @@ def await_previous(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def load_early(pointers: tl.tensor, mask: tl.tensor = True, other: tl.constexpr = 0) -> tl.tensor:
+    """A load that may come before `await_previous`, when this multiprocessor's own cache could be stale."""
+    return tl.load(pointers, mask, other, cache_modifier=".cg")

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from hisparse.kernels.rows.banks import bank_line, evicting_bank
 from hisparse.kernels.rows.batch import Segments
-from hisparse.kernels.rows.chain import await_previous, chaining
+from hisparse.kernels.rows.chain import await_previous, chaining, load_early
 from hisparse.kernels.rows.eviction import SELECTED_AGE, STEP_AGE, list_victims, load_credit
 from hisparse.kernels.rows.hot import COUNTERS, HotState, PageTables, Resolved, ResolveMode, allocate_resolved
 from hisparse.kernels.rows.notes import (
@@ -70,16 +70,10 @@ class _Scratch(NamedTuple):
 
 
 @triton.jit
-def _early(pointers: tl.tensor, mask: tl.tensor = True, other: tl.constexpr = 0) -> tl.tensor:
-    """A load that may come before `await_previous`, when this multiprocessor's own cache could be stale."""
-    return tl.load(pointers, mask, other, cache_modifier=".cg")
-
-
-@triton.jit
 def _first_token(segments: Segments, request: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
     """The segments may be a part of a batch, so tokens count from their first."""
     if QUERIES > 1:
-        request = _early(segments.first_token + request) - _early(segments.first_token)
+        request = load_early(segments.first_token + request) - load_early(segments.first_token)
     return request.to(tl.int64)
 
 
@@ -94,7 +88,7 @@ def _cells(
     sizes: _Sizes,
 ) -> tl.tensor:
     """Pointers into `slot_of`."""
-    block = _early(blocks + row // sizes.page_rows, mask).to(tl.int64)
+    block = load_early(blocks + row // sizes.page_rows, mask).to(tl.int64)
     return hot.slot_of + block * slot_of_stride + group * _PAGE + row % sizes.page_rows
 
 
@@ -277,19 +271,19 @@ def _evict_kernel(
     """Ages one of a request's banks, gives each fetch a victim's slot, and replaces the miss notes."""
     # Read what classifying does not change, while it still runs. Later, loads would queue behind the fetch's.
     request, group = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    line, start = _early(segments.line + request).to(tl.int64), _early(segments.start + request)
+    line, start = load_early(segments.line + request).to(tl.int64), load_early(segments.start + request)
     first_token, buffer = _first_token(segments, request, mode.queries), group * lines + line
     entry = _lanes(sizes.entry_block)
-    in_batch = entry < _early(segments.tokens + request) * sizes.k
-    row = _early(selected + first_token * sizes.k + entry, in_batch, -1)
+    in_batch = entry < load_early(segments.tokens + request) * sizes.k
+    row = load_early(selected + first_token * sizes.k + entry, in_batch, -1)
     valid = (row >= 0) & (row < _visible_rows(start, entry, mode, sizes))
     cell = _cells(tables.blocks + line * table_pages, hot, row, valid, group, slot_of_stride, sizes)
-    clock, every_slot = _early(hot.clock + buffer), _lanes(sizes.hot_block)
+    clock, every_slot = load_early(hot.clock + buffer), _lanes(sizes.hot_block)
     bank, in_bank = evicting_bank(tables.borrowed, line, clock), every_slot < sizes.hot_rows
     holder = bank_line(tables.borrowed, line, bank)
     first = (group * lines + holder) * sizes.hot_stride
     positions, ages = hot.position_of + first, hot.age + first
-    held_rows = _early(positions + every_slot, in_bank)
+    held_rows = load_early(positions + every_slot, in_bank)
 
     # Read what classifying found.
     await_previous(CHAINED)
