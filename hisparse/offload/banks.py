@@ -54,9 +54,10 @@ class Banks:
 
     def even_out(self, requests: Iterable[Request]) -> None:
         """Now and then moves a bank to the neediest, if that has twice the need that the loser will have."""
-        if self.lent and not self.steps_since_recall % _STEPS_BETWEEN_MOVES:
-            request, [(need, loser)] = self.neediest(requests), self._missed_least(1)
-            if request and self._need(request, 1 + len(request.borrowed)) > 2 * need:
+        is_due = self.lent and not self.steps_since_recall % _STEPS_BETWEEN_MOVES
+        if is_due and (request := self.neediest(requests)):
+            [(need, loser)] = self._missed_least(1)
+            if self._need(request, 1 + len(request.borrowed)) > 2 * need:
                 self._take_last(loser)
                 self.lend(request)
 

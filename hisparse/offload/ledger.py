@@ -138,8 +138,7 @@ class Ledger:
         if self.geometry.always_spills or not (budget and self._source.spilling):
             return
         if not (all_fit := self.admission.fits_whole(self.admission.total)):
-            decodes = [*decodes]
-            if self._has_room_for_a_bank() and residency.lend_bank(decodes):
+            if self._has_room_for_a_bank() and residency.lend_bank(decodes := [*decodes]):
                 return
             self._banks.even_out(decodes)
         calm = residency.steps_since_spill > self._calm_steps
