@@ -118,6 +118,12 @@ class HostEngine:
                 rows.begin([*orders.members.values()], decodes, self.lengths)
         return new, tokens
 
+    def prefill(self, name, count):
+        """Writes a prompt's rows, and reads none."""
+        for layer, new in zip(self.layers, self.begin({name: count}, 0)[0], strict=True):
+            self.compress(self.rows, layer, new)
+        self.rows.end()
+
     def compress(self, rows, layer, new):
         """Gives a rank a layer's new rows, one for each token."""
         rows.outbox.write(torch.arange(len(new), device=self.device), new.to(self.device)[:, None])

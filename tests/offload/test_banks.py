@@ -16,10 +16,7 @@ def engine_with(device, blocks, kernels=None, **options):
     """Request "a" has 12 pages. Of `blocks`, its slot tables take one, and each bank takes one."""
     options = {"offload": "auto", "hot_rows": 64, "tokens": 16 * PAGE, "requests": 5} | options
     engine = HostEngine(LAYOUT, device, kernels or kernels_for(device), blocks=1 + blocks, **options)
-    new, _ = engine.begin({"a": 12 * PAGE - 200}, 0)
-    for layer, rows in zip(engine.layers, new, strict=True):
-        engine.compress(engine.rows, layer, rows)
-    engine.rows.end()
+    engine.prefill("a", 12 * PAGE - 200)
     return engine
 
 

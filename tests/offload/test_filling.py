@@ -53,10 +53,7 @@ def test_those_that_had_another_use_come_from_the_host_once(engine, lost):
 def test_a_short_turn_reads_a_long_history_from_the_host_while_its_pages_come_back(device, running):
     options = {"offload": "auto", "hot_rows": 64, "blocks": 200, "tokens": 80 * 256}
     engine = HostEngine(LAYOUT, device, kernels_for(device), **options)
-    new, _ = engine.begin({"a": 78 * 256}, 0)
-    for layer, rows in zip(engine.layers, new, strict=True):
-        engine.compress(engine.rows, layer, rows)
-    engine.rows.end()
+    engine.prefill("a", 78 * 256)
     engine.ledger.residency.place(engine.ledger.requests["a"], 3)
     engine.branch("b", "a", 78) if running else engine.resume("b", *engine.finish("a"))
     assert engine.ledger.requests["b"].resident == 3

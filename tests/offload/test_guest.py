@@ -203,22 +203,17 @@ def test_a_captured_decode_returns_exact_rows(queries):
             found.append(read_slots(rows.layers[layer].pages, slots))
         return found
 
-    def prefill(name, count):
-        for layer, own in zip(engine.layers, engine.begin({name: count}, 0)[0], strict=True):
-            engine.compress(rows, layer, own)
-        rows.end()
-
     decode()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = decode()
     for name, count in {"a": 12_280, "b": 9_001, "c": 250}.items():
-        prefill(name, count)
+        engine.prefill(name, count)
     for step in range(40):
         if step == 5:
             taken = engine.take_all_blocks()
             engine.blocks.give_back(taken[:6])
         if step == 20:
-            engine.release("b"), prefill("d", 7_000)
+            engine.release("b"), engine.prefill("d", 7_000)
         if step == 34:
             engine.blocks.give_back(taken[6:])
         names = [*engine.length][:: 1 if step % 2 else -1][: 2 if step % 5 == 0 else 3]
