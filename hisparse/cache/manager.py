@@ -93,7 +93,7 @@ class KVManager:
             request = self._place(lambda: self.ledger.admit(request_id, int(max_tokens), offloaded, shared))
             self.meter.begin_request(request.line)
             if start:
-                snapshots.restore(self.pools, request, start)
+                snapshots.restore(self.pools, self.ledger, request, start)
 
         self._guard.change(admit)
 

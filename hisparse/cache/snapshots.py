@@ -11,6 +11,7 @@ import numpy as np
 from hisparse.cache.pools import Pools
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import CompressorLayout
+from hisparse.offload.ledger import Ledger
 from hisparse.offload.request import BlockRun, Request, Snapshot
 from hisparse.offload.runs import shared_runs
 from hisparse.transport.extents import Extents
@@ -67,10 +68,10 @@ def save(pools: Pools, request: Request) -> Snapshot:
     return snapshot
 
 
-def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
+def restore(pools: Pools, ledger: Ledger, request: Request, snapshot: Snapshot) -> None:
     """Fills a newly admitted request, which already shares the snapshot's whole pages if it is offloaded."""
-    layout, host, tables, line = pools.geometry.layout, pools.host, pools.tables, request.line
-    request.tokens = request.oldest_rollback = request.saved_tokens = snapshot.tokens
+    layout, host = pools.geometry.layout, pools.host
+    request.oldest_rollback = request.saved_tokens = snapshot.tokens
     request.snapshots.append(snapshot)
     if pools.geometry.verified_rows:
         request.sources = host.lineage(snapshot.rows, snapshot.sources)
@@ -80,14 +81,20 @@ def restore(pools: Pools, request: Request, snapshot: Snapshot) -> None:
         own = request.host_pages[whole : len(snapshot.rows)]
         stores = pools.host_rows.stores
         pools.rows.copy_pages(stores, snapshot.rows[whole:], stores, own)
-    resident = tables.pages("resident", line, 0, min(request.resident, len(snapshot.rows)))
+        ledger.arrive(request, snapshot.tokens)
+    else:
+        request.tokens = snapshot.tokens
     blocks, state = _block_rows(pools, request, 0, layout.pages(snapshot.tokens)), _state(pools, request)
     places = [
         runs_extents(pools, snapshot.runs),
         pools.host_rows.extents(snapshot.state).cut(0, state.nbytes),
     ]
     with pools.rows.meter.restoring():
-        pools.rows.load(snapshot.rows[: len(resident)], resident)
+        if request.offloaded:
+            pools.rows.apply(ledger.placement())
+        else:  # It has no host pages of its own.
+            rows = snapshot.rows[: request.resident]
+            pools.rows.load(rows, pools.tables.pages("resident", request.line, 0, len(rows)))
         copy(Extents.join(places), Extents.join([blocks, state]))
     pools.rows.meter.state_bytes_in += blocks.nbytes + state.nbytes
 

@@ -67,6 +67,27 @@ def test_while_pages_are_spilled_a_short_turn_does_not_wait_for_its_history(devi
     driver.check_whole_histories(driver.step({"turn": 1}), ["turn"])
 
 
+@pytest.mark.parametrize("running", [True, False])
+@pytest.mark.parametrize(("past_the_edge", "transport"), [(0, "local"), (7, "local"), (7, "nixl")])
+def test_a_branch_takes_a_running_requests_pages_from_the_gpu(device, running, past_the_edge, transport):
+    layout = small_layout(kv_format="fp8")
+    budget = driver_for(layout, device, "never").cache.gpu_bytes
+    driver = driver_for(layout, device, "auto", 400, gpu_bytes=budget, spill_transport=transport)
+    cache, meter = driver.cache, driver.cache.meter
+    driver.admit("a", 80 * 256)
+    driver.step({"a": 5 * 256 + past_the_edge})
+    snapshot = cache.save("a")
+    driver.step({"a": 300})
+    if not running:
+        cache.release("a")
+        cache.pools.arena.pages.units.fill_(255)
+    before = meter.pages_in
+    driver.admit("b", 80 * 256, snapshot, history="a")
+    assert cache.ledger.requests["b"].resident == 80
+    assert meter.pages_in - before == 5 * (not running) + (past_the_edge > 0)
+    driver.check_whole_histories(driver.step({"b": 40}), ["b"])
+
+
 @pytest.mark.long
 def test_a_long_request_shares_its_rows_and_earlier_blocks_between_snapshots(device):
     driver = driver_for(small_layout(kv_format="fp8"), device, "always", 500)
