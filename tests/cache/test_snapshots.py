@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from hisparse import CacheSettings, CapacityError, KVManager, RequestError
+from tests.caches import read_everything
 from tests.driver import Driver
 from tests.support import REAL_ROWS, SMALL_GLM, SMALL_V41, small_layout
 
@@ -85,7 +86,7 @@ def test_a_branch_takes_a_running_requests_pages_from_the_gpu(device, running, p
     driver.admit("b", 80 * 256, snapshot, history="a")
     assert cache.ledger.requests["b"].resident == 80
     assert meter.pages_in - before == 5 * (not running) + (past_the_edge > 0)
-    driver.check_whole_histories(driver.step({"b": 40}), ["b"])
+    read_everything(driver, "b")
 
 
 @pytest.mark.long
