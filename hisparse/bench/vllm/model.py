@@ -98,6 +98,13 @@ def rank_config(preset: str = FLASH) -> dict[str, Any]:
     return values | _RANK | MODELS[preset]
 
 
+def last_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
+    """V4-Flash's `config`, cut down. Its first two layers have no history, and the others take turns."""
+    if layers > config["num_hidden_layers"]:
+        raise ConfigError(f"--layers is {layers}, but V4-Flash has {config['num_hidden_layers']}")
+    return config | {"num_hidden_layers": layers, "compress_ratios": config["compress_ratios"][-layers:]}
+
+
 def layers_that_fit(preset: str, card_bytes: int) -> int:
     """Of V3.2's family: so many that the weights take about as much of an H100 as V4-Flash's do."""
     c = rank_config(preset)

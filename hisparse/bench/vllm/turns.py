@@ -8,7 +8,7 @@ import msgspec
 from msgspec import structs
 
 from hisparse.bench.vllm import rounds, sides
-from hisparse.bench.vllm.model import MODELS, rank_config
+from hisparse.bench.vllm.model import MODELS, last_layers, rank_config
 from hisparse.bench.vllm.traffic import generate
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.progress import Track
@@ -85,13 +85,10 @@ def _scaled(settings: TurnSettings) -> tuple[TurnSettings, dict[str, object], fl
         if settings.layers:
             raise ConfigError("--layers cuts only the default model: drop it, or --model")
         return settings, {}, 1.0
-    config, layers = rank_config(), settings.layers or LAYERS
-    ratios = config["compress_ratios"]
-    if layers > config["num_hidden_layers"]:
-        raise ConfigError(f"--layers is {layers}, but V4-Flash has {config['num_hidden_layers']}")
-    kept = ratios[-layers:]  # The first two have no history, and the others take turns.
+    whole, layers = rank_config(), settings.layers or LAYERS
+    kept = last_layers(whole, layers)
     return (
         structs.replace(settings, layers=layers, pool_bytes=settings.pool_bytes or int(POOL_GIB * GIB)),
-        config | {"num_hidden_layers": layers, "compress_ratios": kept},
-        kept.count(RATIO) / ratios.count(RATIO),
+        kept,
+        kept["compress_ratios"].count(RATIO) / whole["compress_ratios"].count(RATIO),
     )

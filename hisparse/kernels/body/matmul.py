@@ -200,7 +200,9 @@ def _sum_kernel(
 def _tiling(problem: _Problem, dtype: torch.dtype, tokens: int, matrices: int, target: gpu.Gpu) -> _Tiling:
     """`tokens` is the mean for each of the `matrices`."""
     # Every block of tokens widens the weights again, so one should hold all that an expert is likely to get.
-    likely = tokens + 2 * math.isqrt(tokens) + 1 if matrices > 1 else tokens
+    # One matrix's tokens are divided evenly, or 257 would cost as much as 512.
+    evenly = ceil_div(tokens, ceil_div(tokens, _TOKEN_BLOCKS[-1]))
+    likely = tokens + 2 * math.isqrt(tokens) + 1 if matrices > 1 else evenly
     block = next((size for size in _TOKEN_BLOCKS if size >= likely), _TOKEN_BLOCKS[-1])
     if dtype == torch.float32:
         rows, columns, block, warps, stages = 32, 32, 16, 4, 2

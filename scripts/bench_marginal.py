@@ -1,0 +1,62 @@
+"""What a further request adds to a decode step at 128K, in stock CUDA vLLM and in our own engine.
+
+It runs the last layers of one V4-Flash rank with random weights, few enough for stock to hold the larger
+batch. The experts are FP8 in vLLM and MXFP4 in ours, whose rows are all spilled.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from hisparse.bench.decode.bench import DecodeBench
+from hisparse.bench.decode.rig import SPARE_TOKENS
+from hisparse.bench.vllm import sides
+from hisparse.bench.vllm.model import last_layers, rank_config
+from hisparse.offload.settings import CacheSettings
+from hisparse.progress import silent
+from hisparse.results.decode import DecodeSettings
+from hisparse.results.timing import Timing
+from hisparse.results.vllm import Side, VllmSettings
+
+CONTEXT, SMALL, LARGE = 131072, 128, 256
+
+
+def in_stock(model: str, flags: list[str], log: Path) -> dict[int, Timing]:
+    settings = VllmSettings(contexts=(CONTEXT,), batches=(SMALL,), first_token=False)
+    program = ["hisparse_vllm_bench", msgspec.json.encode(settings).decode()]
+    given = ["--model", model, *sides.common_flags(None), f"--max-num-seqs={LARGE}", *flags]
+    side = sides.run("stock vLLM", program, given, Side, log, silent)
+    steps = {point.batch: point.step for point in side.points}
+    if LARGE not in steps:
+        raise SystemExit(f"stock vLLM ran only {max(steps)} requests at once: lower --layers")
+    return steps
+
+
+def in_ours(model: str) -> dict[int, Timing]:
+    bench = DecodeBench(DecodeSettings(model=model, contexts=(CONTEXT,), traces=VllmSettings().traces))
+    cache = CacheSettings(max_requests=LARGE, max_tokens=CONTEXT + SPARE_TOKENS, offload="always")
+    with bench.rig(cache) as rig:
+        return {batch: bench.measure(rig, batch).step for batch in (SMALL, LARGE)}
+
+
+def main(
+    flags: Annotated[list[str] | None, typer.Argument(help="After --: flags of vllm serve.")] = None,
+    layers: Annotated[int, typer.Option(min=2)] = 14,
+    log: Annotated[Path | None, typer.Option(help="Keep vLLM's output in this file.")] = None,
+) -> None:
+    sides.refuse_own_flags(flags or [], "--max-num-seqs")
+    sides.vllm_version()
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(last_layers(rank_config(), layers)))
+        steps = {"stock": in_stock(model, flags or [], log or Path(model, "log")), "ours": in_ours(model)}
+    added = {name: (own[LARGE].median - own[SMALL].median) / (LARGE - SMALL) for name, own in steps.items()}
+    figures = {"step_microseconds": steps, "added_microseconds": added}
+    print(msgspec.json.encode(figures | {"ratio": added["ours"] / added["stock"]}).decode())
+
+
+if __name__ == "__main__":
+    typer.run(main)
