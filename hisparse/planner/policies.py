@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hisparse.kernels.rows.eviction import decayed_credit
+from hisparse.kernels.rows.eviction import CREDIT_SHIFT, decayed_credit
 from hisparse.planner.accesses import Series
 
 _TICK = 2  # What the kernel's clock gains with each selection.
@@ -21,14 +21,14 @@ class Worths(NamedTuple):
 
 
 def decayed(series: Series) -> Worths:
-    """The kernel's stamp: the clock, plus a credit that grows with how far the last stamp is ahead of it."""
+    """The clock, plus a share of a credit that grows with how far the row's last stamp is ahead of it."""
     credit_by_lead = decayed_credit(torch.arange(_STAMPS), torch.tensor(0)).numpy()
     stamps, worths, clock = np.zeros(series.cells, np.int32), [], 0
     for access in series.accesses:
-        lead = (stamps[access.cells] - clock) & (_STAMPS - 1)
-        stamps[access.cells] = clock + credit_by_lead[lead]
+        credit = credit_by_lead[(stamps[access.cells] - clock) & (_STAMPS - 1)]
+        stamps[access.cells] = clock + credit
         # An appended row has aged by a tick when its step selects.
-        worths.append(stamps[access.cells] - (0 if access.selects else _TICK))
+        worths.append(clock + (credit >> CREDIT_SHIFT) - (0 if access.selects else _TICK))
         if access.selects and len(access.cells):
             clock += _TICK
     return Worths(worths)

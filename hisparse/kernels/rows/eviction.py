@@ -1,11 +1,13 @@
 """The order in which hot rows are evicted, in torch and inside kernels.
 
 Every slot has an age that grows by 2 a step, and the oldest goes first; equally old slots go lowest
-first. A selection sets a row's age to `SELECTED_AGE` less a *credit*, which is all that policies differ in:
+first. A selection sets a row's age to `SELECTED_AGE` less a quarter of a *credit*, which is all that
+policies differ in:
 
-- LRU: 1 for a hit and 0 for a fetch, so that a step's hits outlive its fetches.
-- Decayed count: the logarithm of how often the row has been selected, each time weighing about 6% less
-  with every step. Clock plus credit is kept with the row as a 16-bit *stamp*, which outlives eviction.
+- LRU: 4 for a hit and 0 for a fetch, so that a step's hits outlive its fetches.
+- Decayed count: 96 times the logarithm of how often the row has been selected, each time weighing about 2%
+  less with every step. Clock plus credit is kept with the row as a 16-bit *stamp*, which outlives eviction.
+  So a count is remembered for long, but doubling it is worth only 8 steps of recency.
 """
 
 import torch
@@ -15,14 +17,15 @@ from torch import Tensor
 
 SELECTED_AGE, STEP_AGE = 100, 2
 FREE_AGE = 1023  # A free slot is older than any row.
-_MOST_CREDIT = 96  # Selection at every step settles below this, so a stamp further ahead has wrapped round.
+CREDIT_SHIFT = 2  # From a credit to an age.
+_MOST_CREDIT = 384  # Selection at every step settles below this, so a stamp further ahead has wrapped round.
 _FREE, _MOST = tl.constexpr(FREE_AGE), tl.constexpr(_MOST_CREDIT)
 
 
 def decayed_credit(stamp: Tensor, clock: Tensor) -> Tensor:
     """The credit after one more selection: log(1 + count), from log(count), by a parabola in integers."""
     left = (stamp - clock + 0x8000 & 0xFFFF) - 0x8000
-    credit = left.clamp_min(0) + (128 - left.abs()).clamp_min(0).square() // 768
+    credit = left.clamp_min(0) + (_MOST_CREDIT - left.abs()).clamp_min(0).square() // (6 * _MOST_CREDIT)
     return credit.masked_fill_(left > _MOST_CREDIT, 0)
 
 
@@ -30,8 +33,8 @@ def decayed_credit(stamp: Tensor, clock: Tensor) -> Tensor:
 def load_credit(stamp: tl.tensor, clock: tl.tensor) -> tl.tensor:
     """`decayed_credit` in a kernel."""
     left = (stamp - clock + 0x8000 & 0xFFFF) - 0x8000
-    near = tl.maximum(128 - tl.abs(left), 0)
-    return tl.where(left > _MOST, 0, tl.maximum(left, 0) + near * near // 768)
+    near = tl.maximum(-tl.abs(left) + _MOST, 0)
+    return tl.where(left > _MOST, 0, tl.maximum(left, 0) + near * near // (6 * _MOST))
 
 
 @triton.jit

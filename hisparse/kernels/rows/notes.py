@@ -1,7 +1,7 @@
 """The three kinds of bit-packed word in which the resolve kernels keep and pass what they know.
 
 - A *cell* of `slot_of`, int32: | stamp: 16 | hot slot: 16 |.
-- A *miss note*, int32: | rank in its list | fetches: 1 | credit: 8 |. It stands in for a missed entry's slot
+- A *miss note*, int32: | rank in its list | fetches: 1 | credit: 9 |. It stands in for a missed entry's slot
   between the two kernels, as -2 - note, which is neither a slot nor the -1 of an empty entry.
 - A *tally*, int64: | valid: 32 | spilled: 16 | fetched: 16 |, so that one reduction counts all three.
 """
@@ -14,7 +14,7 @@ from hisparse.layout.layout import HOT_SLOT_BITS
 HALF_BITS = HOT_SLOT_BITS
 HALF_MASK = (1 << HALF_BITS) - 1
 _HALF_BITS, _HALF_MASK, _WORD_BITS = tl.constexpr(HALF_BITS), tl.constexpr(HALF_MASK), tl.constexpr(32)
-_CREDIT_BITS = 8
+_CREDIT_BITS = 9
 _CREDIT_MASK, _FETCHES = tl.constexpr((1 << _CREDIT_BITS) - 1), tl.constexpr(1 << _CREDIT_BITS)
 _RANK_SHIFT, _RANK_UNIT = tl.constexpr(_CREDIT_BITS + 1), tl.constexpr(1 << (_CREDIT_BITS + 1))
 _NOTE_OFFSET = tl.constexpr(2)

@@ -26,7 +26,7 @@ from torch import Tensor
 from hisparse.kernels.rows.banks import bank_line, evicting_bank
 from hisparse.kernels.rows.batch import Segments
 from hisparse.kernels.rows.chain import await_previous, chaining, load_early
-from hisparse.kernels.rows.eviction import SELECTED_AGE, STEP_AGE, list_victims, load_credit
+from hisparse.kernels.rows.eviction import CREDIT_SHIFT, SELECTED_AGE, STEP_AGE, list_victims, load_credit
 from hisparse.kernels.rows.hot import COUNTERS, HotState, PageTables, Resolved, ResolveMode, allocate_resolved
 from hisparse.kernels.rows.notes import (
     cell_slot,
@@ -46,6 +46,7 @@ from hisparse.units import ceil_div, next_power_of_two
 __all__ = ["COUNTERS", "HotState", "PageTables", "ResolveMode", "Resolved", "resolve_torch", "resolve_triton"]
 
 _SELECTED_AGE, _STEP_AGE, _PAGE = tl.constexpr(SELECTED_AGE), tl.constexpr(STEP_AGE), tl.constexpr(PAGE_ROWS)
+_CREDIT_SHIFT = tl.constexpr(CREDIT_SHIFT)
 _COUNTERS, _COUNTER_BLOCK = tl.constexpr(len(COUNTERS)), tl.constexpr(next_power_of_two(len(COUNTERS)))
 _RESIDENT, _HITS = tl.constexpr(COUNTERS.index("resident")), tl.constexpr(COUNTERS.index("hits"))
 _WARP_THREADS, _MOST_WARPS = 32, 16
@@ -115,7 +116,7 @@ def _device_slots(
 
 @triton.jit
 def _selected_age(credit: tl.tensor) -> tl.tensor:
-    return -credit + _SELECTED_AGE
+    return -(credit >> _CREDIT_SHIFT) + _SELECTED_AGE
 
 
 @triton.jit
@@ -214,7 +215,7 @@ def _classify_kernel(
     hot_slot = cell_slot(noted)
     at_risk = hot_slot // sizes.hot_rows == evicting_bank(tables.borrowed, line, clock)
     hit, hit_slot, ages = _find_hits(tables, hot, line, group * lines, row, hot_slot, spilled, sizes)
-    credit = load_credit(cell_stamp(noted), clock) if mode.decayed else hit.to(tl.int32)
+    credit = load_credit(cell_stamp(noted), clock) if mode.decayed else hit.to(tl.int32) << _CREDIT_SHIFT
     missed = spilled & ~hit
     fetched = _choose_fetchers(cell, entry, missed, mode, sizes)
 

@@ -5,7 +5,13 @@ from torch import Tensor
 
 from hisparse.kernels.rows.banks import bank_lines, evicting_banks
 from hisparse.kernels.rows.batch import Segments
-from hisparse.kernels.rows.eviction import SELECTED_AGE, STEP_AGE, choose_victims, decayed_credit
+from hisparse.kernels.rows.eviction import (
+    CREDIT_SHIFT,
+    SELECTED_AGE,
+    STEP_AGE,
+    choose_victims,
+    decayed_credit,
+)
 from hisparse.kernels.rows.hot import HotState, PageTables, Resolved, ResolveMode, allocate_resolved
 from hisparse.kernels.rows.notes import HALF_BITS, HALF_MASK
 from hisparse.kernels.rows.paging import look_up
@@ -66,13 +72,13 @@ def _place_torch(
     holder = holders.gather(2, bank.clamp_max(lines.shape[1]))
     hit = spilled & (holder >= 0) & (hot.position_of[group, holder, place] == row)
     fetched = spilled ^ hit
-    credit = decayed_credit(noted >> HALF_BITS, clock) if mode.decayed else hit.long()
+    credit = decayed_credit(noted >> HALF_BITS, clock) if mode.decayed else hit.long() << CREDIT_SHIFT
     if mode.queries > 1:
         ordered, order = torch.where(fetched, row, -1).sort(stable=True)
         last = ordered != torch.nn.functional.pad(ordered[..., 1:], (0, 1), value=-1)
         fetched &= torch.empty_like(last).scatter_(2, order, last)
     # As in the kernels, the new age of a hit that could be evicted is stored inverted.
-    turn, new_ages = evicting_banks(lines, clock), SELECTED_AGE - credit
+    turn, new_ages = evicting_banks(lines, clock), SELECTED_AGE - (credit >> CREDIT_SHIFT)
     renewed = torch.where(bank == turn, ~new_ages, new_ages).int()
     hits = hit.nonzero(as_tuple=True)
     hot.age[hits[0], holder[hits], place[hits]] = renewed[hits]

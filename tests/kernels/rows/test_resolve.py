@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -189,3 +191,29 @@ def test_a_row_often_selected_outlives_newer_ones_and_is_remembered_once_evicted
     assert hot_after([6, 7, 8]) == [6, 7, 8]
     assert hot_after([1], [9], [10], [11]) == [1, 10, 11]
     assert hot_after(*([row] for row in range(20, 70))) == [67, 68, 69]
+
+
+@pytest.mark.parametrize("clock", [4000, 0xFFFF - 40])
+def test_doubling_a_count_is_worth_about_eight_steps_and_the_count_lasts_longer(backend, clock):
+    device, kernels = backend
+    tables, hot = fresh_state(device, 3, 2)
+    hot.slot_of.fill_(0x7000 << 16), hot.clock.fill_(clock)
+    segments, others = Segments(*(ints([x], device) for x in (0, 0, 1, 120))), iter(range(10, 120))
+
+    def select(*rows):
+        kernels.resolve(ints([rows], device), segments, tables, hot, ResolveMode(1, 1, True, True))
+
+    def steps_that_row_1_stays():
+        steps = 0
+        while 1 in hot.position_of[0, 0]:
+            select(next(others))
+            steps += 1
+        return steps
+
+    for _ in range(16):
+        select(1)
+    count, stayed = sum(0.98**ago for ago in range(16)), steps_that_row_1_stays()
+    assert stayed == pytest.approx(3 + 8.3 * math.log2(count), abs=3)
+    select(1)
+    count = count * 0.98 ** (stayed + 1) + 1
+    assert steps_that_row_1_stays() == pytest.approx(3 + 8.3 * math.log2(count), abs=3)
