@@ -79,7 +79,7 @@ def test_new_requests_take_the_lines_that_were_lent(device):
 def test_a_prompt_that_fits_stays_whole_at_the_cost_of_banks(device):
     engine = engine_with(device, 7)
     decode(engine, 4, "a")
-    for pages, left in ((1, (0, 3)), (2, (0, 2)), (3, (0, 1)), (4, (0, 0))):
+    for pages, left in ((1, (1, 3)), (2, (0, 2)), (3, (0, 1)), (4, (0, 0))):
         assert engine.is_exact({"a": 1, "b": PAGE}, 1)
         assert holdings(engine, "b") == (pages, 0) and holdings(engine, "a") == left
 

@@ -161,6 +161,17 @@ def test_random_lives_under_pressure_read_exact_rows_and_leak_nothing(seed):
     assert engine.blocks.free_blocks() + len(taken) == 17 and ledger.host.free_pages == ledger.host.pages
 
 
+def test_a_request_too_short_for_a_hot_buffer_takes_only_its_pages(backend):
+    engine = HostEngine(LAYOUT, *backend, offload="auto", hot_rows=128, blocks=9)
+    assert engine.is_exact({"a": 500, "b": 200}, 0) and engine.is_exact({"a": 1, "b": 1}, 2)
+    assert engine.blocks.free_blocks() == 8 - 2 - 1
+    assert engine.is_exact({"a": 400}, 0) and engine.blocks.free_blocks() == 8 - 4 - 1 - 1
+    taken = engine.take_all_blocks()
+    assert all(engine.is_exact({"a": 1, "b": 1}, 2) for _ in range(3)) and traffic(engine.rows)[0].misses
+    engine.release("a"), engine.release("b")
+    assert engine.blocks.free_blocks() + len(taken) == 8
+
+
 def test_warm_ups_between_steps_touch_nothing(backend):
     engine = HostEngine(LAYOUT, *backend, hot_rows=9)
     rows, host = engine.rows, engine.host.memory.tensor
@@ -189,7 +200,7 @@ def test_a_pool_whose_blocks_cannot_hold_a_page_is_refused():
 def test_a_captured_decode_returns_exact_rows(queries):
     """V4-Flash's 21 layers and top-k. As in vLLM, the graph is captured before any request comes."""
     device, requests, layout = torch.device("cuda", 0), 4, load_layout("deepseek-v4-flash")
-    engine = HostEngine(layout, device, TRITON, 16384, requests, queries, blocks=5_000, offload="auto")
+    engine = HostEngine(layout, device, TRITON, 18432, requests, queries, blocks=5_000, offload="auto")
     rows, width = engine.rows, requests * queries
     assert rows.pool.nbytes > 2**32
     new = torch.zeros((21, width, 584), dtype=torch.uint8, device=device)
@@ -206,12 +217,17 @@ def test_a_captured_decode_returns_exact_rows(queries):
     decode()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = decode()
-    for name, count in {"a": 12_280, "b": 9_001, "c": 250}.items():
+    for name, count in {"a": 18_000, "b": 9_001, "c": 250}.items():
         engine.prefill(name, count)
+    lent = []
     for step in range(40):
         if step == 5:
             taken = engine.take_all_blocks()
             engine.blocks.give_back(taken[:6])
+        if step == 12:  # Room for a bank.
+            engine.blocks.give_back(taken[6:38])
+        if step == 18:
+            taken[6:38] = engine.take_all_blocks()
         if step == 20:
             engine.release("b"), engine.prefill("d", 7_000)
         if step == 34:
@@ -227,5 +243,7 @@ def test_a_captured_decode_returns_exact_rows(queries):
             assert torch.equal(read[: len(tokens)].cpu(), engine.expected(place, tokens, selected[place]))
             assert not read[len(tokens) :].any()
         engine.length["a"] -= step % queries
+        lent.append(engine.ledger.residency.banks.lent)
+    assert lent[11] == lent[18] == 0 and lent[17] > 0
     reads = traffic(rows)[0]
     assert min(reads.resident, reads.hits, reads.misses) > 50_000

@@ -49,18 +49,23 @@ def tables_per_block(layout: Layout, block_bytes: int) -> int:
 
 def least_blocks(geometry: Geometry, block_bytes: int, pages: int) -> int:
     """What an offloaded request of that many pages needs: its hot buffer and its slot tables."""
-    tables = ceil_div(pages, tables_per_block(geometry.layout, block_bytes))
+    tables = ceil_div(pages, tables_per_block(geometry.layout, block_bytes)) * geometry.worth_offloading(
+        pages
+    )
     return geometry.least_pages(pages, offloaded=True) + tables
 
 
 class BlockSource(PageSource):
-    """A page takes one of the engine's blocks, and a request's slot tables are packed into further ones."""
+    """A page takes one of the engine's blocks, and a request's slot tables are packed into further ones.
+
+    A request that is too short for a hot buffer has no slot tables.
+    """
 
     def __init__(self, geometry: Geometry, tables: Tables, pool: BlockPool, block_bytes: int) -> None:
         self.page_bytes = block_bytes
         self._tables, self._pool, self._table_pages = tables, pool, geometry.table_pages
         self._per_block = tables_per_block(geometry.layout, block_bytes)
-        self._held_blocks = 0
+        self._has_tables, self._held_blocks = geometry.worth_offloading, 0
         self._keeper = pool if isinstance(pool, KeepingPool) else None
         self._kept: dict[int, int] = {}  # Blocks by the name of their host page, and the reverse.
         self._names: dict[int, int] = {}
@@ -78,7 +83,7 @@ class BlockSource(PageSource):
         return self._pool.free_blocks() * self.page_bytes
 
     def block_bytes(self, pages: int) -> int:
-        return ceil_div(pages, self._per_block) * self.page_bytes
+        return ceil_div(pages, self._per_block) * self._has_tables(pages) * self.page_bytes
 
     def take_pages(self, cells: np.ndarray) -> None:
         self._tables.set(cells, self._take(len(cells)))
@@ -116,14 +121,20 @@ class BlockSource(PageSource):
         return len([*takewhile(self._kept.__contains__, names.tolist())])
 
     def take_blocks(self, cells: np.ndarray) -> None:
-        used = int(cells[0]) % self._table_pages % self._per_block  # Of the request's last block of tables.
+        first = int(cells[0]) % self._table_pages
+        if not self._has_tables(first + len(cells)):
+            return
+        if not self._has_tables(first):
+            cells, first = np.arange(cells[0] - first, cells[-1] + 1), 0
+        used = first % self._per_block  # Of the request's last block of tables.
         last = self._tables.values[cells[: min(used, 1)] - 1] // self._per_block
         blocks = np.concatenate([last, self._take(ceil_div(used + len(cells), self._per_block) - len(last))])
         block, place = np.divmod(used + np.arange(len(cells)), self._per_block)
         self._tables.set(cells, blocks[block] * self._per_block + place)
 
     def give_back_blocks(self, cells: np.ndarray) -> None:
-        self._give_back(self._tables.values[cells[:: self._per_block]] // self._per_block)
+        tables = self._tables.values[cells[:: self._per_block]]
+        self._give_back(tables[tables >= 0] // self._per_block)
         self._tables.set(cells, -1)
 
     def _forget(self, block: int) -> None:
