@@ -70,6 +70,7 @@ def main(
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(last_layers(rank_config(), layers)))
         steps = {"stock": in_stock(model, flags or [], log or Path(model, "log"))}
+        typer.echo(f"stock vLLM: {steps['stock']}", err=True)
         steps["ours"], kernels = in_ours(model)
     added = {name: (own[LARGE].median - own[SMALL].median) / (LARGE - SMALL) for name, own in steps.items()}
     figures = {"step_microseconds": steps, "added_microseconds": added, "ours_by_kernel": kernels}

@@ -1,4 +1,4 @@
-"""Lends the hot buffers of free lines, as further banks, to the requests that miss most.
+"""Lends the hot buffers of free lines, as further banks, to the requests with the most spilled rows.
 
 Byte for byte a bank saves many times the misses that resident pages do, so a request loses those first.
 """
