@@ -138,6 +138,7 @@ class KVManager:
         elif not requests:
             raise RequestError("a step needs a request, or pad_to")
         counts = [int(count) for count in tokens.values()]
+        self.pools.background.wait_for(requests)
 
         def move_pages() -> None:
             most = self.settings.max_queries
@@ -178,6 +179,7 @@ class KVManager:
         if self.failure:
             self._requests.pop(request_id, None)
         elif request_id in self._requests:
+            self.pools.background.join()  # Others' blocks may move into the holes.
             self._place(lambda: self.ledger.release(request_id))
 
     def save(self, request_id: Hashable) -> Snapshot:
@@ -185,21 +187,21 @@ class KVManager:
 
         Raises CapacityError if the host pool has no room.
         """
-        self._guard.check()
-        request, before = self._request(request_id), self._host_use()
-        try:
-            return snapshots.save(self.pools, request)
-        except BaseException as error:
-            # A write-back that was cut short elsewhere may have left a READ that nothing waits for.
-            loose = self.write_back and not isinstance(error, HisparseError | torch.OutOfMemoryError)
-            if loose or self._host_use() != before:
-                self._guard.fail(error)
-            raise
+        return self._save(request_id, in_background=False)
+
+    def save_in_background(self, request_id: Hashable) -> Snapshot:
+        """For the engine: a snapshot whose bytes only `admit` will read. The current stream goes on."""
+        return self._save(request_id, in_background=True)
+
+    def is_being_copied(self, request_id: Hashable) -> bool:
+        """For the engine: whether a step with this request would wait for a copy in the background."""
+        return self._request(request_id) in self.pools.background.ends
 
     def drop(self, snapshot: Snapshot) -> None:
         """Frees a snapshot. Requests that started from it go on. Dropping twice does nothing."""
 
         def drop() -> None:
+            self.pools.background.wait_for([snapshot])
             snapshot.owner = None
             self.pools.host.free(snapshot.pages)
 
@@ -292,6 +294,18 @@ class KVManager:
             RequestError,
         )
         return start.rows[: start.tokens // self.layout.page_tokens] if start else np.empty(0, dtype=np.int64)
+
+    def _save(self, request_id: Hashable, in_background: bool) -> Snapshot:
+        self._guard.check()
+        request, before = self._request(request_id), self._host_use()
+        try:
+            return snapshots.save(self.pools, request, in_background)
+        except BaseException as error:
+            # A write-back that was cut short elsewhere may have left a READ that nothing waits for.
+            loose = self.write_back and not isinstance(error, HisparseError | torch.OutOfMemoryError)
+            if loose or self._host_use() != before:
+                self._guard.fail(error)
+            raise
 
     def _host_use(self) -> tuple[int, int]:
         return self.pools.host.free_pages, int(self.pools.host.references.sum())

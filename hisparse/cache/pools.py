@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from hisparse.cache.arena import Arena
+from hisparse.cache.background import Background
 from hisparse.cache.guard import Guard
 from hisparse.cache.lines import Lines
 from hisparse.cache.sizing import Sizing
@@ -34,7 +35,7 @@ class Pools:
         for name, pages in (("gpu", arena_bytes // smallest), ("host", sizing.host_pages)):
             if pages * layout.page_tokens >= MAX_SLOTS:
                 raise ConfigError(f"the {name} pool is too large: int32 slots cannot address its tokens")
-        self.device, self.guard = device, Guard()
+        self.device, self.guard, self.background = device, Guard(), Background(device)
         self.memory = allocate_device(sizing.gpu_bytes, device)
         self.host = HostPages(sizing.host_pages)
         self.host_rows = HostRows(layout, HostMemory(sizing.host_pages * layout.host_page_bytes, device))
@@ -53,6 +54,7 @@ class Pools:
         self.write_back = None if geometry.writes_through else WriteBack(device)
 
     def close(self) -> None:
+        self.background.join()
         if self.write_back:
             self.write_back.close()
         self.host_rows.memory.close()

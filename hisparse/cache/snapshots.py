@@ -6,11 +6,14 @@ that no earlier snapshot of the request holds, the windows, and the tokens of th
 A snapshot's bytes depend on the layout alone, so another worker can use them whatever its settings.
 """
 
+from contextlib import nullcontext
+
 import numpy as np
 
 from hisparse.cache.pools import Pools
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import CompressorLayout
+from hisparse.offload.lane import BACKGROUND_BYTES
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.request import BlockRun, Request, Snapshot
 from hisparse.offload.runs import shared_runs
@@ -19,8 +22,9 @@ from hisparse.transport.mover import copy
 from hisparse.units import ceil_div, format_bytes
 
 
-def save(pools: Pools, request: Request) -> Snapshot:
+def save(pools: Pools, request: Request, in_background: bool) -> Snapshot:
     layout, host = pools.geometry.layout, pools.host
+    pools.background.wait_for([request])
     pages = layout.pages(request.tokens)
     request.snapshots = [s for s in request.snapshots if s.owner and s.tokens % layout.page_tokens == 0]
     base = request.snapshots[-1] if request.snapshots else None
@@ -47,19 +51,22 @@ def save(pools: Pools, request: Request) -> Snapshot:
         pools.host_rows.extents(block_pages).cut(0, blocks.nbytes),
         pools.host_rows.extents(state_pages).cut(0, state.nbytes),
     ]
-    move = pools.write_back.write if pools.write_back else copy
-    try:
-        pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
-        move(Extents.join([blocks, state]), Extents.join(places))
-    except BaseException:
-        host.free(np.concatenate(fresh))
-        raise
-    host.share(np.concatenate([rows, *(run.pages for run in runs)]))
-    pools.rows.meter.state_bytes_out += blocks.nbytes + state.nbytes
+    shared = np.concatenate([rows, *(run.pages for run in runs)])
     if first_block < pages:
         runs.append(BlockRun(pages - first_block, block_pages))
     rows = np.concatenate([rows, copied])
     snapshot = Snapshot(request.tokens, rows, runs, state_pages, pools, request.sources)
+    move = pools.write_back.write if pools.write_back else copy
+    try:
+        pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
+        with pools.background.fork(request, snapshot) if in_background and move is copy else nullcontext():
+            move(Extents.join([blocks, state]), Extents.join(places))
+    except BaseException:
+        pools.background.join()
+        host.free(np.concatenate(fresh))
+        raise
+    host.share(shared)
+    pools.rows.meter.state_bytes_out += blocks.nbytes + state.nbytes
     for earlier in request.snapshots:  # One array for all, or their lists would grow as the length squared.
         earlier.rows = rows[: len(earlier.rows)]
     request.snapshots.append(snapshot)
@@ -82,19 +89,21 @@ def restore(pools: Pools, ledger: Ledger, request: Request, snapshot: Snapshot) 
         stores = pools.host_rows.stores
         pools.rows.copy_pages(stores, snapshot.rows[whole:], stores, own)
         ledger.arrive(request, snapshot.tokens)
-    else:
-        request.tokens = snapshot.tokens
+        pools.rows.apply(ledger.placement())
+    else:  # It has no host pages of its own.
+        request.tokens, rows = snapshot.tokens, snapshot.rows[: request.resident]
+        pools.rows.load(rows, pools.tables.pages("resident", request.line, 0, len(rows)))
     blocks, state = _block_rows(pools, request, 0, layout.pages(snapshot.tokens)), _state(pools, request)
     places = [
         runs_extents(pools, snapshot.runs),
         pools.host_rows.extents(snapshot.state).cut(0, state.nbytes),
     ]
-    with pools.rows.meter.restoring():
-        if request.offloaded:
-            pools.rows.apply(ledger.placement())
-        else:  # It has no host pages of its own.
-            rows = snapshot.rows[: request.resident]
-            pools.rows.load(rows, pools.tables.pages("resident", request.line, 0, len(rows)))
+    if not (in_background := blocks.nbytes > BACKGROUND_BYTES and len(ledger.requests) > 1):
+        pools.background.join()  # The snapshot may still be on its way to the host.
+    with (
+        pools.background.fork(request, snapshot) if in_background else nullcontext(),
+        pools.rows.meter.restoring(),
+    ):
         copy(Extents.join(places), Extents.join([blocks, state]))
     pools.rows.meter.state_bytes_in += blocks.nbytes + state.nbytes
 

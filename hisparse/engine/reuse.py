@@ -48,7 +48,8 @@ class PrefixReuse:
         if self._interval and not beyond and self._bookmarks.wants(sequence.id, edge):
             self._hash(sequence)
             hashes = sequence.hashes[:edge]
-            if not self._bookmarks.shares(sequence.id, hashes) and (snapshot := self.save(sequence)):
+            is_new = not self._bookmarks.shares(sequence.id, hashes)
+            if is_new and (snapshot := self.save(sequence, in_background=True)):
                 self._bookmarks.add(sequence.id, hashes, snapshot)
 
     def lender(self, sequence: Sequence) -> tuple[Snapshot | None, int]:
@@ -66,12 +67,13 @@ class PrefixReuse:
     def forget(self, sequence: Sequence) -> None:
         self._bookmarks.end(sequence.id)
 
-    def save(self, sequence: Sequence) -> Snapshot | None:
+    def save(self, sequence: Sequence, in_background: bool = False) -> Snapshot | None:
         """Snapshots a running sequence, evicting unused prefixes for room. None if there is still none."""
         host, page_bytes = self._cache.ledger.host, self._cache.layout.host_page_bytes
+        save = self._cache.save_in_background if in_background else self._cache.save
         while True:
             try:
-                return self._cache.save(sequence.id)
+                return save(sequence.id)
             except CapacityError as error:
                 if not self.index.make_room(host.free_pages + error.missing_bytes // page_bytes):
                     return None

@@ -83,13 +83,19 @@ class Scheduler:
         return self._total_growth - sum(self._growths[place:])
 
     def schedule(self, transfers_hold_memory: bool = False) -> dict[Sequence, int]:
-        """The next step: a token of each decoding sequence, and chunks of prompts up to the budget."""
-        outcome = _ADVANCED
+        """The next step: a token of each decoding sequence, and chunks of prompts up to the budget.
+
+        A turn whose blocks come back in the background sits its first step out.
+        """
+        outcome, new = _ADVANCED, set()
         while outcome.advanced and (sequence := self._next_in_line()):
             outcome = self._advance_queue(sequence, transfers_hold_memory)
+            new.add(sequence)
         self.blocked_by = outcome.full_pool
         batch, budget = {}, self._max_batch_tokens
         for sequence in self.running:
+            if sequence in new and self._cache.is_being_copied(sequence.id):
+                continue
             if sequence.pending == 1:
                 batch[sequence] = 1
             elif budget:

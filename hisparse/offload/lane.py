@@ -6,6 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+# A smaller resume holds its step up for under 3 ms at 50 GB/s. In the background it would lose whole steps.
+BACKGROUND_BYTES = 128 << 20
+
 
 class Lane:
     """A second CUDA stream, which a graph captures as a branch. Without a GPU, its work runs in line."""

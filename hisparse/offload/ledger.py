@@ -204,7 +204,9 @@ class Ledger:
             self._give_host_copy(request)
         resident = self._resident_share(request, pages, block_bytes, shared is not None and len(shared) > 0)
         if resident and offloaded and shared is not None:
-            resident = min(resident, self._worth_loading(shared, max(max_tokens, prompt_tokens)))
+            worth = self._worth_loading(shared, max(max_tokens, prompt_tokens))
+            if worth < resident and self._begin_spilling_beside(pages, block_bytes):
+                resident = worth
         if resident < request.resident:
             self.residency.place(request, resident)
 
@@ -250,10 +252,17 @@ class Ledger:
             geometry.hot_pages,
             (pages - len(shared)) * _LOADED_FOR_A_NEW_PAGE,
         )
-        if len(shared) <= most or not (geometry.settings.promote_pages and self._source.spilling):
+        if len(shared) <= most or not geometry.settings.promote_pages:
             return pages
         at_hand = self._filling.at_hand(shared)
         return pages if len(shared) - at_hand <= most else at_hand
+
+    def _begin_spilling_beside(self, pages: int, block_bytes: int) -> bool:
+        """Only if the spill area leaves room for all of a new request. Returns whether it is in use."""
+        source = self._source
+        if source.free_bytes >= source.bytes_to_begin_spilling + block_bytes + pages * source.page_bytes:
+            source.begin_spilling()
+        return source.spilling
 
     def _give_host_copy(self, request: Request) -> None:
         """Makes a wholly resident request an offloaded one."""

@@ -10,9 +10,9 @@ from tests.support import REAL_ROWS, SMALL_GLM, SMALL_V41, small_layout
 V4 = small_layout(kv_format="fp8", **REAL_ROWS)
 
 
-def driver_for(layout, device, offload, host_pages=200, pages=80, **options):
+def driver_for(layout, device, offload, host_pages=200, pages=80, requests=3, **options):
     settings = CacheSettings(
-        max_requests=3,
+        max_requests=requests,
         max_tokens=pages * layout.page_tokens,
         offload=offload,
         host_bytes=host_pages * layout.host_page_bytes,
@@ -66,6 +66,23 @@ def test_while_pages_are_spilled_a_short_turn_does_not_wait_for_its_history(devi
     driver.admit("turn", (70 + new_pages) * 256, snapshot, history="a")
     assert meter.pages_in - before == 70 * waits
     driver.check_whole_histories(driver.step({"turn": 1}), ["turn"])
+
+
+@pytest.mark.parametrize(("spare_pages", "waits"), [(100, False), (0, True)])
+def test_nor_does_it_in_an_empty_cache_that_has_room_for_the_spill_area(device, spare_pages, waits):
+    layout, options = small_layout(kv_format="fp8"), {"staging_rows": 512, "requests": 1, "pages": 71}
+    budget = driver_for(layout, device, "never", **options).cache.gpu_bytes + spare_pages * layout.page_bytes
+    driver = driver_for(layout, device, "auto", 900, gpu_bytes=budget, **options)
+    cache = driver.cache
+    driver.admit("a", 71 * 256)
+    driver.step({"a": 70 * 256})
+    snapshot = cache.save("a")
+    cache.release("a"), cache.pools.arena.pages.units.fill_(255)
+    driver.admit("turn", 71 * 256, snapshot, history="a")
+    assert cache.meter.pages_in == 70 * waits
+    for _ in range(8):
+        driver.check_whole_histories(driver.step({"turn": 1}), ["turn"])
+    assert cache.ledger.requests["turn"].resident == 71 and not cache.pools.arena.spilling
 
 
 @pytest.mark.parametrize("running", [True, False])

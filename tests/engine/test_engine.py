@@ -13,6 +13,7 @@ from hisparse.engine.sampling import sample
 from hisparse.engine.sequence import Pick
 from tests import oracle
 from tests.engines import LAYOUT, assert_nothing_leaked, every_mode, finish, tokens
+from tests.late import resume_in_background
 from tests.support import TINY_MODEL, random_tokens, write_model
 
 
@@ -64,6 +65,25 @@ def test_a_continued_prompt_recomputes_at_most_a_page_and_gives_the_same_tokens(
     assert hit.cached_tokens == 3840 and engine.computed_tokens - before == 160 + 50 + 9
     (miss,) = make_engine(offload="never", max_context=4200, prefix_interval=0).generate([second], tokens(10))
     assert miss.cached_tokens == 0 and hit.token_ids == miss.token_ids
+    assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_large_resume_and_the_saves_run_beside_a_decode(make_engine, reference, monkeypatch, late):
+    engine, prompt = make_engine(offload="always"), random_tokens(520)
+    held = resume_in_background(engine.cache, monkeypatch, late)
+    first = engine.submit(prompt, tokens(2))
+    engine.step()
+    assert len(held) == late and not first.token_ids  # It has stopped at the edge that is being saved.
+    finish(engine)
+    engine.cache.pools.lines.windows.fill_(255)
+    other = engine.submit([5], tokens(6))
+    engine.step()
+    turn = engine.submit(prompt := [*prompt, 7], tokens(4))
+    assert [engine.step(), engine.step()] == [[other], [other, turn]] and turn.cached_tokens == 512
+    finish(engine)
+    oracle.assert_greedy(reference, prompt, turn.token_ids)
+    oracle.assert_greedy(reference, [5], other.token_ids)
     assert_nothing_leaked(engine)
 
 

@@ -6,31 +6,13 @@ from unittest import mock
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from hisparse.offload.guest import copies
-from hisparse.transport.mover import copy
-
-
-class _LateLane:
-    def __init__(self):
-        self._forked, self._held = False, []
-
-    @contextlib.contextmanager
-    def fork(self):
-        self._forked = True
-        yield
-        self._forked = False
-
-    def copy(self, *ends):
-        self._held.append(ends) if self._forked else copy(*ends)
-
-    def join(self):
-        while self._held:
-            copy(*self._held.pop(0))
+from tests.late import LateLane
 
 
 @contextlib.contextmanager
 def in_background(run, late):
     """Yields the orders of every step. Without `late`, a GPU has its real stream and a CPU copies at once."""
-    own, lane, orders = get_kv_transfer_group()._copies, _LateLane(), []
+    own, lane, orders = get_kv_transfer_group()._copies, LateLane(), []
     start = own.start
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(run.history.conversations, "background_bytes", 0))

@@ -12,6 +12,7 @@ import numpy as np
 
 from hisparse.offload.bookmarks import Bookmarks
 from hisparse.offload.guest.orders import Orders, Stretch
+from hisparse.offload.lane import BACKGROUND_BYTES
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.prefixes import PrefixIndex
 from hisparse.offload.request import BlockRun, Snapshot
@@ -19,8 +20,6 @@ from hisparse.offload.runs import SHORTEST_SHARED_RUN, numbered, shared_runs
 from hisparse.units import ceil_div
 
 INTERVAL = 32  # Pages between the lasting snapshots of a long text.
-# A smaller resume holds its step up for under 3 ms at 50 GB/s. In the background it would lose whole steps.
-BACKGROUND_BYTES = 128 << 20
 
 # Frees so many host pages, or evicts nothing and says no. It must not count on those of the second argument.
 MakeRoom = Callable[[int, np.ndarray], bool]
