@@ -15,6 +15,7 @@ from tests.models.nvfp4 import dequantise_nvfp4, random_nvfp4
 from tests.oracle import dequantise
 
 every_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+both_products = pytest.mark.parametrize("kernels", [TRITON, TORCH], ids=["triton", "blas"])
 
 
 def random_matrices(encoding, count, rows, columns, dtype, device, block=(128, 128)):
@@ -44,6 +45,7 @@ def assert_near(found, exact, dtype):
     assert errors.max() < (1e-6 if dtype == torch.float32 else 4e-3)
 
 
+@both_products
 @every_type
 @pytest.mark.parametrize(
     ("encoding", "tokens", "rows", "columns", "groups", "block"),
@@ -59,20 +61,20 @@ def assert_near(found, exact, dtype):
     ],
 )
 def test_a_quantised_product_is_that_of_the_exact_weights(
-    triton_device, dtype, encoding, tokens, rows, columns, groups, block
+    triton_device, kernels, dtype, encoding, tokens, rows, columns, groups, block
 ):
     weight, exact = random_matrices(encoding, 1, rows, columns, dtype, triton_device, block)
     x = torch.randn(tokens, groups * columns).to(dtype)
     expected = x.double() @ torch.block_diag(*exact[0].chunk(groups)).T
-    for kernels in (TRITON, TORCH):
-        assert_near(kernels.linear(x.to(triton_device), weight, groups), expected, dtype)
+    assert_near(kernels.linear(x.to(triton_device), weight, groups), expected, dtype)
 
 
 @pytest.mark.long_except("-1-False", "45-True-mxfp4", "45-False-fp8")
+@both_products
 @every_type
 @pytest.mark.parametrize("encoding", ["mxfp4", "nvfp4", "fp8", "dense"])
 @pytest.mark.parametrize(("tokens", "per_pair"), [(1, False), (45, False), (45, True)])
-def test_each_pair_meets_its_own_expert(triton_device, dtype, encoding, tokens, per_pair):
+def test_each_pair_meets_its_own_expert(triton_device, kernels, dtype, encoding, tokens, per_pair):
     weights, exact = random_matrices(encoding, 7, 136, 160, dtype, triton_device)
     experts = torch.multinomial(torch.tensor([1.0, 0, 30, 1, 1, 1, 1]).expand(tokens, -1), 3).int()
     x = torch.randn(tokens * (3 if per_pair else 1), 160).to(dtype)
@@ -80,9 +82,9 @@ def test_each_pair_meets_its_own_expert(triton_device, dtype, encoding, tokens, 
     expected = torch.stack(
         [exact[e] @ row.double() for e, row in zip(experts.flatten(), inputs, strict=True)]
     )
-    for kernels, grouped in ((TRITON, grouped_triton), (TORCH, grouped_torch)):
-        dispatch = kernels.dispatch(experts.to(triton_device), 7)
-        assert_near(grouped(x.to(triton_device), weights, dispatch), expected, dtype)
+    grouped = grouped_triton if kernels is TRITON else grouped_torch
+    dispatch = kernels.dispatch(experts.to(triton_device), 7)
+    assert_near(grouped(x.to(triton_device), weights, dispatch), expected, dtype)
 
 
 @every_type
