@@ -7,9 +7,9 @@ from hisparse.planner.step import StepCost
 DEVICE = "an NVIDIA H100 80GB HBM3"
 MODEL = "deepseek-v4-flash"
 FETCH = (
-    FetchCost(top_k=512, row_bytes=584, latency_us=5.65, select_ns=0.432, link_gb_per_second=29.2),
-    FetchCost(top_k=2048, row_bytes=656, latency_us=9.62, select_ns=0.386, link_gb_per_second=43.2),
-    FetchCost(top_k=2048, row_bytes=2624, latency_us=9.76, select_ns=0.0189, link_gb_per_second=49.2),
+    FetchCost(top_k=512, row_bytes=584, latency_us=5.64, select_ns=0.431, link_gb_per_second=29.3),
+    FetchCost(top_k=2048, row_bytes=656, latency_us=9.65, select_ns=0.387, link_gb_per_second=43.1),
+    FetchCost(top_k=2048, row_bytes=2624, latency_us=10.0, select_ns=0.0274, link_gb_per_second=49.5),
 )
 STEP = StepCost(
     fixed_ms=11.0,

@@ -49,10 +49,8 @@ def tables_per_block(layout: Layout, block_bytes: int) -> int:
 
 def least_blocks(geometry: Geometry, block_bytes: int, pages: int) -> int:
     """What an offloaded request of that many pages needs: its hot buffer and its slot tables."""
-    tables = ceil_div(pages, tables_per_block(geometry.layout, block_bytes)) * geometry.worth_offloading(
-        pages
-    )
-    return geometry.least_pages(pages, offloaded=True) + tables
+    tables = ceil_div(pages, tables_per_block(geometry.layout, block_bytes))
+    return geometry.least_pages(pages, offloaded=True) + tables * geometry.worth_offloading(pages)
 
 
 class BlockSource(PageSource):
