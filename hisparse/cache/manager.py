@@ -179,7 +179,7 @@ class KVManager:
         if self.failure:
             self._requests.pop(request_id, None)
         elif request_id in self._requests:
-            self.pools.background.join()  # Others' blocks may move into the holes.
+            self.end_copies()  # Others' blocks may move into the holes.
             self._place(lambda: self.ledger.release(request_id))
 
     def save(self, request_id: Hashable) -> Snapshot:
@@ -192,6 +192,10 @@ class KVManager:
     def save_in_background(self, request_id: Hashable) -> Snapshot:
         """For the engine: a snapshot whose bytes only `admit` will read. The current stream goes on."""
         return self._save(request_id, in_background=True)
+
+    def end_copies(self) -> None:
+        """For the engine: the current stream waits for all copies in the background."""
+        self.pools.background.join()
 
     def is_being_copied(self, request_id: Hashable) -> bool:
         """For the engine: whether a step with this request would wait for a copy in the background."""

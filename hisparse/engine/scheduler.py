@@ -87,14 +87,14 @@ class Scheduler:
 
         A turn whose blocks come back in the background sits its first step out.
         """
-        outcome, new = _ADVANCED, set()
+        self._cache.end_copies()  # Or the step, in waiting for these, would wait for the new ones too.
+        outcome = _ADVANCED
         while outcome.advanced and (sequence := self._next_in_line()):
             outcome = self._advance_queue(sequence, transfers_hold_memory)
-            new.add(sequence)
         self.blocked_by = outcome.full_pool
         batch, budget = {}, self._max_batch_tokens
         for sequence in self.running:
-            if sequence in new and self._cache.is_being_copied(sequence.id):
+            if self._cache.is_being_copied(sequence.id):
                 continue
             if sequence.pending == 1:
                 batch[sequence] = 1

@@ -77,13 +77,15 @@ def test_a_large_resume_and_the_saves_run_beside_a_decode(make_engine, reference
     assert len(held) == late and not first.token_ids  # It has stopped at the edge that is being saved.
     finish(engine)
     engine.cache.pools.lines.windows.fill_(255)
-    other = engine.submit([5], tokens(6))
-    engine.step()
+    other = engine.submit(edge := random_tokens(255, seed=1), tokens(6))
+    engine.step(), engine.step()
+    assert len(held) == late  # Its first page is being saved, which its next step must wait for.
     turn = engine.submit(prompt := [*prompt, 7], tokens(4))
-    assert [engine.step(), engine.step()] == [[other], [other, turn]] and turn.cached_tokens == 512
+    assert engine.step() == [other] and len(held) == late
+    assert engine.step() == [other, turn] and turn.cached_tokens == 512
     finish(engine)
     oracle.assert_greedy(reference, prompt, turn.token_ids)
-    oracle.assert_greedy(reference, [5], other.token_ids)
+    oracle.assert_greedy(reference, edge, other.token_ids)
     assert_nothing_leaked(engine)
 
 
