@@ -41,7 +41,8 @@ def in_stock(model: str, flags: list[str], log: Path) -> dict[int, Timing]:
 
 def by_kernel(bench: DecodeBench, rig: Rig, batch: int) -> Counter[str]:
     """Microseconds of a step. Kernels overlap, and one that is launched early counts its wait."""
-    *earlier, compiled, captured = (steps := [*bench.selections(rig, batch, "traces")])[:-PROFILED_STEPS]
+    steps = [*bench.selections(rig, batch, "traces")]
+    *earlier, compiled, captured = steps[:-PROFILED_STEPS]
     rig.begin(batch, earlier)
     rig.step(compiled), rig.step(captured)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:

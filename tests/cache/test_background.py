@@ -25,7 +25,7 @@ def spoil_free_memory(cache):
     arena, host = cache.pools.arena, cache.pools.host
     arena.blocks.units[: len(arena.blocks.units) - arena.blocks.count] = 255
     free = cache.pools.host_rows.extents((host.references == 0).nonzero()[0])
-    cache.stats()
+    cache.stats()  # Waits for the device, which may still read them.
     for start, size in zip(free.starts, free.sizes, strict=True):
         free.memory[start : start + size] = 255
 
@@ -68,7 +68,8 @@ def test_a_turn_can_resume_from_a_snapshot_that_is_still_being_saved(driver, mon
 def test_a_lone_request_has_nothing_to_run_beside(driver, monkeypatch):
     cache = driver.cache
     snapshot = cache.save("a")
-    cache.release("a"), cache.release("other")
+    cache.release("a"), cache.release("other"), spoil_free_memory(cache)
     held = resume_in_background(cache, monkeypatch)
     driver.admit("turn", 8 * PAGE, snapshot, history="a")
     assert not held and not cache.is_being_copied("turn")
+    read_everything(driver, "turn")
