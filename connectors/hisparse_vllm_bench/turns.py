@@ -2,11 +2,13 @@
 
 import itertools
 import sys
-from contextlib import nullcontext
+import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec import structs
 from vllm.v1.engine import EngineCoreEventType, FinishReason
 
 from hisparse.bench.vllm.replay import Output, replay
@@ -18,6 +20,7 @@ from hisparse_vllm_bench.rig import Rig, config_of
 
 _TILE = 64  # vLLM chooses kernels by how many tiles of so many tokens a step has.
 _WARM_REPLY = 4
+_REHEARSED_REPLY, _REHEARSED_SECONDS = 64, 40
 
 
 class Server:
@@ -29,7 +32,7 @@ class Server:
         self._weights = np.random.default_rng(0).integers(1 << 64, size=model.max_model_len, dtype=np.uint64)
 
     def now(self) -> float:
-        return self._clock.now() if self._clock else 0
+        return self._clock.now() if self._clock else time.perf_counter()
 
     def add(self, turn: int, prompt: np.ndarray, reply_tokens: int) -> None:
         """Hashes are weighted sums: with few layers, vLLM's own would set the pace."""
@@ -72,7 +75,16 @@ def warm_up(rig: Rig, longest: int) -> None:
             for tokens in (max(longest - most, 1), max(longest - _WARM_REPLY, 1)):
                 serve(text[:2], text[:tokens])
                 rig.clear()
-    rig.scheduler.reset_prefix_cache(reset_connector=bool(rig.ledger))
+
+
+def rehearse(rig: Rig, arrivals: list[Arrival]) -> None:
+    """Mixed steps compile kernels too. So the workload's start is served with short replies and no pauses."""
+    server = Server(rig)
+    server.vocabulary //= 2  # Other texts, since vLLM's own offload keeps them.
+    short = [structs.replace(one, output_length=min(one.output_length, _REHEARSED_REPLY)) for one in arrivals]
+    with suppress(HisparseError):  # No turn need end, and any other fault will recur.
+        replay(server, short, 0, _REHEARSED_SECONDS)
+    rig.clear()
 
 
 def measure(rig: Rig, settings: TurnSettings, arrivals: list[Arrival], scale: float) -> TurnSide:
@@ -82,6 +94,8 @@ def measure(rig: Rig, settings: TurnSettings, arrivals: list[Arrival], scale: fl
     rig.ask("follow_traces", list(settings.traces))
     print("hisparse: warming up", flush=True)
     warm_up(rig, longest - 1)
+    rehearse(rig, arrivals)
+    rig.scheduler.reset_prefix_cache(reset_connector=bool(rig.ledger))
     print("hisparse: replaying", flush=True)
     clock = Clock(lambda: rig.ask("settle"))
     server, before = Server(rig, clock), rig.ask("reads")
