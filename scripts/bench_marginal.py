@@ -1,7 +1,8 @@
 """What a further request adds to a decode step at 128K, in stock CUDA vLLM and in our own engine.
 
 It runs the last layers of one V4-Flash rank with random weights, few enough for stock to hold the larger
-batch. The experts are FP8 in vLLM and MXFP4 in ours, whose rows are all spilled.
+batch. The experts are FP8 in vLLM and MXFP4 in ours, whose rows are all spilled. Stock's steps are timed on
+the GPU alone, since with all layers its work on the CPU would be hidden.
 """
 
 import json
@@ -22,21 +23,17 @@ from hisparse.offload.settings import CacheSettings
 from hisparse.progress import silent
 from hisparse.results.decode import DecodeSettings
 from hisparse.results.timing import Timing
-from hisparse.results.vllm import Side, VllmSettings
+from hisparse.results.vllm import VllmSettings
 
 CONTEXT, SMALL, LARGE = 131072, 128, 256
 PROFILED_STEPS, LISTED_KERNELS = 8, 16
 
 
 def in_stock(model: str, flags: list[str], log: Path) -> dict[int, Timing]:
-    settings = VllmSettings(contexts=(CONTEXT,), batches=(SMALL,), first_token=False)
-    program = ["hisparse_vllm_bench", msgspec.json.encode(settings).decode()]
+    settings = VllmSettings(contexts=(CONTEXT,), batches=(SMALL, LARGE))
+    program = ["hisparse_vllm_bench.queued", msgspec.json.encode(settings).decode()]
     given = ["--model", model, *sides.common_flags(None), f"--max-num-seqs={LARGE}", *flags]
-    side = sides.run("stock vLLM", program, given, Side, log, silent)
-    steps = {point.batch: point.step for point in side.points}
-    if LARGE not in steps:
-        raise SystemExit(f"stock vLLM ran only {max(steps)} requests at once: lower --layers")
-    return steps
+    return sides.run("stock vLLM", program, given, dict[int, Timing], log, silent)
 
 
 def by_kernel(bench: DecodeBench, rig: Rig, batch: int) -> Counter[str]:
