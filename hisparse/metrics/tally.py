@@ -11,7 +11,7 @@ from hisparse.offload.meter import Meter
 from hisparse.transport.stats import FAILURES
 
 Values = dict[str, dict[str, float]]
-_READ_SECONDS = 0.25  # Between readings of the device's counters while steps run.
+_READ_SECONDS = 0.25  # Between readings while steps run.
 _log = logging.getLogger("hisparse")
 
 
@@ -58,9 +58,16 @@ class PoolTally:
 
     def __init__(self, ledger: Ledger, conversations: Conversations) -> None:
         self._ledger, self._conversations, self._counts = ledger, conversations, (0, 0, 0)
+        self._next_read = 0.0
 
     def read(self, gpu_bytes: int, needed_gpu_bytes: int, available_host_pages: int) -> Values:
-        """Takes the size of the engine's pool, and what is used of it besides pages that can be spilled."""
+        """Takes the size of the engine's pool, and what is used of it besides pages that can be spilled.
+
+        While requests run, most calls return nothing: an engine sends and records whatever it gets.
+        """
+        if self._ledger.requests and time.monotonic() < self._next_read:
+            return {}
+        self._next_read = time.monotonic() + _READ_SECONDS
         ledger, page_bytes = self._ledger, self._ledger.geometry.layout.host_page_bytes
         counts = (
             ledger.residency.spilled_pages,

@@ -89,7 +89,7 @@ class PrefixIndex:
 
     def known_pages(self, hashes: list[bytes]) -> int:
         """How many leading pages some snapshot holds, whether or not one ends there."""
-        return next((count for count, key in enumerate(hashes) if key not in self._parents), len(hashes))
+        return bisect.bisect(hashes, False, key=lambda key: key not in self._parents)
 
     def lender(self, hashes: list[bytes]) -> tuple[Snapshot | None, int]:
         """A snapshot that holds the most leading pages, and how many. It becomes the most recently used."""

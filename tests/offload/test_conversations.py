@@ -1,9 +1,12 @@
 """Snapshots of an engine's blocks in the host pool. tests/in_vllm has vLLM's scheduler choose them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from hisparse.kernels.backend import kernels_for
+from hisparse.metrics import tally
 from hisparse.offload.guest import Orders
 from hisparse.offload.guest.conversations import Blocks, Conversations
 from hisparse.offload.guest.copies import Copies
@@ -150,3 +153,25 @@ def test_ranks_meet_before_they_read_a_snapshot_and_before_its_pages_can_be_writ
     orders = Orders(None, {}, restores=saves) if awaits else Orders(None, {}, background_restores=saves)
     copies.start(orders), events.append("forward"), copies.finish(orders)
     assert events == ([False, True, "forward"] if awaits else [False, "forward", True])
+
+
+def test_the_pools_are_reported_now_and_then_while_a_request_runs_and_at_once_when_none_does(monkeypatch):
+    engine, now = Remembering(torch.device("cpu")), [100.0]
+    monkeypatch.setattr(tally, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    pools = tally.PoolTally(engine.ledger, engine.conversations)
+
+    def resumes_after(seconds):
+        engine.conversations.resumes += 1
+        now[0] += seconds
+        return pools.read(0, 0, 0).get("hisparse_resumes_total")
+
+    engine.ledger.admit("a", 256, True)
+    assert [resumes_after(seconds) for seconds in (0, 0.1, 0.1, 0.1, 0)] == [
+        {"": 1},
+        None,
+        None,
+        {"": 3},
+        None,
+    ]
+    engine.ledger.release("a")
+    assert resumes_after(0) == {"": 2}
