@@ -15,6 +15,7 @@ from hisparse.bench.vllm.model import rank_config
 from hisparse.layout.config import load_config
 from hisparse.planner.node.costs import gpu_of
 from hisparse.planner.node.hardware import GPUS, Node
+from hisparse.planner.node.pool import Pool
 from hisparse.planner.node.traffic import Traffic
 from hisparse.planner.node.weights import Weights
 from hisparse.results.vllm import VllmResult
@@ -79,6 +80,12 @@ def test_full_cards_are_predicted_within_a_tenth_on_capacity_and_a_quarter_on_sp
             assert side["limited_by"] == point.limited_by
         assert result["pays"] or pair[1].tokens_per_second < 1.25 * pair[0].tokens_per_second
         assert result["weights_bytes"] == pytest.approx(measured.stock.weights_bytes, 0.02)
+
+
+@pytest.mark.parametrize(("pages", "blocks"), [(4, 4), (16, 16), (17, 16 + 1), (101, 16 + 2)])
+def test_a_request_no_larger_than_a_hot_buffer_is_charged_for_its_pages_alone(pages, blocks):
+    sizes = {"blocks": 0, "block_bytes": 0, "window_blocks": 0, "prefill_blocks": 0, "edge_blocks": 0}
+    assert Pool(**sizes, hot_blocks=16, tables=100).needed(3, pages, distinct_pages=0) == 3 * blocks
 
 
 def test_the_fit_sees_no_time_of_a_full_card():

@@ -2,7 +2,7 @@
 
 vLLM puts its caches in groups, and a block is as wide as the widest. A request has a block for each page of
 history, and a few for each window. The connector takes the offloadable rows out of the history, puts several
-pages of the rest in one block, and adds a hot buffer and slot tables.
+pages of the rest in one block, and adds a hot buffer and slot tables, unless the request is no larger.
 """
 
 import math
@@ -84,9 +84,9 @@ class Pool(Struct, frozen=True, kw_only=True):
 
     def needed(self, requests: int, pages: float, distinct_pages: float) -> float:
         """The least blocks for requests of so many `pages` each, which may share some."""
-        own = self.window_blocks + self.hot_blocks + math.ceil(pages / self.tables)
+        rows = pages if pages <= self.hot_blocks else self.hot_blocks + math.ceil(pages / self.tables)
         unfilled = (1 - 1 / self.parts) / 2  # Of a request's last block.
-        return distinct_pages / self.parts + requests * (own + unfilled)
+        return distinct_pages / self.parts + requests * (self.window_blocks + rows + unfilled)
 
     def starts(self, longest_pages: int) -> bool:
         """vLLM refuses to start unless it can prefill one request of the greatest length."""
