@@ -4,6 +4,7 @@ Counts are exact here. The kernel keeps their logarithms in 16 bits, with a deca
 It also shows what hot buffers of unequal sizes would gain, which the cache does not have.
 """
 
+import functools
 import itertools
 
 import numpy as np
@@ -44,9 +45,14 @@ def divide(rates: np.ndarray) -> np.ndarray:
 def main() -> None:
     traces = [load_trace(name) for name in TRACES]
     rates = np.array([[miss_rates(trace, HOT_ROWS, *pair).mean() for pair in CONSTANTS] for trace in traces])
+
+    @functools.cache
+    def sweep(*pair: float) -> np.ndarray:
+        return np.array([[miss_rates(trace, size, *pair) for size in SIZES] for trace in traces])
+
     for number, name in enumerate(TRACES):
         decay, weight = CONSTANTS[best := (rates.sum(0) - rates[number]).argmin()]
-        by_size = np.array([[miss_rates(trace, size, decay, weight) for size in SIZES] for trace in traces])
+        by_size = sweep(decay, weight)
         places = divide(by_size.sum(0) - by_size[number])
         print(
             f"{name}: the others choose a decay of {decay} and a weight of {weight}, which miss "
