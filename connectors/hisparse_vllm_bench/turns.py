@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from msgspec import structs
 from vllm.v1.engine import EngineCoreEventType, FinishReason
 
 from hisparse.bench.vllm.replay import Output, replay
 from hisparse.bench.vllm.rounds import Clock
+from hisparse.bench.vllm.traffic import excerpt
 from hisparse.errors import ConfigError, HisparseError
 from hisparse.results.turns import TurnSettings, TurnSide
 from hisparse.traces.workload import Arrival
@@ -20,6 +20,7 @@ from hisparse_vllm_bench.rig import Rig, config_of
 
 _TILE = 64  # vLLM chooses kernels by how many tiles of so many tokens a step has.
 _WARM_REPLY = 4
+_REHEARSED_CONVERSATIONS = 20  # So few that their later turns are reached.
 _REHEARSED_REPLY, _REHEARSED_SECONDS = 64, 40
 
 
@@ -78,12 +79,11 @@ def warm_up(rig: Rig, longest: int) -> None:
 
 
 def rehearse(rig: Rig, arrivals: list[Arrival]) -> None:
-    """Mixed steps compile kernels too. So the workload's start is served with short replies and no pauses."""
+    """Mixed steps compile kernels too. So some conversations are served with short replies and no pauses."""
     server = Server(rig)
-    server.vocabulary //= 2  # Other texts, since vLLM's own offload keeps them.
-    short = [structs.replace(one, output_length=min(one.output_length, _REHEARSED_REPLY)) for one in arrivals]
+    server.vocabulary //= 2  # Other texts, so that nothing of them can count as reuse.
     with suppress(HisparseError):  # No turn need end, and any other fault will recur.
-        replay(server, short, 0, _REHEARSED_SECONDS)
+        replay(server, excerpt(arrivals, _REHEARSED_CONVERSATIONS, _REHEARSED_REPLY), 0, _REHEARSED_SECONDS)
     rig.clear()
 
 
@@ -95,7 +95,7 @@ def measure(rig: Rig, settings: TurnSettings, arrivals: list[Arrival], scale: fl
     print("hisparse: warming up", flush=True)
     warm_up(rig, longest - 1)
     rehearse(rig, arrivals)
-    rig.scheduler.reset_prefix_cache(reset_connector=bool(rig.ledger))
+    rig.scheduler.reset_prefix_cache(reset_connector=True)
     print("hisparse: replaying", flush=True)
     clock = Clock(lambda: rig.ask("settle"))
     server, before = Server(rig, clock), rig.ask("reads")

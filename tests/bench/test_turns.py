@@ -10,7 +10,7 @@ import pytest
 
 from hisparse.bench.vllm import rounds, sides
 from hisparse.bench.vllm.replay import Output, replay
-from hisparse.bench.vllm.traffic import generate
+from hisparse.bench.vllm.traffic import excerpt, generate
 from hisparse.errors import HisparseError
 from hisparse.results.turns import TurnSide
 from hisparse.traces.workload import Arrival
@@ -20,6 +20,13 @@ from tests.support import assert_one_line
 def common(first, second):
     differ = np.flatnonzero(first[: len(second)] != second[: len(first)])
     return int(differ[0]) if len(differ) else min(len(first), len(second))
+
+
+def test_an_excerpt_has_every_turn_of_the_first_conversations_with_short_replies():
+    turns = [("b", 9), ("a", 2), ("c", 9), ("b", 3), ("c", 1), ("a", 7)]
+    arrivals = [Arrival(time, 100, reply, [], session) for time, (session, reply) in enumerate(turns)]
+    kept = [(one.timestamp, one.output_length) for one in excerpt(arrivals, conversations=2, reply_tokens=4)]
+    assert kept == [(0, 4), (1, 2), (3, 3), (5, 4)]
 
 
 class Perfect:

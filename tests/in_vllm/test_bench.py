@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import vllm
 
-from hisparse_vllm_bench import selections
+from hisparse.errors import HisparseError
+from hisparse.results.vllm import VllmSettings
+from hisparse_vllm_bench import queued, selections
 from tests.in_vllm import v32
 from tests.in_vllm.engines import ENGINE, ON_GPU, cpu_only
 
@@ -83,6 +86,45 @@ def test_glm_reads_a_trace_s_rows_as_runs_of_tokens_and_has_a_third_side(tmp_pat
         assert result["builtin"]["points"][0]["batch"] >= stock["batch"], result["builtin_failure"]
     else:
         assert "does not support HiSparse" in result["builtin_failure"]
+
+
+@pytest.mark.parametrize("cpu_ms", [30, 300])
+def test_a_queued_step_takes_the_time_of_the_gpu_alone_or_is_refused(monkeypatch, cpu_ms):
+    """A simulated GPU waits for 80 ms, and takes a quarter of one for each token."""
+    clocks = SimpleNamespace(cpu=0, gpu=0)
+
+    def launch(ms):
+        clocks.gpu = max(clocks.gpu, clocks.cpu) + ms
+        return clocks.gpu
+
+    class Event(SimpleNamespace):
+        def record(self):
+            self.at = launch(0)
+
+        def query(self):
+            return self.at <= clocks.cpu
+
+        def elapsed_time(self, later):
+            return later.at - self.at
+
+    def decode(rig, settings, context, batch):
+        for tokens in [1, *[batch] * 40, 0]:
+            output_of_the_last = clocks.gpu
+            executor.execute_model(SimpleNamespace(total_num_scheduled_tokens=tokens))
+            clocks.cpu = max(clocks.cpu, output_of_the_last) + cpu_ms
+        return SimpleNamespace(batch=batch)
+
+    executor = SimpleNamespace(execute_model=lambda step: launch(step.total_num_scheduled_tokens / 4))
+    rig = SimpleNamespace(core=SimpleNamespace(model_executor=executor), count_prompts_as_imported=list)
+    cuda = SimpleNamespace(Event=Event, _sleep=lambda cycles: launch(80), synchronize=list)
+    monkeypatch.setattr(queued, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(queued, "decode", decode)
+    if cpu_ms < 80:
+        steps = queued.measure(rig, VllmSettings(batches=(8, 16)))
+        assert {batch: step.median for batch, step in steps.items()} == {8: 2000, 16: 4000}
+    else:
+        with pytest.raises(HisparseError, match="the CPU queued only"):
+            queued.measure(rig, VllmSettings(batches=(8, 16)))
 
 
 def write_sliding_trace(path):

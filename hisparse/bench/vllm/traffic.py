@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import structs
 
 from hisparse.planner.node.traffic import number_blocks, number_conversations
 from hisparse.traces.workload import BLOCK_TOKENS, Arrival
@@ -28,6 +29,13 @@ def generate(seed: int, conversations: int = 96, turns: int = 12) -> list[Arriva
             length += reply + draw(550, 1.2, 1, 20_000)
             due += draw(18_000, 0.7, 1000, 60_000)
     return sorted(arrivals, key=lambda arrival: arrival.timestamp)
+
+
+def excerpt(arrivals: Sequence[Arrival], conversations: int, reply_tokens: int) -> list[Arrival]:
+    """The turns of the first conversations, with replies no longer than that."""
+    numbers = number_conversations(arrivals, [*number_blocks(arrivals)])
+    kept = (one for one, number in zip(arrivals, numbers, strict=True) if number < conversations)
+    return [structs.replace(one, output_length=min(one.output_length, reply_tokens)) for one in kept]
 
 
 class Prompts:
