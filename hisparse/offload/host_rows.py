@@ -8,7 +8,7 @@ from torch import Tensor
 from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import Layout
 from hisparse.memory.pinned import HostMemory
-from hisparse.transport.extents import Extents, adjacent
+from hisparse.transport.extents import Extents
 
 
 class HostRows:
@@ -44,14 +44,11 @@ class HostRows:
 
     def extents_by_group(self, pages: np.ndarray) -> list[Extents]:
         """Each region's share of the pages. Consecutive pages are one range."""
-        return [Extents(self.memory.tensor, *group) for group in zip(*self._ranges(pages), strict=True)]
+        firsts = np.flatnonzero(np.diff(pages, prepend=-2) != 1)
+        starts = self._regions[:, None] + self.group_page_bytes[:, None] * pages[firsts]
+        sizes = self.group_page_bytes[:, None] * np.diff(firsts, append=len(pages))
+        return [Extents(self.memory.tensor, *group) for group in zip(starts, sizes, strict=True)]
 
     def extents(self, pages: np.ndarray) -> Extents:
         """The pages' bytes, group by group."""
-        starts, sizes = self._ranges(pages)
-        return Extents(self.memory.tensor, starts.ravel(), sizes.ravel())
-
-    def _ranges(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Starts and sizes, [groups, runs of pages]."""
-        (firsts, counts), share = adjacent(pages, np.ones_like(pages)), self.group_page_bytes[:, None]
-        return self._regions[:, None] + share * firsts, share * counts
+        return Extents.join(self.extents_by_group(pages))

@@ -32,13 +32,13 @@ class Extents:
     def pages(cls, tensor: Tensor, numbers: Sequence[int] | np.ndarray) -> "Extents":
         """The bytes of `tensor[numbers]`. Each page must be contiguous; there may be gaps between pages."""
         pages = np.asarray(numbers, dtype=np.int64)
-        if not (page := tensor[:1]).is_contiguous():
+        if not tensor[:1].is_contiguous():
             raise LayoutError(f"strides {tensor.stride()} do not keep a page's bytes contiguous")
         if len(outside := pages[(pages < 0) | (pages >= len(tensor))]):
             raise LayoutError(f"page {outside[0]:,} is not one of the tensor's {len(tensor):,}")
         memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
         starts = (int(tensor.storage_offset()) + pages * tensor.stride(0)) * tensor.element_size()
-        return cls._merged(memory, starts, np.full(len(pages), page.nbytes))
+        return cls._merged(memory, starts, np.full(len(pages), tensor[:1].nbytes))
 
     @classmethod
     def join(cls, parts: Sequence["Extents"]) -> "Extents":
@@ -64,15 +64,11 @@ class Extents:
 
     @classmethod
     def _merged(cls, memory: Tensor, starts: np.ndarray, sizes: np.ndarray) -> "Extents":
-        return cls(memory, *adjacent(starts[filled := sizes > 0], sizes[filled]))
-
-
-def adjacent(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The same ranges, with each joined to the last if it begins where that ends."""
-    if len(starts) < 2:
-        return starts, sizes
-    firsts = np.concatenate([[True], starts[1:] != (starts + sizes)[:-1]]).nonzero()[0]
-    return starts[firsts], np.add.reduceat(sizes, firsts)
+        starts, sizes = starts[sizes > 0], sizes[sizes > 0]
+        if not len(starts):
+            return cls(memory, starts, sizes)
+        firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + sizes)[:-1]))
+        return cls(memory, starts[firsts], np.add.reduceat(sizes, firsts))
 
 
 def pair(source: Extents, target: Extents, border: int = BORDER_BYTES) -> np.ndarray:
