@@ -3,7 +3,7 @@
 import logging
 
 from msgspec import structs
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
@@ -41,8 +41,9 @@ def assemble(config: VllmConfig) -> Shared:
     refuse(graph_refusals(config))  # Again, since vLLM may change the mode after our first check.
     rank, device = rank_of(config), choose_device(config.device_config.device_type)
     plan = plan_of(config).only(stages_of(config)[rank.stage])
-    step_tokens = config.scheduler_config.max_num_batched_tokens
-    rows = GuestRows(plan.geometry, host_rows(plan, rank, device), step_tokens, device, rank.share == 0)
+    step_tokens, host = config.scheduler_config.max_num_batched_tokens, host_rows(plan, rank, device)
+    graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    rows = GuestRows(plan.geometry, host, step_tokens, device, rank.share == 0, graphs)
     shared = Shared(rows, _transfers(config, rows, rank), _recorder(config, rows, rank))
     charge(config, rows.fixed_bytes + shared.transfers.ring_bytes)
     return shared

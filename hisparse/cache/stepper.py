@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from hisparse.cache.launches import RepeatedLaunches
 from hisparse.cache.overlap import MOST_MICRO_BATCHES
 from hisparse.cache.pools import Pools
 from hisparse.cache.step import FIELD_WORDS, Step, StepShape, WindowScratch, block_ratios
@@ -17,6 +16,7 @@ from hisparse.layout.layout import PAGE_ROWS
 from hisparse.memory.device import allocate_words, upload
 from hisparse.offload.batch import new_row_fields, new_rows_in
 from hisparse.offload.lane import Lane
+from hisparse.offload.launches import RepeatedLaunches
 from hisparse.offload.predicate import is_decode_batch
 from hisparse.offload.request import Request
 from hisparse.offload.tables import TableName

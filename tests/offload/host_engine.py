@@ -55,7 +55,8 @@ class HostEngine:
         self.host = plan.host_rows(device)
         self.host.memory.tensor.fill_(255)
         self.ranks = [
-            GuestRows(plan.geometry, self.host, 2 * tokens, device, rank == 0) for rank in range(ranks)
+            GuestRows(plan.geometry, self.host, 2 * tokens, device, rank == 0, graphs=True)
+            for rank in range(ranks)
         ]
         for rows in self.ranks:
             rows.kernels = kernels.rows
@@ -63,6 +64,7 @@ class HostEngine:
         self.rows, self.blocks = self.ranks[0], Blocks(blocks)
         self.ledger = plan.ledger(self.blocks, self.block_bytes)
         self.length, self.written, self._new = {}, {}, []
+        self._lengths = torch.zeros((3, 2 * tokens + 1), dtype=torch.int32, device=device)
 
     def release(self, name):
         self.ledger.release(name)
@@ -111,7 +113,10 @@ class HostEngine:
                 self.written[name][:, position // 4] = new[:, token]
         owners = [place for place, count in enumerate(counts.values()) for _ in range(count)]
         on_device = [0, *accumulate(counts.values())], [self.length[name] for name in counts], owners
-        self.lengths = Lengths(*(ints(values, self.device) for values in on_device))
+        columns = zip(self._lengths, on_device, strict=True)
+        self.lengths = Lengths(
+            *(own[: len(values)].copy_(ints(values, self.device)) for own, values in columns)
+        )
         for rows in self.ranks:
             with _never_waiting(self.device):
                 rows.apply(orders.placement)

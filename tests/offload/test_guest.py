@@ -7,6 +7,7 @@ import torch
 
 from hisparse import LayoutError, RequestError, load_layout
 from hisparse.kernels.backend import TORCH, TRITON, kernels_for
+from hisparse.offload import launches
 from hisparse.offload.lane import Lane
 from hisparse.offload.stats import ReadCounts
 from tests.offload.host_engine import HostEngine, read_slots
@@ -247,3 +248,19 @@ def test_a_captured_decode_returns_exact_rows(queries):
     assert lent[11] == lent[18] == 0 and lent[17] > 0
     reads = traffic(rows)[0]
     assert min(reads.resident, reads.hits, reads.misses) > 50_000
+
+
+@pytest.mark.gpu
+def test_a_decode_of_a_known_shape_is_prepared_by_a_graph_and_old_shapes_are_dropped(monkeypatch):
+    monkeypatch.setattr(launches, "_MOST_GRAPHS", 2)
+    engine, launched = HostEngine(LAYOUT, torch.device("cuda", 0), TRITON, hot_rows=9), []
+    assert engine.is_exact({"a": 301, "b": 254, "c": 99}, 0)
+    engine.rows.kernels = TRITON.rows._replace(
+        describe=lambda *given: launched.append(1) or TRITON.rows.describe(*given)
+    )
+    replayed = []
+    for names in ("a", "b", "ab", "ca", "c", "abc", "bc", "cba", "b", "a"):
+        launched.clear()
+        assert engine.is_exact(dict.fromkeys(names, 1), len(names))
+        replayed += [names] * (not launched)
+    assert replayed == ["b", "ca", "c", "bc", "cba", "a"]

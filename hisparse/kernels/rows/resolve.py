@@ -16,6 +16,7 @@ one before it:
 - fetched: of the entries that miss the same row, it is the one that fetches it.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -319,10 +320,20 @@ def _evict_kernel(
         tl.store(out.hot_slots + (first_list + entry // sizes.width) * sizes.width + rank, slot, fetched)
 
 
-def _warps(list_block: int, hot_block: int) -> tuple[int, int]:
-    """For classifying, which has a thread for each entry if it can, and for evicting."""
-    evicting = max(hot_block // _HOT_ROWS_OF_A_WARP, _FEWEST_EVICTING_WARPS)
-    return min(list_block // _WARP_THREADS, _MOST_WARPS), min(evicting, _MOST_WARPS)
+@cache
+def _launch_shape(
+    mode: ResolveMode, k: int, hot_rows: int, hot_stride: int, width: int
+) -> tuple[tuple[ResolveMode, _Sizes], tuple[int, int]]:
+    """The kernels' constants, and their warps. Classifying has a thread for each entry if it can.
+
+    Triton finds a kernel far sooner by constants that are the same objects as before.
+    """
+    entries = mode.queries * k
+    blocks = (max(next_power_of_two(size), _WARP_THREADS) for size in (width, entries, hot_rows))
+    sizes = _Sizes(k, hot_rows, hot_stride, mode.page_rows, ceil_div(entries, width), width, *blocks)
+    evicting = max(sizes.hot_block // _HOT_ROWS_OF_A_WARP, _FEWEST_EVICTING_WARPS)
+    warps = min(sizes.list_block // _WARP_THREADS, _MOST_WARPS), min(evicting, _MOST_WARPS)
+    return (ResolveMode(*map(tl.constexpr, mode)), _Sizes(*map(tl.constexpr, sizes))), warps
 
 
 def resolve_triton(
@@ -339,15 +350,12 @@ def resolve_triton(
     """
     out = allocate_resolved(selected, segments, hot, mode)
     (groups, lines, hot_rows), (tokens, k) = hot.age.shape, selected.shape
-    entries, width, requests = mode.queries * k, out.host_slots.shape[2], len(segments.line)
-    blocks = (max(next_power_of_two(size), _WARP_THREADS) for size in (width, entries, hot_rows))
-    sizes = _Sizes(k, hot_rows, hot.age.stride(1), mode.page_rows, ceil_div(entries, width), width, *blocks)
+    (_, lists, width), requests, chained = out.host_slots.shape, segments.line.shape[0], chaining(selected)
+    constants, warps = _launch_shape(mode, k, hot_rows, hot.age.stride(1), width)
     scratch = _Scratch(torch.empty_like(out.counts), torch.empty_like(out.hot_slots))
     strides = tables.blocks.shape[1], hot.slot_of.stride(0)
-    constants = ResolveMode(*map(tl.constexpr, mode)), _Sizes(*map(tl.constexpr, sizes))
     arguments = (selected, segments, tables, hot, out, scratch, lines, tokens, *strides, *constants)
-    warps, chained = _warps(sizes.list_block, sizes.hot_block), chaining(selected)
-    _classify_kernel[requests * sizes.lists, groups](*arguments, num_warps=warps[0], **chained)
+    _classify_kernel[requests * lists, groups](*arguments, num_warps=warps[0], **chained)
     if may_miss:
         _evict_kernel[requests, groups](*arguments, num_warps=warps[1], **chained)
     return out

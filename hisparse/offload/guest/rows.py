@@ -6,6 +6,7 @@ Call `apply`, `begin` and `end` around each forward pass. Between them each laye
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from hisparse.offload.geometry import Geometry
 from hisparse.offload.guest.blocks import tables_per_block
 from hisparse.offload.guest.orders import Member
 from hisparse.offload.host_rows import HostRows
+from hisparse.offload.launches import RepeatedLaunches
 from hisparse.offload.rows import RowCache
 from hisparse.offload.settings import MAX_TOKENS
 from hisparse.offload.tables import table_shapes
@@ -39,7 +41,8 @@ _KEPT_VIEWS = 64
 class GuestRows(RowCache):
     """The engine writes each layer's new rows to `outbox`, at their tokens' numbers.
 
-    `fixed_bytes` is what it takes of the GPU outside the pool.
+    `fixed_bytes` is what it takes of the GPU outside the pool. With `graphs`, a batch of decodes begins by
+    replaying one, which pays if the engine keeps its `Lengths` in the same tensors from step to step.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class GuestRows(RowCache):
         step_tokens: int,
         device: torch.device,
         writes_host: bool = True,
+        graphs: bool = False,
     ) -> None:
         lines, groups, format = (
             geometry.settings.max_requests,
@@ -82,10 +86,10 @@ class GuestRows(RowCache):
             len(Tokens._fields) + new_row_fields(geometry.layout), round_up(step_tokens, 4)
         )
         self._in_order = super()._numbers(max(step_tokens, self.staging.rows))
-        self._step_tokens = step_tokens
+        self._step_tokens, self._graphs = step_tokens, graphs
         self._views: dict[tuple[int, int], Batch] = {}
         self._members: tuple[Sequence[int], ...] = ()  # The last step's lines and held tokens.
-        self._uploaded_members = zeros(0, 2)
+        self._uploaded_members = zeros(lines, 2)
         self.fixed_bytes += self._in_order.nbytes
         self.step: Batch | None = None
         self.step_decodes = (0, 0)  # Requests and tokens.
@@ -99,6 +103,7 @@ class GuestRows(RowCache):
         if not pool.is_contiguous():
             raise LayoutError(f"the pool's blocks must be contiguous, but the strides are {pool.stride()}")
         layout, self.pool = self.geometry.layout, pool
+        self._repeated = RepeatedLaunches(self.device)
         # Graphs keep the table, and are captured with the largest pool.
         if self.identity.shape[1] < (width := max(len(pool), len(self.staging.pages))):
             self.identity = super()._numbers(width)[None]
@@ -117,7 +122,9 @@ class GuestRows(RowCache):
         count, total, queries = len(lines), sum(counts), self.geometry.settings.max_queries
         if max(counts[:decodes], default=1) > queries or not all(counts):
             raise RequestError(f"a request needs a token in a step, and a decode may have at most {queries}")
-        self._describe(lines, held, total, lengths)
+        if (lines, held) != self._members:
+            pairs, self._members = np.array([lines, held], dtype=np.int32).T.copy(), (lines, held)
+            upload(pairs, self.device, self._uploaded_members[:count])
         chunks, staging = self.plan(
             lines, counts, ends, [True] * decodes + [False] * (count - decodes), paged=True
         )
@@ -125,9 +132,14 @@ class GuestRows(RowCache):
         view = self._view(count, total)
         batch = self.step = Batch(view.segments, view.tokens, view.new_rows, chunks, staging)
         self.step_decodes = decodes, sum(counts[:decodes])
-        if queries > 1:  # The rows of rejected drafts will be written again.
-            self.forget(batch.segments.line, batch.segments.start)
-        self.place(batch)
+        # N-gram drafts give uneven batches, whose shapes are too many to capture.
+        if self._graphs and decodes == count and total == count * counts[0]:
+            places = [(column.data_ptr(), column.stride()) for column in lengths]
+            self._repeated.run(
+                (count, total, chunks[0].spilled, *places), partial(self._prepare, batch, lengths)
+            )
+        else:
+            self._prepare(batch, lengths)
         if decodes < count:
             self.page_table = self._prompts_pages(batch, self.geometry.layout.pages(max(ends[decodes:])))
 
@@ -199,7 +211,7 @@ class GuestRows(RowCache):
             self.write(layer, 1)
             chunk = Chunk(slice(0, 1), slice(0, 1), 0, spilled=True, rows=PAGE_ROWS)
             self.stage(replace(batch, staging=Staging(none[0], none[0])), chunk, layer, none[:1], self.outbox)
-        self._describe([0], [0], 0, Lengths(*[self._in_order.new_zeros(2)] * 3))
+        self._describe(1, 0, Lengths(*[self._in_order.new_zeros(2)] * 3))
         self.forget(self._in_order[:1], self._in_order.new_full((1,), MAX_TOKENS))
         for stores in (self.host.stores, self.stores):
             self.copy_pages(stores, np.full(1, -1), self.stores, np.full(1, -1))
@@ -227,12 +239,15 @@ class GuestRows(RowCache):
             )
         return self._views[requests, tokens]
 
-    def _describe(self, lines: Sequence[int], held: Sequence[int], tokens: int, lengths: Lengths) -> None:
-        if (lines, held) != self._members:
-            self._uploaded_members = upload(np.array([lines, held], dtype=np.int32).T.copy(), self.device)
-            self._members = lines, held
-        whole = self._view(self._by_request.shape[1], self._step_tokens)
-        self.kernels.describe(lengths, self._uploaded_members, tokens, whole.segments, whole.tokens)
+    def _prepare(self, batch: Batch, lengths: Lengths) -> None:
+        self._describe(batch.segments.line.shape[0], batch.tokens.line.shape[0], lengths)
+        if self.geometry.settings.max_queries > 1:  # The rows of rejected drafts will be written again.
+            self.forget(batch.segments.line, batch.segments.start)
+        self.place(batch)
+
+    def _describe(self, requests: int, tokens: int, lengths: Lengths) -> None:
+        whole, members = self._view(self._by_request.shape[1], self._step_tokens), self._uploaded_members
+        self.kernels.describe(lengths, members[:requests], tokens, whole.segments, whole.tokens)
 
     def _numbers(self, count: int) -> Tensor:
         return self._in_order[:count]

@@ -4,9 +4,14 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+_MOST_GRAPHS = 256
+
 
 class RepeatedLaunches:
-    """Work on fixed buffers, which is replayed as a CUDA graph from its second time on."""
+    """Work on fixed buffers, which is replayed as a CUDA graph from its second time on.
+
+    Of more than 256 graphs, the oldest is dropped.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -26,3 +31,5 @@ class RepeatedLaunches:
             finally:
                 graph.capture_end()
         self._graphs[key] = graph
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
