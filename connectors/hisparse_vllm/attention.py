@@ -1,8 +1,6 @@
 """Mixins for vLLM's ratio-4 attention layers. Their own kernels run, but on the rows of `GuestRows`."""
 
-import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +15,7 @@ from hisparse.kernels.rows.store import RowStore
 from hisparse.offload.guest.orders import Member
 from hisparse.offload.guest.rows import GuestRows, Lengths
 from hisparse_vllm.groups import whole_blocks
-from hisparse_vllm.layer import OffloadedLayer, Shared, mix_in
+from hisparse_vllm.layer import OffloadedLayer, Shared, altered, mix_in
 from hisparse_vllm.selector import Selector
 
 
@@ -52,9 +50,8 @@ class Offloaded(OffloadedLayer):
 class _V4(Offloaded):
     def reading(self, store: RowStore, rows: Tensor, table: Tensor) -> tuple[Any, Any]:
         """A copy of the layer, and metadata for it, that select `rows` of `store` through a block table."""
-        twin: Any = copy.copy(self)
-        twin.kv_cache, twin.topk_indices_buffer = as_cache(store), rows
-        return twin, replace(get_forward_context().attn_metadata[self.prefix], block_table=table)
+        twin = altered(self, kv_cache=as_cache(store), topk_indices_buffer=rows)
+        return twin, altered(get_forward_context().attn_metadata[self.prefix], block_table=table)
 
     def reading_slots(self, slots: Tensor, requests: int) -> tuple[Any, Any]:
         pages = self.shared.rows.layers[self.index].pages
@@ -82,9 +79,8 @@ class CpuReads(_V4):
         batch = context.attn_metadata[name]
 
         def attend(tokens: slice, twin: Any, metadata: Any) -> None:
-            own = copy.copy(context)
-            part = replace(batch, token_to_req_indices=batch.token_to_req_indices[tokens])
-            own.attn_metadata = {self.prefix: metadata, name: part}
+            part = altered(batch, token_to_req_indices=batch.token_to_req_indices[tokens])
+            own = altered(context, attn_metadata={self.prefix: metadata, name: part})
             with override_forward_context(own):
                 stock = super(CpuReads, twin).forward_mqa  # type: ignore[misc]
                 stock(q[tokens], kv[tokens], positions[tokens], output[tokens])
@@ -174,10 +170,12 @@ def as_cache(store: RowStore) -> Tensor:
 def only(run: slice, batch: Any) -> Any:
     """The batch's metadata, with its plan of prefill chunks cut down to one run's requests."""
     first, end = run.start - batch.num_decodes, run.stop - batch.num_decodes
-    part = copy.copy(batch)
-    part.get_prefill_chunk_plan = lambda **options: [
-        (max(start, first), min(stop, end), *sizes)
-        for start, stop, *sizes in batch.get_prefill_chunk_plan(**options)
-        if start < end and stop > first
-    ]
-    return part
+
+    def plan(**options: Any) -> list[tuple[int, ...]]:
+        return [
+            (max(start, first), min(stop, end), *sizes)
+            for start, stop, *sizes in batch.get_prefill_chunk_plan(**options)
+            if start < end and stop > first
+        ]
+
+    return altered(batch, get_prefill_chunk_plan=plan)

@@ -29,5 +29,12 @@ class OffloadedLayer:
         raise NotImplementedError
 
 
+def altered(original: object, **attributes: object) -> Any:
+    """A shallow copy of an object without slots. `copy.copy` would slow every step that has a prompt."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **attributes)
+    return twin
+
+
 def mix_in(instance: Any, mixin: type) -> None:
     instance.__class__ = type(f"Offloaded{type(instance).__name__}", (mixin, type(instance)), {})

@@ -4,7 +4,6 @@ vLLM may *trim* a step from the last layer with rows of its own on: the rest of 
 last tokens of each prompt. `GuestRows` goes on seeing the whole step, in which the others select nothing.
 """
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from hisparse.kernels.rows.store import RowStore
 from hisparse.layout.layout import PAGE_ROWS
 from hisparse.offload.guest.rows import GuestRows
 from hisparse_vllm.attention import Buffers, Offloaded, as_cache, only
-from hisparse_vllm.layer import Shared, mix_in
+from hisparse_vllm.layer import Shared, altered, mix_in
 
 
 class _Buffers(Buffers):
@@ -92,8 +91,7 @@ class _Layer(Offloaded):
         identity = self.common.identity(batch.num_decodes)
 
         def attend(store: RowStore, slots: Tensor, output: Tensor) -> Tensor:
-            twin: Any = copy.copy(self)
-            twin.topk_indices_buffer, metadata = slots, self._through(store, identity)
+            twin, metadata = altered(self, topk_indices_buffer=slots), self._through(store, identity)
             super(_Layer, twin)._forward_decode(q, as_cache(store), batch, metadata, False, output)  # type: ignore[misc]
             return output
 

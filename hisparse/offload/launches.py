@@ -1,6 +1,8 @@
 """Spares the CPU from issuing the same launches at every step."""
 
+import gc
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -23,13 +25,19 @@ class RepeatedLaunches:
         work()
         if self._stream is None:
             return
-        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
-        with torch.cuda.stream(self._stream):  # `torch.cuda.graph` would wait for the device.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        self._graphs[key] = graph
+        with suppress(torch.OutOfMemoryError):  # During a capture, torch cannot release what it has cached.
+            self._graphs[key] = self._capture(work)
         if len(self._graphs) > _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
+
+    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
+        with ExitStack() as stack:
+            if gc.isenabled():  # A finalizer that calls CUDA would spoil the capture.
+                gc.disable()
+                stack.callback(gc.enable)
+            stack.enter_context(torch.cuda.stream(self._stream))
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # `torch.cuda.graph` would wait.
+            stack.callback(graph.capture_end)
+            work()
+        return graph

@@ -86,6 +86,19 @@ class EveryRowSpilled(OneEngine):
         assert run.finish()[name] != run.stock_replies()[name]
 
     @pytest.mark.gpu
+    def test_a_steady_batch_that_vllm_pads_is_prepared_by_a_graph_unless_graphs_are_off(self, run):
+        run.add("long")
+        run.drain()
+        run.add(*(names := [*CROWD][:5]))
+        run.until_decoding(*names)
+        run.step()
+        with mock.patch.object(run.rows, "place", wraps=run.rows.place) as place:
+            run.step()
+        assert len(run.schedules[-1].tokens) == 5 not in GRAPHS
+        assert place.called == ("enforce_eager" in dict(self.OPTIONS))
+        run.assert_stock("long", *names)
+
+    @pytest.mark.gpu
     @pytest.mark.parametrize("count", [40, 100], ids=["another top-k than stock's", "two scans"])
     def test_a_large_batch(self, run, count):
         run.add("long")

@@ -117,7 +117,7 @@ class GuestRows(RowCache):
         return self.pool.view(len(self.pool) * (self.parts if of_history else 1), -1)
 
     def begin(self, members: Sequence[Member], decodes: int, lengths: Lengths) -> None:
-        """The first `decodes` members read through their hot buffers."""
+        """The first `decodes` members read through their hot buffers. That number may count padding."""
         lines, counts, ends, held = zip(*members, strict=True)
         count, total, queries = len(lines), sum(counts), self.geometry.settings.max_queries
         if max(counts[:decodes], default=1) > queries or not all(counts):
@@ -133,7 +133,7 @@ class GuestRows(RowCache):
         batch = self.step = Batch(view.segments, view.tokens, view.new_rows, chunks, staging)
         self.step_decodes = decodes, sum(counts[:decodes])
         # N-gram drafts give uneven batches, whose shapes are too many to capture.
-        if self._graphs and decodes == count and total == count * counts[0]:
+        if self._graphs and decodes >= count and total == count * counts[0]:
             places = [(column.data_ptr(), column.stride()) for column in lengths]
             self._repeated.run(
                 (count, total, chunks[0].spilled, *places), partial(self._prepare, batch, lengths)
@@ -159,7 +159,8 @@ class GuestRows(RowCache):
         view, step = self._view(requests, tokens), self.step
         if step and step.staging and not any(chunk.spilled for chunk in step.chunks if chunk.queries):
             # They share this step with prompts, and cannot miss.
-            return replace(view, chunks=[view.chunks[0]._replace(spilled=False)], staging=step.staging)
+            resident = view.chunks[0]._replace(spilled=False)
+            return Batch(view.segments, view.tokens, view.new_rows, [resident], step.staging)
         return view
 
     def read_pages(
