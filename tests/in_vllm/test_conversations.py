@@ -150,6 +150,32 @@ class TestConversations(OneEngine):
         assert sum(len(step.resumed) for step in orders) == 2 and not run.history.parked
         assert run.outputs["branch"].num_cached_tokens == 2816
 
+    @pytest.mark.long
+    @pytest.mark.parametrize("late", [False, True])
+    def test_preemptions_during_a_resume_in_the_background_and_just_after_it(self, run, late):
+        """vLLM preempts only what runs, so the turn itself can be hit from its first chunk on."""
+        run.add("long")
+        run.empty_the_gpu()
+        run.add("tiny")
+        run.until_decoding("tiny")
+        with in_background(run, late) as orders:
+            run.limit(100)
+            run.add("edge")
+            run.step()
+            assert run.history.parked
+            run.preempt_last()
+            while "edge" not in run.schedules[-1].tokens:
+                run.step()
+            run.preempt_last(), run.preempt_last()
+            run.limit(0)
+            run.step(), run.step()
+            run.overwrite_free_blocks()
+            run.limit(701)
+            run.assert_stock("long", "tiny", "edge")
+        starts = [step.tokens["edge"][0] for step in run.schedules if "edge" in step.tokens]
+        assert run.preempted == {"tiny", "edge"} and starts[:2] == [2816, 2816]
+        assert any(step.resumed for step in orders)
+
     @pytest.mark.parametrize("parks", [pytest.param(False, marks=pytest.mark.long), True])
     def test_a_turn_resumes_though_another_gets_its_evicted_snapshots_pages_at_once(self, run, parks):
         conversations = run.history.conversations

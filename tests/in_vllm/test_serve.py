@@ -105,27 +105,29 @@ def test_a_server_records_the_selections_of_a_request(servers):
 
 
 @pytest.mark.long
-@cpu_only
 def test_the_decoder_imports_only_what_it_lacks(servers, stock):
-    """vLLM holds a prefix only if its import ends on a page edge. The host pool lends any."""
+    """vLLM holds a prefix only if its import ends on a page edge. The host pool lends any.
+
+    The prefixes are two whole chunks, since CUDA's bits depend on where a prompt is cut.
+    """
     prefill, decode = servers
 
     def imported(tokens, salt):
         """The bytes that moved, the tokens that the host pool gave, and the reply."""
         counters = ("hisparse_transfer_bytes_total", {}), (CACHED, {"source": "host"})
-        prompt, before = PROMPTS["other"][:tokens], [decode.metric(name, **own) for name, own in counters]
+        prompt, before = PROMPTS["whole"][:tokens], [decode.metric(name, **own) for name, own in counters]
         reply = decode.complete(prompt, prefill.prefill(prompt, cache_salt=salt), cache_salt=salt)
         wait_until(lambda: prefill.is_empty() and decode.is_empty())
         moved, lent = (decode.metric(n, **own) - old for (n, own), old in zip(counters, before, strict=True))
         return moved, lent, reply["choices"][0]["logprobs"]["token_logprobs"]
 
-    whole, _, reply = imported(1021, "nothing held")
-    assert reply == [logprob for _, logprob in stock["other"]]
-    for salt, head, lent in (("on the GPU", 769, 0), ("on the host", 1000, 768)):
+    whole, _, reply = imported(3073, "nothing held")
+    assert reply == [logprob for _, logprob in stock["whole"]]
+    for salt, head, lent in (("on the GPU", 2049, 0), ("on the host", 2248, 2048)):
         imported(head, salt)
-        assert imported(1021, salt) == (whole - 3 * (75_776 + 20_736), lent, reply)
+        assert imported(3073, salt) == (whole - 8 * (75_776 + 20_736), lent, reply)
     assert decode.metric("hisparse_resumes_total") and decode.metric("hisparse_resume_seconds_total")
-    assert decode.metric("hisparse_remembered_bytes") > 3 * 75_776
+    assert decode.metric("hisparse_remembered_bytes") > 8 * 75_776
     assert decode.reply("tiny", prefill.prefill(PROMPTS["tiny"])) == stock["tiny"]
 
 
