@@ -189,9 +189,14 @@ class KVManager:
         """
         return self._save(request_id, in_background=False)
 
-    def save_in_background(self, request_id: Hashable) -> Snapshot:
-        """For the engine: a snapshot whose bytes only `admit` will read. The current stream goes on."""
-        return self._save(request_id, in_background=True)
+    def save_in_background(
+        self, request_id: Hashable, lender: Snapshot | None = None, known: int = 0
+    ) -> Snapshot:
+        """For the engine: a snapshot whose bytes only `admit` will read. The current stream goes on.
+
+        It shares what it can of the first `known` pages of `lender`, which must be of the same text.
+        """
+        return self._save(request_id, True, lender, known)
 
     def end_copies(self) -> None:
         """For the engine: the current stream waits for all copies in the background."""
@@ -299,11 +304,13 @@ class KVManager:
         )
         return start.rows[: start.tokens // self.layout.page_tokens] if start else np.empty(0, dtype=np.int64)
 
-    def _save(self, request_id: Hashable, in_background: bool) -> Snapshot:
+    def _save(
+        self, request_id: Hashable, in_background: bool, lender: Snapshot | None = None, known: int = 0
+    ) -> Snapshot:
         self._guard.check()
         request, before = self._request(request_id), self._host_use()
         try:
-            return snapshots.save(self.pools, request, in_background)
+            return snapshots.save(self.pools, request, in_background, lender, known)
         except BaseException as error:
             # A write-back that was cut short elsewhere may have left a READ that nothing waits for.
             loose = self.write_back and not isinstance(error, HisparseError | torch.OutOfMemoryError)

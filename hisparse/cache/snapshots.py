@@ -1,7 +1,7 @@
 """Saves a request's caches to host memory, and restores them into another request.
 
 Offloaded rows are on the host already, so a snapshot only shares their pages. It copies the blocks
-that no earlier snapshot of the request holds, the windows, and the tokens of the open groups.
+that no earlier snapshot holds, the windows, and the tokens of the open groups.
 
 A snapshot's bytes depend on the layout alone, so another worker can use them whatever its settings.
 """
@@ -16,25 +16,21 @@ from hisparse.layout.layout import CompressorLayout
 from hisparse.offload.lane import BACKGROUND_BYTES
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.request import BlockRun, Request, Snapshot
-from hisparse.offload.runs import shared_runs
+from hisparse.offload.runs import Inherited, inherit
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import copy
 from hisparse.units import ceil_div, format_bytes
 
 
-def save(pools: Pools, request: Request, in_background: bool) -> Snapshot:
+def save(
+    pools: Pools, request: Request, in_background: bool, lender: Snapshot | None, known: int
+) -> Snapshot:
+    """`lender` holds the first `known` pages of the same text, which another request may have computed."""
     layout, host = pools.geometry.layout, pools.host
     pools.background.wait_for([request])
     pages = layout.pages(request.tokens)
-    request.snapshots = [s for s in request.snapshots if s.owner and s.tokens % layout.page_tokens == 0]
-    base = request.snapshots[-1] if request.snapshots else None
-    runs = shared_runs(base.runs, layout.pages(base.tokens)) if base else []
-    first_block = sum(run.blocks for run in runs)
+    (first_block, rows, runs), is_own = _stored_already(pools, request, inherit(lender, known))
     blocks = _block_rows(pools, request, first_block, pages)
-    if request.offloaded:
-        rows = request.host_pages[:pages]
-    else:
-        rows = base.rows if base else np.empty(0, dtype=np.int64)
     new_rows = pages - len(rows) if layout.groups else 0
     state = _state(pools, request)
     sizes = [ceil_div(part.nbytes, layout.host_page_bytes) for part in (blocks, state)]
@@ -56,6 +52,9 @@ def save(pools: Pools, request: Request, in_background: bool) -> Snapshot:
         runs.append(BlockRun(pages - first_block, block_pages))
     rows = np.concatenate([rows, copied])
     snapshot = Snapshot(request.tokens, rows, runs, state_pages, pools, request.sources)
+    if lender and not is_own and pools.geometry.verified_rows:  # A wrong row of either may have reached it.
+        earlier = np.concatenate([request.sources, lender.sources])
+        snapshot.sources = host.lineage(request.host_pages[:first_block], earlier)
     move = pools.write_back.write if pools.write_back else copy
     try:
         pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
@@ -67,9 +66,10 @@ def save(pools: Pools, request: Request, in_background: bool) -> Snapshot:
         raise
     host.share(shared)
     pools.rows.meter.state_bytes_out += blocks.nbytes + state.nbytes
-    for earlier in request.snapshots:  # One array for all, or their lists would grow as the length squared.
-        earlier.rows = rows[: len(earlier.rows)]
-    request.snapshots.append(snapshot)
+    if is_own:  # A preemption or an export must keep the request's own bits.
+        for shorter in request.snapshots:  # One array for all, or their lists grow as the length squared.
+            shorter.rows = rows[: len(shorter.rows)]
+        request.snapshots.append(snapshot)
     # Its rows so far may now be another request's too.
     request.oldest_rollback = request.saved_tokens = request.tokens
     return snapshot
@@ -121,6 +121,18 @@ def state_bytes(pools: Pools, tokens: int) -> int:
     for (ratio, compressor), rings in pools.lines.ring_stacks.items():
         size += rings[:, 0, 0].nbytes * (tokens - _first_open_token(tokens, ratio, compressor))
     return size
+
+
+def _stored_already(pools: Pools, request: Request, lent: Inherited) -> tuple[Inherited, bool]:
+    """With all the rows that need no copy; and whether it is the request's own, which wins a tie."""
+    layout = pools.geometry.layout
+    request.snapshots = [s for s in request.snapshots if s.owner and s.tokens % layout.page_tokens == 0]
+    base = request.snapshots[-1] if request.snapshots else None
+    saved = layout.pages(base.tokens) if base else 0
+    rows = request.host_pages[: layout.pages(request.tokens)]
+    if lent.pages > saved:
+        return lent._replace(rows=np.concatenate([lent.rows, rows[lent.pages :]])), False
+    return inherit(base, saved)._replace(rows=base.rows if base and not request.offloaded else rows), True
 
 
 def _first_open_token(tokens: int, ratio: int, compressor: CompressorLayout) -> int:

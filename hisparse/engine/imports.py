@@ -27,6 +27,7 @@ class _Arriving(NamedTuple):
     pull: Pull
     snapshot: Snapshot
     growth: int
+    held_pages: int
 
 
 class Imports:
@@ -48,6 +49,7 @@ class Imports:
         self._arriving: dict[Sequence, _Arriving] = {}
         self._abandoned: list[_Arriving] = []  # Their pages may still be written.
         self.lack_memory = False  # Whether the first queued import waits for host pages.
+        self.reused_tokens = 0  # Those that were not sent, since the host pool had them.
 
     def __len__(self) -> int:
         return len(self._tickets)
@@ -84,7 +86,7 @@ class Imports:
         if not (importer := self.importer):
             return
         for sequence in [sequence for sequence, arriving in self._arriving.items() if arriving.pull.done]:
-            pull, snapshot, _ = arriving = self._arriving.pop(sequence)
+            pull, snapshot, _, held_pages = arriving = self._arriving.pop(sequence)
             token = Pick.from_bytes(pull.note, sequence.sampling, self._vocabulary_size)
             if pull.error or token is None:
                 self._abandoned.append(arriving)
@@ -94,6 +96,7 @@ class Imports:
             else:
                 del self._tickets[sequence]
                 self._scheduler.add_prefilled(sequence, snapshot)
+                self.reused_tokens += held_pages * self._cache.layout.page_tokens
                 yield sequence, token
         if (silences := importer.keeper.silences()) or self._parked:
             self._park(silences)
@@ -189,7 +192,8 @@ class Imports:
             return None
         snapshot, targets, skip = shipping.blank(cache, tokens, lender, held_pages)
         label = request_label(sequence.tokens, sequence.sampling)
-        return _Arriving(self.open().pull(self._tickets[sequence], targets, label, skip), snapshot, growth)
+        pull = self.open().pull(self._tickets[sequence], targets, label, skip)
+        return _Arriving(pull, snapshot, growth, held_pages)
 
     def _fits_an_empty_pool(self, sequence: Sequence) -> bool:
         cache, tokens = self._cache, len(sequence.tokens)

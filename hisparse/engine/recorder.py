@@ -91,6 +91,7 @@ class Recorder:
             prefill_tokens=self._prefill_tokens,
             prefix_query_tokens=scheduler.prefix_query_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            import_hit_tokens=self._imports.reused_tokens,
             remembered_conversations=scheduler.reuse.index.conversations,
             remembered_bytes=scheduler.reuse.index.held_bytes,
             resumes=scheduler.resumes,

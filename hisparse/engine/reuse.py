@@ -49,7 +49,7 @@ class PrefixReuse:
             self._hash(sequence)
             hashes = sequence.hashes[:edge]
             is_new = not self._bookmarks.shares(sequence.id, hashes)
-            if is_new and (snapshot := self.save(sequence, in_background=True)):
+            if is_new and (snapshot := self.save(sequence, hashes)):
                 self._bookmarks.add(sequence.id, hashes, snapshot)
 
     def lender(self, sequence: Sequence) -> tuple[Snapshot | None, int]:
@@ -67,13 +67,17 @@ class PrefixReuse:
     def forget(self, sequence: Sequence) -> None:
         self._bookmarks.end(sequence.id)
 
-    def save(self, sequence: Sequence, in_background: bool = False) -> Snapshot | None:
-        """Snapshots a running sequence, evicting unused prefixes for room. None if there is still none."""
+    def save(self, sequence: Sequence, prefix: list[bytes] | None = None) -> Snapshot | None:
+        """Snapshots a running sequence, evicting unused prefixes for room. None if there is still none.
+
+        One that is to be kept as a `prefix` shares the pages that are stored, and is made in the background.
+        """
         host, page_bytes = self._cache.ledger.host, self._cache.layout.host_page_bytes
-        save = self._cache.save_in_background if in_background else self._cache.save
         while True:
             try:
-                return save(sequence.id)
+                if prefix:
+                    return self._cache.save_in_background(sequence.id, *self.index.lender(prefix))
+                return self._cache.save(sequence.id)
             except CapacityError as error:
                 if not self.index.make_room(host.free_pages + error.missing_bytes // page_bytes):
                     return None

@@ -63,6 +63,7 @@ def _tokens(now: Metrics) -> Iterator[Metric]:
     yield _family("prefill_tokens_total", "Tokens computed other than by decoding.", now.prefill_tokens)
     yield _family("prefix_query_tokens_total", "Prompt tokens looked up for reuse.", now.prefix_query_tokens)
     yield _family("prefix_hit_tokens_total", "Prompt tokens that were reused.", now.prefix_hit_tokens)
+    yield _family("import_hit_tokens_total", "Imported tokens that were here already.", now.import_hit_tokens)
     yield _family("remembered_conversations", "Texts that no other continues.", now.remembered_conversations)
     yield _family("remembered_bytes", "Their host bytes, shared with requests or not.", now.remembered_bytes)
     yield _family("resumes_total", "Requests that took blocks from the host pool.", now.resumes)

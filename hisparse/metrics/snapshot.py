@@ -25,6 +25,7 @@ class Metrics(Struct, frozen=True, kw_only=True):
     prefill_tokens: int
     prefix_query_tokens: int
     prefix_hit_tokens: int
+    import_hit_tokens: int = 0
     remembered_conversations: int = 0
     remembered_bytes: int = 0
     resumes: int = 0

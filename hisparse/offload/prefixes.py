@@ -4,6 +4,7 @@ import bisect
 import hashlib
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from hisparse.offload.ledger import Ledger
 from hisparse.offload.request import Snapshot
 
 _ROOT = b""
+
+
+class _Key(NamedTuple):
+    last_hash: bytes
+    lends_only: bool = False
 
 
 def extend_hashes(
@@ -43,14 +49,14 @@ class PrefixIndex:
 
     def __init__(self, ledger: Ledger, drop: Callable[[Snapshot], None]) -> None:
         self._geometry, self._host, self._drop = ledger.geometry, ledger.host, drop
-        self._snapshots: dict[bytes, Snapshot] = {}  # Least recently used first.
-        # The tree of all their pages' hashes, in which every leaf is a snapshot's key.
+        self._snapshots: dict[_Key, Snapshot] = {}  # Least recently used first.
+        # The tree of all their pages' hashes, in which a snapshot ends at every leaf.
         self._parents: dict[bytes, bytes] = {}
         self._children: dict[bytes, dict[bytes, None]] = {}
         self._holds = Holds(self._host.pages)  # The references that are this index's.
 
     def __contains__(self, last_hash: bytes) -> bool:
-        return last_hash in self._snapshots
+        return _Key(last_hash) in self._snapshots
 
     @property
     def unused_pages(self) -> int:
@@ -71,13 +77,11 @@ class PrefixIndex:
         return bool(self._holds.counts[host_page])
 
     def add(self, hashes: list[bytes], snapshot: Snapshot, lends_only: bool = False) -> None:
-        path = [_ROOT, *hashes]
-        if lends_only or snapshot.tokens % self._geometry.layout.page_tokens:
-            path.append(hashes[-1] + b"+")
-        self.remove(path[-1])
-        self._snapshots[path[-1]] = snapshot
+        key = _Key(hashes[-1], lends_only or snapshot.tokens % self._geometry.layout.page_tokens > 0)
+        self._remove(key)
+        self._snapshots[key] = snapshot
         self._holds.add(snapshot.pages)
-        for child, parent in pairwise(reversed(path)):
+        for child, parent in pairwise(reversed([_ROOT, *hashes])):
             if child in self._parents:
                 break
             self._parents[child] = parent
@@ -85,7 +89,8 @@ class PrefixIndex:
 
     def find(self, hashes: list[bytes]) -> Snapshot | None:
         """The snapshot of the longest prefix, which becomes the most recently used."""
-        return next((self._use(key) for key in reversed(hashes) if key in self._snapshots), None)
+        known = hashes[: self.known_pages(hashes)]
+        return next((self._use(_Key(last)) for last in reversed(known) if last in self), None)
 
     def known_pages(self, hashes: list[bytes]) -> int:
         """How many leading pages some snapshot holds, whether or not one ends there."""
@@ -95,20 +100,13 @@ class PrefixIndex:
         """A snapshot that holds the most leading pages, and how many. It becomes the most recently used."""
         if not (pages := self.known_pages(hashes)):
             return None, 0
-        key = hashes[pages - 1]
-        while key not in self._snapshots:
-            key = next(reversed(self._children[key]))
+        node = hashes[pages - 1]
+        while not (key := self._ending_at(node)):
+            node = next(reversed(self._children[node]))
         return self._use(key), pages
 
-    def remove(self, key: bytes) -> None:
-        if snapshot := self._snapshots.pop(key, None):
-            self._holds.remove(snapshot.pages)
-            self._drop(snapshot)
-            while key != _ROOT and key not in self._snapshots and key not in self._children:
-                child, key = key, self._parents.pop(key)
-                del self._children[key][child]
-                if not self._children[key]:
-                    del self._children[key]
+    def remove(self, last_hash: bytes) -> None:
+        self._remove(_Key(last_hash))
 
     def make_room(self, pages: int, keep: Snapshot | None = None) -> bool:
         """Evicts until `pages` host pages are free. If that cannot be done, it evicts nothing."""
@@ -132,9 +130,23 @@ class PrefixIndex:
         """Drops the least recently used snapshot other than `keep`, if there is one."""
         oldest = next((key for key, snapshot in self._snapshots.items() if snapshot is not keep), None)
         if oldest is not None:
-            self.remove(oldest)
+            self._remove(oldest)
         return oldest is not None
 
-    def _use(self, key: bytes) -> Snapshot:
+    def _remove(self, key: _Key) -> None:
+        if snapshot := self._snapshots.pop(key, None):
+            self._holds.remove(snapshot.pages)
+            self._drop(snapshot)
+            node = key.last_hash
+            while node != _ROOT and node not in self._children and not self._ending_at(node):
+                child, node = node, self._parents.pop(node)
+                del self._children[node][child]
+                if not self._children[node]:
+                    del self._children[node]
+
+    def _ending_at(self, node: bytes) -> _Key | None:
+        return next((key for key in (_Key(node), _Key(node, True)) if key in self._snapshots), None)
+
+    def _use(self, key: _Key) -> Snapshot:
         self._snapshots[key] = self._snapshots.pop(key)
         return self._snapshots[key]

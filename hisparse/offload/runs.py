@@ -1,16 +1,32 @@
 """A snapshot's blocks lie end to end in host pages, in runs that later snapshots share."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from hisparse.offload.request import BlockRun
+import numpy as np
+
+from hisparse.offload.request import BlockRun, Snapshot
 
 SHORTEST_SHARED_RUN = 8  # A shorter run wastes much of its last host page, so the next snapshot redoes it.
 
 
-def shared_runs(runs: Sequence[BlockRun], blocks: int) -> list[BlockRun]:
-    """What a new snapshot takes over from one with which it has the first `blocks` in common."""
-    shared = [run._replace(blocks=min(run.blocks, blocks - first)) for first, run in numbered(runs, blocks)]
-    return shared[:-1] if shared and shared[-1].blocks < SHORTEST_SHARED_RUN else shared
+class Inherited(NamedTuple):
+    """The start of a text, which is stored already."""
+
+    pages: int
+    rows: np.ndarray
+    runs: list[BlockRun]
+
+
+def inherit(base: Snapshot | None, known: int) -> Inherited:
+    """What a new snapshot takes over from one with which it has the first `known` pages in common."""
+    if not base:
+        return Inherited(0, np.empty(0, dtype=np.int64), [])
+    runs = [run._replace(blocks=min(run.blocks, known - first)) for first, run in numbered(base.runs, known)]
+    if runs and runs[-1].blocks < SHORTEST_SHARED_RUN:
+        runs.pop()
+    pages = sum(run.blocks for run in runs)
+    return Inherited(pages, base.rows[:pages], runs)
 
 
 def numbered(runs: Sequence[BlockRun], end: int) -> Iterator[tuple[int, BlockRun]]:

@@ -234,6 +234,23 @@ def test_an_import_that_borrows_a_copy_of_a_bad_page_is_traced(device):
     assert driver.cache.corrupted() == ["a", "import"]
 
 
+def test_a_prefix_that_borrows_all_its_pages_is_traced_to_the_request_that_made_it(device):
+    options = {"hot_rows": 128, "verify_rows": 1, "offload": "always", "host_bytes": 1 << 22}
+    settings = CacheSettings(max_requests=3, max_tokens=640, **options)
+    driver = Driver(cache := KVManager(small_layout(SMALL_GLM), settings, device))
+    for request in ("lender", "a"):
+        driver.admit(request, 640)
+        driver.step({request: 512})
+    prefix = cache.save_in_background("a", cache.save("lender"), 8)
+    cache.admit("turn", 640, prefix)
+    page = cache._requests["a"].host_pages[0]
+    assert not {*prefix.rows} & {*cache._requests["a"].host_pages}
+    driver.step({"a": 1}, choose=lambda _: torch.arange(TOP_K))
+    wipe_host_page(cache, page)
+    driver.step({"a": 1}, choose=lambda _: torch.arange(TOP_K))
+    assert cache.corrupted() == ["a", "turn"]
+
+
 def test_a_request_is_not_failed_for_a_page_that_was_reused_after_it_copied_it(device):
     settings = CacheSettings(max_requests=2, max_tokens=384, hot_rows=128, verify_rows=1, gpu_bytes=1 << 23)
     driver = Driver(cache := KVManager(small_layout(SMALL_GLM), settings, device))

@@ -123,6 +123,28 @@ def test_a_long_request_shares_its_rows_and_earlier_blocks_between_snapshots(dev
     driver.check_whole_histories(driver.step({"b": 1}), ["b"])
 
 
+@pytest.mark.parametrize("offload", ["always", "auto", "never"])
+def test_a_prefix_takes_a_lenders_pages_but_a_preemption_keeps_its_own(device, offload):
+    """The two requests write other values, so it shows whose a row is."""
+    driver = driver_for(layout := small_layout(SMALL_GLM), device, offload, pages=12, requests=4)
+    cache, page = driver.cache, layout.page_tokens
+    for request in "ab":
+        driver.admit(request, 12 * page)
+        driver.step({request: 10 * page})
+    lender = cache.save("a")
+    prefix, preempted = cache.save_in_background("b", lender, 9), cache.save("b")
+    cache.drop(lender), cache.release("a")
+    for layer in layout.layers:
+        driver.written["a", layer.index][9 * page :] = driver.written["b", layer.index][9 * page :]
+    for request, snapshot, history in (("turn", prefix, "a"), ("again", preempted, "b")):
+        driver.admit(request, 12 * page, snapshot, history)
+        cache.drop(snapshot)
+        driver.check_whole_histories(driver.step({request: 1}), [request])
+        cache.release(request)
+    cache.release("b")
+    assert [pool.used for pool in cache.stats().pools.values()] == [0, 0, 0]
+
+
 def test_a_snapshot_that_cannot_be_made_or_used_is_refused():
     driver = driver_for(V4, "cpu", "always", host_pages=12)
     cache = driver.cache

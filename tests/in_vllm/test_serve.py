@@ -125,7 +125,9 @@ def test_the_decoder_imports_only_what_it_lacks(servers, stock):
     assert reply == [logprob for _, logprob in stock["whole"]]
     for salt, head, lent in (("on the GPU", 2049, 0), ("on the host", 2248, 2048)):
         imported(head, salt)
+        conversations = decode.metric("hisparse_remembered_conversations")
         assert imported(3073, salt) == (whole - 8 * (75_776 + 20_736), lent, reply)
+        assert decode.metric("hisparse_remembered_conversations") == conversations > 0
     assert decode.metric("hisparse_resumes_total") and decode.metric("hisparse_resume_seconds_total")
     assert decode.metric("hisparse_remembered_bytes") > 8 * 75_776
     assert decode.reply("tiny", prefill.prefill(PROMPTS["tiny"])) == stock["tiny"]

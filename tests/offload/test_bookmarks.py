@@ -73,3 +73,16 @@ def test_a_reply_leaves_the_snapshot_that_another_has_made_in_place_of_its_evict
     shelf.reach("b", 3)
     shelf.reach("a", 4)
     assert shelf.edges == [3, 4]
+
+
+def test_snapshots_that_only_lend_are_of_one_conversation_and_go_without_a_trace():
+    shelf = Shelf()
+    for edge, tokens in ((2, 25), (3, 30), (3, 35), (5, 55)):
+        shelf.index.add(shelf.hashes[:edge], Snapshot(tokens, NONE, [], NONE, shelf))
+    assert (shelf.index.conversations, shelf.edges) == (1, [3])
+    assert shelf.index.lender(shelf.hashes[:4])[0].tokens == 55
+    shelf.index.find(shelf.hashes)
+    left = []
+    while shelf.index.evict():
+        left.append((shelf.index.conversations, shelf.index.known_pages(shelf.hashes)))
+    assert left == [(1, 5), (1, 5), (1, 3), (0, 0)]

@@ -16,7 +16,7 @@ from hisparse.offload.lane import BACKGROUND_BYTES
 from hisparse.offload.ledger import Ledger
 from hisparse.offload.prefixes import PrefixIndex
 from hisparse.offload.request import BlockRun, Snapshot
-from hisparse.offload.runs import SHORTEST_SHARED_RUN, numbered, shared_runs
+from hisparse.offload.runs import SHORTEST_SHARED_RUN, inherit, numbered
 from hisparse.units import ceil_div
 
 INTERVAL = 32  # Pages between the lasting snapshots of a long text.
@@ -139,10 +139,8 @@ class Conversations:
     ) -> Snapshot | None:
         """Pages that are stored already are not stored again, even if the request computed its own."""
         host, pages = self._ledger.host, len(blocks.history)
-        runs = shared_runs(base.runs, known) if base else []
-        first, rows = sum(run.blocks for run in runs), self._ledger.requests[name].host_pages[:pages].copy()
-        if base:
-            rows[:first] = base.rows[:first]
+        first, rows, runs = inherit(base, known)
+        rows = np.concatenate([rows, self._ledger.requests[name].host_pages[first:pages]])
         sizes = [
             ceil_div(size, self._layout.host_page_bytes)
             for size in ((pages - first) * self._history_bytes, len(blocks.windows) * self._window_bytes)
