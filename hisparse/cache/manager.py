@@ -18,6 +18,7 @@ from hisparse.layout.layout import Layout
 from hisparse.memory.device import choose_device, upload
 from hisparse.offload.geometry import ROLLBACK_TOKENS
 from hisparse.offload.ledger import Ledger
+from hisparse.offload.outline import Loan
 from hisparse.offload.request import Request, Snapshot
 from hisparse.offload.settings import CacheSettings
 from hisparse.offload.stats import CacheStats, PoolUsage
@@ -187,7 +188,7 @@ class KVManager:
 
         Raises CapacityError if the host pool has no room.
         """
-        return self._save(request_id, in_background=False)
+        return self._save(request_id, None)
 
     def save_in_background(
         self, request_id: Hashable, lender: Snapshot | None = None, known: int = 0
@@ -196,7 +197,7 @@ class KVManager:
 
         It shares what it can of the first `known` pages of `lender`, which must be of the same text.
         """
-        return self._save(request_id, True, lender, known)
+        return self._save(request_id, Loan(lender, known))
 
     def end_copies(self) -> None:
         """For the engine: the current stream waits for all copies in the background."""
@@ -304,13 +305,11 @@ class KVManager:
         )
         return start.rows[: start.tokens // self.layout.page_tokens] if start else np.empty(0, dtype=np.int64)
 
-    def _save(
-        self, request_id: Hashable, in_background: bool, lender: Snapshot | None = None, known: int = 0
-    ) -> Snapshot:
+    def _save(self, request_id: Hashable, loan: Loan | None) -> Snapshot:
         self._guard.check()
         request, before = self._request(request_id), self._host_use()
         try:
-            return snapshots.save(self.pools, request, in_background, lender, known)
+            return snapshots.save(self.pools, request, loan)
         except BaseException as error:
             # A write-back that was cut short elsewhere may have left a READ that nothing waits for.
             loose = self.write_back and not isinstance(error, HisparseError | torch.OutOfMemoryError)

@@ -15,63 +15,50 @@ from hisparse.errors import CapacityError
 from hisparse.layout.layout import CompressorLayout
 from hisparse.offload.lane import BACKGROUND_BYTES
 from hisparse.offload.ledger import Ledger
+from hisparse.offload.outline import Loan, add_to_history, outline
 from hisparse.offload.request import BlockRun, Request, Snapshot
-from hisparse.offload.runs import Inherited, inherit
 from hisparse.transport.extents import Extents
 from hisparse.transport.mover import copy
 from hisparse.units import ceil_div, format_bytes
 
 
-def save(
-    pools: Pools, request: Request, in_background: bool, lender: Snapshot | None, known: int
-) -> Snapshot:
-    """`lender` holds the first `known` pages of the same text, which another request may have computed."""
+def save(pools: Pools, request: Request, loan: Loan | None) -> Snapshot:
+    """With a `loan` it is a prefix for others, and made in the background. Without, all bytes are its own."""
     layout, host = pools.geometry.layout, pools.host
     pools.background.wait_for([request])
-    pages = layout.pages(request.tokens)
-    (first_block, rows, runs), is_own = _stored_already(pools, request, inherit(lender, known))
-    blocks = _block_rows(pools, request, first_block, pages)
-    new_rows = pages - len(rows) if layout.groups else 0
-    state = _state(pools, request)
-    sizes = [ceil_div(part.nbytes, layout.host_page_bytes) for part in (blocks, state)]
-    needed = new_rows + sum(sizes)
-    if needed > host.free_pages:
+    rows, runs, gaps = outline(layout, request, loan)
+    missing_rows = np.flatnonzero(rows < 0)
+    parts = [*(_block_rows(pools, request, gap.start, gap.stop) for gap in gaps), _state(pools, request)]
+    sizes = [len(missing_rows), *(ceil_div(part.nbytes, layout.host_page_bytes) for part in parts)]
+    if (needed := sum(sizes)) > host.free_pages:
         missing = (needed - host.free_pages) * layout.host_page_bytes
         message = f"the host pool lacks {format_bytes(missing)} for a snapshot"
         raise CapacityError(message, "host", needed > host.pages, missing)
 
     if pools.write_back and request.offloaded:
         pools.save_resident(request)
-    copied, block_pages, state_pages = fresh = [host.allocate(n, rotated=False) for n in (new_rows, *sizes)]
+    shared = np.concatenate([rows[rows >= 0], *(run.pages for run in runs.values())])
+    copied, *block_pages, state_pages = fresh = [host.allocate(size, rotated=False) for size in sizes]
     places = [
-        pools.host_rows.extents(block_pages).cut(0, blocks.nbytes),
-        pools.host_rows.extents(state_pages).cut(0, state.nbytes),
+        pools.host_rows.extents(p).cut(0, part.nbytes) for p, part in zip(fresh[1:], parts, strict=True)
     ]
-    shared = np.concatenate([rows, *(run.pages for run in runs)])
-    if first_block < pages:
-        runs.append(BlockRun(pages - first_block, block_pages))
-    rows = np.concatenate([rows, copied])
-    snapshot = Snapshot(request.tokens, rows, runs, state_pages, pools, request.sources)
-    if lender and not is_own and pools.geometry.verified_rows:  # A wrong row of either may have reached it.
-        earlier = np.concatenate([request.sources, lender.sources])
-        snapshot.sources = host.lineage(request.host_pages[:first_block], earlier)
+    rows[missing_rows] = copied
+    runs |= {gap.start: BlockRun(len(gap), pages) for gap, pages in zip(gaps, block_pages, strict=True)}
+    snapshot = Snapshot(request.tokens, rows, [runs[first] for first in sorted(runs)], state_pages, pools)
+    snapshot.sources = _sources(pools, request, loan)
+    resident = pools.tables.pages("resident", request.line, 0, missing_rows.max(initial=-1) + 1)
     move = pools.write_back.write if pools.write_back else copy
     try:
-        pools.pages_to_host(pools.tables.pages("resident", request.line, pages - new_rows, pages), copied)
-        with pools.background.fork(request, snapshot) if in_background and move is copy else nullcontext():
-            move(Extents.join([blocks, state]), Extents.join(places))
+        pools.pages_to_host(resident[missing_rows], copied)
+        with pools.background.fork(request, snapshot) if loan and move is copy else nullcontext():
+            move(Extents.join(parts), Extents.join(places))
     except BaseException:
         pools.background.join()
         host.free(np.concatenate(fresh))
         raise
     host.share(shared)
-    pools.rows.meter.state_bytes_out += blocks.nbytes + state.nbytes
-    if is_own:  # A preemption or an export must keep the request's own bits.
-        for shorter in request.snapshots:  # One array for all, or their lists grow as the length squared.
-            shorter.rows = rows[: len(shorter.rows)]
-        request.snapshots.append(snapshot)
-    # Its rows so far may now be another request's too.
-    request.oldest_rollback = request.saved_tokens = request.tokens
+    pools.rows.meter.state_bytes_out += sum(part.nbytes for part in parts)
+    add_to_history(request, snapshot)
     return snapshot
 
 
@@ -123,16 +110,13 @@ def state_bytes(pools: Pools, tokens: int) -> int:
     return size
 
 
-def _stored_already(pools: Pools, request: Request, lent: Inherited) -> tuple[Inherited, bool]:
-    """With all the rows that need no copy; and whether it is the request's own, which wins a tie."""
-    layout = pools.geometry.layout
-    request.snapshots = [s for s in request.snapshots if s.owner and s.tokens % layout.page_tokens == 0]
-    base = request.snapshots[-1] if request.snapshots else None
-    saved = layout.pages(base.tokens) if base else 0
-    rows = request.host_pages[: layout.pages(request.tokens)]
-    if lent.pages > saved:
-        return lent._replace(rows=np.concatenate([lent.rows, rows[lent.pages :]])), False
-    return inherit(base, saved)._replace(rows=base.rows if base and not request.offloaded else rows), True
+def _sources(pools: Pools, request: Request, loan: Loan | None) -> np.ndarray:
+    """A wrong row of the request, or of any that it has borrowed from, may have reached a prefix."""
+    if not (loan and request.foreign and pools.geometry.verified_rows):
+        return request.sources
+    others = [other.sources for other in (loan.lender, *request.snapshots[-1:]) if other]
+    own = request.host_pages[: max(request.foreign) + 1]
+    return pools.host.lineage(own, np.concatenate([request.sources, *others]))
 
 
 def _first_open_token(tokens: int, ratio: int, compressor: CompressorLayout) -> int:

@@ -12,7 +12,7 @@ def _nothing() -> np.ndarray:
 
 class BlockRun(NamedTuple):
     blocks: int
-    pages: np.ndarray  # The host pages that hold them.
+    pages: np.ndarray  # The host pages that hold them. Their bytes interleave, so none can be left out.
 
 
 @dataclass(eq=False)
@@ -52,4 +52,5 @@ class Request:
     tokens: int = 0
     oldest_rollback: int = 0
     saved_tokens: int = 0  # Those of its last snapshot, whose rows are certainly on the host.
-    snapshots: list[Snapshot] = field(default_factory=list)  # Of its own history, shortest first.
+    snapshots: list[Snapshot] = field(default_factory=list)  # Of its history, shortest first.
+    foreign: set[int] = field(default_factory=set)  # The pages for which they may hold another's bytes.

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from hisparse import CacheSettings, CapacityError, KVManager, RequestError
+from hisparse.cache.snapshots import state_bytes
 from tests.caches import read_everything
 from tests.driver import Driver
 from tests.support import REAL_ROWS, SMALL_GLM, SMALL_V41, small_layout
@@ -123,26 +124,42 @@ def test_a_long_request_shares_its_rows_and_earlier_blocks_between_snapshots(dev
     driver.check_whole_histories(driver.step({"b": 1}), ["b"])
 
 
-@pytest.mark.parametrize("offload", ["always", "auto", "never"])
-def test_a_prefix_takes_a_lenders_pages_but_a_preemption_keeps_its_own(device, offload):
-    """The two requests write other values, so it shows whose a row is."""
-    driver = driver_for(layout := small_layout(SMALL_GLM), device, offload, pages=12, requests=4)
-    cache, page = driver.cache, layout.page_tokens
-    for request in "ab":
-        driver.admit(request, 12 * page)
-        driver.step({request: 10 * page})
-    lender = cache.save("a")
-    prefix, preempted = cache.save_in_background("b", lender, 9), cache.save("b")
-    cache.drop(lender), cache.release("a")
-    for layer in layout.layers:
-        driver.written["a", layer.index][9 * page :] = driver.written["b", layer.index][9 * page :]
-    for request, snapshot, history in (("turn", prefix, "a"), ("again", preempted, "b")):
-        driver.admit(request, 12 * page, snapshot, history)
+@pytest.mark.long_except("8-never", "0-always")
+@pytest.mark.parametrize(
+    ("offload", "transport"), [("always", "local"), ("auto", "local"), ("never", "local"), ("auto", "nixl")]
+)
+@pytest.mark.parametrize("own_pages", [0, 8])
+def test_a_prefix_takes_a_lenders_pages_but_a_preemption_keeps_its_own(device, offload, transport, own_pages):
+    """Request "a" writes other values than "b" after their `own_pages`, so it shows whose a row is."""
+    layout = small_layout(kv_format="fp8")
+    driver = driver_for(layout, device, offload, 400, pages=36, requests=4, spill_transport=transport)
+    cache, page, lent = driver.cache, layout.page_tokens, own_pages + 9
+    driver.admit("b", 36 * page)
+    if own_pages:
+        driver.step({"b": own_pages * page})
+    driver.admit("a", 36 * page, start := cache.save("b") if own_pages else None, "b")
+    driver.step({"a": 10 * page, "b": 10 * page})
+    first = cache.save_in_background("b", lender := cache.save("a"), lent)
+    driver.step({"b": 8 * page})
+    prefix = cache.save_in_background("b", first, lent + 1)
+    driver.step({"b": page})
+    before = cache.meter.state_bytes_out
+    preempted = cache.save("b")
+    blocks = cache.meter.state_bytes_out - before - state_bytes(cache.pools, preempted.tokens)
+    assert blocks == (9 + 1) * cache.pools.block_rows.shape[1]  # The lent ones, and the newest.
+    for snapshot in filter(None, (start, lender, first)):
         cache.drop(snapshot)
-        driver.check_whole_histories(driver.step({request: 1}), [request])
+    cache.release("a"), cache.release("b")
+    cache.pools.arena.pages.units.fill_(255)
+    for layer in layout.layers:
+        driver.written["a", layer.index][lent * page :] = driver.written["b", layer.index][lent * page :]
+    for request, snapshot, history in (("turn", prefix, "a"), ("again", preempted, "b")):
+        driver.admit(request, 36 * page, snapshot, history)
+        cache.drop(snapshot)
+        read_everything(driver, request)
         cache.release(request)
-    cache.release("b")
     assert [pool.used for pool in cache.stats().pools.values()] == [0, 0, 0]
+    cache.close()
 
 
 def test_a_snapshot_that_cannot_be_made_or_used_is_refused():
