@@ -8,13 +8,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hisparse.offload import runs
+from tests.engine.test_handover import hand_over
 from tests.engines import (
+    EXACT,
     LAYOUT,
     assert_nothing_leaked,
     assert_settled,
     every_mode,
     finish,
-    prefill,
     scraper,
     tokens,
     without_layers,
@@ -169,13 +170,28 @@ def test_a_decoder_stores_a_conversation_once_and_counts_what_was_not_sent(engin
     first, second = (without_layers(engine(role, max_context=1 << 14)) for role in ("prefill", "decode"))
     text, sizes = random_tokens(60 * PAGE - 2), []
     for number in range(1, 4):
-        turn = second.submit(text, tokens(4), ticket=prefill(first, text, tokens(4)))
-        while second.unfinished:
-            second.step()
+        turn = hand_over(first, second, text, tokens(4))
         text = text + turn.token_ids + random_tokens(PAGE - 4, number)
         sizes.append(held_pages(second))
     all_blocks = 60 * second.cache.layout.block_bytes() / second.cache.layout.host_page_bytes
     assert 0 < sizes[2] - sizes[1] < all_blocks
     assert scraper(second)("remembered_conversations") == 1
     assert scraper(second)("import_hit_tokens_total") == (60 + 61) * PAGE
+    assert_settled(first, second)
+
+
+@pytest.mark.long_except("always")
+@every_mode
+def test_a_turn_resumes_from_a_reply_that_shares_its_imports_pages(engine, monkeypatch, offload):
+    monkeypatch.setattr(runs, "SHORTEST_SHARED_RUN", 1)
+    first, second = engine("prefill", **EXACT), engine("decode", offload=offload, **EXACT)
+    prompt, reply = random_tokens(3 * PAGE - 2), tokens(6, logprobs=1)
+    prompt += [*hand_over(first, second, prompt, tokens(4)).token_ids, 7]
+    imported, replied = second._scheduler.reuse.index._snapshots.values()
+    assert replied.rows[:2].tolist() == imported.rows[:2].tolist()
+    second.cache.pools.arena.pages.units.fill_(255)
+    (turn,) = second.generate([prompt], reply)
+    (kept,) = engine(offload="never", prefix_interval=0, **EXACT).generate([prompt], reply)
+    assert turn.cached_tokens == 3 * PAGE
+    assert turn.logprobs == [pytest.approx(step, abs=1e-4) for step in kept.logprobs]
     assert_settled(first, second)
