@@ -1,6 +1,5 @@
 """Runs the command line with the faults that files order, and logs what it releases as it ends."""
 
-import os
 import signal
 import sys
 from pathlib import Path
@@ -27,7 +26,8 @@ def break_transfers(order):
                 slot._memory[size // 2] ^= 1
                 slot._memory[0].item()
             else:
-                os.kill(os.getpid(), signal.Signals[fault])
+                # After os.kill, this thread would go on until the main one had taken the signal.
+                signal.raise_signal(signal.Signals[fault])
         return value
 
     Slot.checksum = checksum

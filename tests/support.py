@@ -142,6 +142,11 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def is_frozen(pid):
+    """Threads run on for a while after SIGSTOP has been sent."""
+    return all(") T " in (task / "stat").read_text() for task in Path(f"/proc/{pid}/task").iterdir())
+
+
 def sglang_reply(layers=2, prompt=40, new=6, **changes):
     """A reply and its array. Prompt tokens hold zeros, as after a dense prefill."""
     random = np.random.default_rng(prompt)

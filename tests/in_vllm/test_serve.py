@@ -8,6 +8,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import requests
 
@@ -21,7 +22,7 @@ from tests.in_vllm.engines import (
     offload,
 )
 from tests.in_vllm.servers import VLLM, Server
-from tests.support import wait_until
+from tests.support import is_frozen, wait_until
 
 CACHED = "vllm:prompt_tokens_cached_by_source_total"
 
@@ -167,6 +168,8 @@ def test_a_client_that_leaves_during_an_import_frees_its_memory(servers):
     params = prefill.prefill(prompt)
     os.killpg(prefill.process.pid, signal.SIGSTOP)
     try:
+        engines = psutil.Process(prefill.process.pid).children(recursive=True)
+        wait_until(lambda: all(is_frozen(process.pid) for process in engines))
         with ThreadPoolExecutor() as pool:
             call = pool.submit(decode.complete, prompt, params, timeout=3)
             wait_until(lambda: not decode.is_empty())

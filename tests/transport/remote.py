@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-from pathlib import Path
 
 import torch
 
@@ -14,7 +13,7 @@ from hisparse.transport.exporter import Exporter
 from hisparse.transport.extents import Extents
 from hisparse.transport.importer import Importer
 from hisparse.transport.settings import TransferSettings
-from tests.support import wait_until
+from tests.support import is_frozen, wait_until
 
 SIZE, CHUNK = 300_000, 1 << 16
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -27,10 +26,6 @@ def pattern(seed, size=SIZE):
 def freeze(pid):
     os.kill(pid, signal.SIGSTOP)
     wait_until(lambda: is_frozen(pid))
-
-
-def is_frozen(pid):
-    return all(") T " in (task / "stat").read_text() for task in Path(f"/proc/{pid}/task").iterdir())
 
 
 def _made(kind, options):

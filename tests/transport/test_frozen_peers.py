@@ -10,8 +10,8 @@ import torch
 from hisparse.errors import TransferError
 from hisparse.transport.extents import Extents
 from hisparse.transport.reader import Reader
-from tests.support import wait_until
-from tests.transport.remote import CHUNK, Receiver, Sender, is_frozen, pattern
+from tests.support import is_frozen, wait_until
+from tests.transport.remote import CHUNK, Receiver, Sender, pattern
 from tests.transport.support import noise
 
 
