@@ -14,6 +14,7 @@ from hisparse.cache.snapshots import runs_extents, state_bytes
 from hisparse.errors import CapacityError
 from hisparse.layout.layout import Layout
 from hisparse.offload.request import BlockRun, Snapshot
+from hisparse.offload.runs import leading
 from hisparse.transport.extents import Extents
 from hisparse.units import ceil_div, format_bytes
 
@@ -65,13 +66,10 @@ def _allocate(pools: Pools, tokens: int, lender: Snapshot | None, held_pages: in
     host, layout = pools.host, pools.geometry.layout
     rows, blocks, state = (host.allocate(n, rotated=False) for n in _new_pages(pools, tokens, held_pages))
     runs = [BlockRun(count, blocks)] if (count := layout.pages(tokens) - held_pages) else []
-    held_rows, held_runs, left = rows[:0], [], held_pages
+    held_rows, held_runs = rows[:0], []
     if lender:
         held_rows = host.share(lender.rows[:held_pages])
-        for run in lender.runs:
-            if left:
-                held_runs.append(BlockRun(min(run.blocks, left), host.share(run.pages)))
-                left -= held_runs[-1].blocks
+        held_runs = [BlockRun(run.blocks, host.share(run.pages)) for run in leading(lender.runs, held_pages)]
     sizes = [*(pools.host_rows.group_page_bytes * bool(layout.groups)).tolist(), pools.block_rows.shape[1], 0]
     skip = [held_pages * size for size in sizes]
     snapshot = Snapshot(tokens, np.concatenate([held_rows, rows]), held_runs + runs, state, pools)

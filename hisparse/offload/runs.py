@@ -22,11 +22,16 @@ def inherit(base: Snapshot | None, known: int) -> Inherited:
     """What a new snapshot takes over from one with which it has the first `known` pages in common."""
     if not base:
         return Inherited(0, np.empty(0, dtype=np.int64), [])
-    runs = [run._replace(blocks=min(run.blocks, known - first)) for first, run in numbered(base.runs, known)]
+    runs = leading(base.runs, known)
     if runs and runs[-1].blocks < SHORTEST_SHARED_RUN:
         runs.pop()
     pages = sum(run.blocks for run in runs)
     return Inherited(pages, base.rows[:pages], runs)
+
+
+def leading(runs: Sequence[BlockRun], end: int) -> list[BlockRun]:
+    """Those that hold the blocks before `end`. The last counts no later block, but keeps all its pages."""
+    return [run._replace(blocks=min(run.blocks, end - first)) for first, run in numbered(runs, end)]
 
 
 def numbered(runs: Sequence[BlockRun], end: int) -> Iterator[tuple[int, BlockRun]]:

@@ -52,6 +52,22 @@ def befall(run, event, request):
         run.history.conversations.forget_all()
 
 
+@contextlib.contextmanager
+def parked_turn(run, late, first_chunk=None):
+    """The turn "edge" waits for the blocks of "long" while "tiny" decodes. Yields every step's orders."""
+    run.add("long")
+    run.empty_the_gpu()
+    run.add("tiny")
+    run.until_decoding("tiny")
+    with in_background(run, late) as orders:
+        if first_chunk:
+            run.limit(first_chunk)
+        run.add("edge")
+        run.step()
+        assert run.history.parked
+        yield orders
+
+
 def converse(begin, events, timing):
     """The tagged model checks what each request starts from. Returns the mishaps that met a resume."""
     met = Counter()
@@ -136,14 +152,7 @@ class TestConversations(OneEngine):
 
     @pytest.mark.parametrize("late", [pytest.param(False, marks=pytest.mark.long), True])
     def test_a_turn_resumes_just_as_another_is_aborted_in_the_background(self, run, late):
-        run.add("long")
-        run.empty_the_gpu()
-        run.add("tiny")
-        run.until_decoding("tiny")
-        with in_background(run, late) as orders:
-            run.add("edge")
-            run.step()
-            assert run.history.parked
+        with parked_turn(run, late) as orders:
             run.abort("edge")
             run.add("branch")
             run.assert_stock("long", "tiny", "branch")
@@ -154,15 +163,7 @@ class TestConversations(OneEngine):
     @pytest.mark.parametrize("late", [False, True])
     def test_preemptions_during_a_resume_in_the_background_and_just_after_it(self, run, late):
         """vLLM preempts only what runs, so the turn itself can be hit from its first chunk on."""
-        run.add("long")
-        run.empty_the_gpu()
-        run.add("tiny")
-        run.until_decoding("tiny")
-        with in_background(run, late) as orders:
-            run.limit(100)
-            run.add("edge")
-            run.step()
-            assert run.history.parked
+        with parked_turn(run, late, first_chunk=100) as orders:
             run.preempt_last()
             while "edge" not in run.schedules[-1].tokens:
                 run.step()
