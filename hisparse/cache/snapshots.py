@@ -26,7 +26,7 @@ def save(pools: Pools, request: Request, loan: Loan | None) -> Snapshot:
     """With a `loan` it is a prefix for others, and made in the background. Without, all bytes are its own."""
     layout, host = pools.geometry.layout, pools.host
     pools.background.wait_for([request])
-    rows, runs, gaps = outline(layout, request, loan)
+    rows, runs, gaps, foreign = outline(layout, request, loan)
     missing_rows = np.flatnonzero(rows < 0)
     parts = [*(_block_rows(pools, request, gap.start, gap.stop) for gap in gaps), _state(pools, request)]
     sizes = [len(missing_rows), *(ceil_div(part.nbytes, layout.host_page_bytes) for part in parts)]
@@ -45,7 +45,7 @@ def save(pools: Pools, request: Request, loan: Loan | None) -> Snapshot:
     rows[missing_rows] = copied
     runs |= {gap.start: BlockRun(len(gap), pages) for gap, pages in zip(gaps, block_pages, strict=True)}
     snapshot = Snapshot(request.tokens, rows, [runs[first] for first in sorted(runs)], state_pages, pools)
-    snapshot.sources = _sources(pools, request, loan)
+    snapshot.sources = _sources(pools, request, loan, foreign)
     resident = pools.tables.pages("resident", request.line, 0, missing_rows.max(initial=-1) + 1)
     move = pools.write_back.write if pools.write_back else copy
     try:
@@ -58,7 +58,7 @@ def save(pools: Pools, request: Request, loan: Loan | None) -> Snapshot:
         raise
     host.share(shared)
     pools.rows.meter.state_bytes_out += sum(part.nbytes for part in parts)
-    add_to_history(request, snapshot)
+    add_to_history(request, snapshot, foreign)
     return snapshot
 
 
@@ -110,12 +110,12 @@ def state_bytes(pools: Pools, tokens: int) -> int:
     return size
 
 
-def _sources(pools: Pools, request: Request, loan: Loan | None) -> np.ndarray:
+def _sources(pools: Pools, request: Request, loan: Loan | None, foreign: set[int]) -> np.ndarray:
     """A wrong row of the request, or of any that it has borrowed from, may have reached a prefix."""
-    if not (loan and request.foreign and pools.geometry.verified_rows):
+    if not (loan and foreign and pools.geometry.verified_rows):
         return request.sources
     others = [other.sources for other in (loan.lender, *request.snapshots[-1:]) if other]
-    own = request.host_pages[: max(request.foreign) + 1]
+    own = request.host_pages[: max(foreign) + 1]
     return pools.host.lineage(own, np.concatenate([request.sources, *others]))
 
 

@@ -162,6 +162,29 @@ def test_a_prefix_takes_a_lenders_pages_but_a_preemption_keeps_its_own(device, o
     cache.close()
 
 
+@pytest.mark.parametrize("offload", ["always", "never"])
+def test_a_prefix_that_is_refused_for_room_leaves_a_preemption_only_its_new_blocks(device, offload):
+    layout = small_layout(kv_format="fp8")
+    driver = driver_for(layout, device, offload, 400, pages=20)
+    cache, page = driver.cache, layout.page_tokens
+    driver.admit("a", 20 * page), driver.admit("b", 20 * page)
+    driver.step({"a": 9 * page, "b": 8 * page})
+    lender, _ = cache.save("a"), cache.save("b")
+    driver.step({"b": page})
+    taken = cache.ledger.host.allocate(cache.ledger.host.free_pages)
+    with pytest.raises(CapacityError, match="for a snapshot"):
+        cache.save_in_background("b", lender, 9)
+    cache.ledger.host.free(taken)
+    before = cache.meter.state_bytes_out
+    preempted = cache.save("b")
+    blocks = cache.meter.state_bytes_out - before - state_bytes(cache.pools, preempted.tokens)
+    assert blocks == cache.pools.block_rows.shape[1]
+    cache.release("a"), cache.release("b")
+    cache.pools.arena.pages.units.fill_(255)
+    driver.admit("again", 20 * page, preempted, "b")
+    read_everything(driver, "again")
+
+
 def test_a_snapshot_that_cannot_be_made_or_used_is_refused():
     driver = driver_for(V4, "cpu", "always", host_pages=12)
     cache = driver.cache
