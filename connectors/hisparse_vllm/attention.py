@@ -140,25 +140,39 @@ def mixin_for(layer: object) -> type[Offloaded]:
 
 def attach(layers: dict[int, Any], shared: Shared) -> None:
     common, selector = Buffers(shared.rows), Selector(shared.rows)
+    backend = _with_slots(next(iter(layers.values())).backend_cls, common.outbox_slots)
     for index in shared.rows.geometry.layout.groups:
         mix_in(layer := layers[index], mixin_for(layer))
         layer.index, layer.shared, layer.common, layer.selector = index, shared, common, selector
-        layer.kv_sharing_target_layer_name = layer.indexer.k_cache.prefix
+        layer.kv_sharing_target_layer_name, layer.backend_cls = layer.indexer.k_cache.prefix, backend
         _compress_to_outbox(layer.compressor, index, common)
 
 
+def _with_slots(backend: Any, slots: Tensor) -> type:
+    """A back end whose new rows always go to the first of `slots`, so that no step searches for theirs."""
+
+    class Builder(backend.get_builder_cls()):  # type: ignore[misc]
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)
+            self.compress_ratio = 1  # Its `build` searches for any other.
+
+        def build(self, *arguments: Any, **options: Any) -> Any:
+            metadata = super().build(*arguments, **options)
+            metadata.slot_mapping = slots[: metadata.num_actual_tokens]
+            return metadata
+
+    return type(f"Offloaded{backend.__name__}", (backend,), {"get_builder_cls": staticmethod(lambda: Builder)})
+
+
 def _compress_to_outbox(compressor: Any, index: int, common: Buffers) -> None:
-    """A compressor finds its cache and its slots under its layer's name. It gets the outbox instead."""
+    """A compressor finds its cache under its layer's name. It gets the outbox instead."""
     name, stock = compressor.k_cache_prefix, compressor.forward
     compressor._static_forward_context = {name: SimpleNamespace(kv_cache=as_cache(common.rows.outbox))}
 
     def forward(*arguments: Any) -> None:
-        if (metadata := get_forward_context().attn_metadata) is None:
-            return stock(*arguments)
-        tokens = len(metadata[name].slot_mapping)
-        metadata[name].slot_mapping = common.outbox_slots[:tokens]
         stock(*arguments)
-        common.rows.write(index, tokens)
+        if (metadata := get_forward_context().attn_metadata) is not None:
+            common.rows.write(index, metadata[name].num_actual_tokens)
 
     compressor.forward = forward
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.models.deepseek_v4 import sparse_mla
 from vllm.v1.core.sched.interface import PauseState
 
 from hisparse import ConfigError
@@ -145,6 +146,14 @@ class TestResidency(OneEngine):
             run.add("other")  # 1,021 tokens in chunks of 701, and 10 more.
             run.assert_stock("other")
         assert [call.args[1] for call in cache_blocks.call_args_list] == [512, 768, 1024]
+
+    def test_no_step_searches_vllms_pool_for_the_slots_of_offloaded_rows(self, run):
+        search = sparse_mla.get_compressed_slot_mapping
+        with mock.patch.object(sparse_mla, "get_compressed_slot_mapping", wraps=search) as spy:
+            run.add("long")
+            run.drain()
+        run.assert_stock("long")
+        assert {call.args[6] for call in spy.call_args_list} == {128}  # The ratios.
 
     def test_the_ledger_hears_of_a_whole_prompt_with_its_first_chunk(self, run):
         with mock.patch.object(run.history.ledger, "admit", wraps=run.history.ledger.admit) as admit:
