@@ -161,7 +161,9 @@ def _with_slots(backend: Any, slots: Tensor) -> type:
             metadata.slot_mapping = slots[: metadata.num_actual_tokens]
             return metadata
 
-    return type(f"Offloaded{backend.__name__}", (backend,), {"get_builder_cls": staticmethod(lambda: Builder)})
+    return type(
+        f"Offloaded{backend.__name__}", (backend,), {"get_builder_cls": staticmethod(lambda: Builder)}
+    )
 
 
 def _compress_to_outbox(compressor: Any, index: int, common: Buffers) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from hisparse.offload.launches import no_collections
+
 
 def timer(work: Callable[[], object], device: torch.device) -> Callable[[], float]:
     """Runs `work` once, and returns a function that runs it again and gives the microseconds.
@@ -21,7 +23,7 @@ def timer(work: Callable[[], object], device: torch.device) -> Callable[[], floa
     if device.type == "cpu":
         return on_cpu
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with no_collections(), torch.cuda.graph(graph):
         work()
 
     def on_gpu() -> float:

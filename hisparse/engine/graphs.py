@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hisparse.cache.step import Step, StepShape
+from hisparse.offload.launches import no_collections
 
 
 class _Captured(NamedTuple):
@@ -40,7 +41,7 @@ class GraphRunner:
         # Graphs never run at the same time, so they share their workspace.
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
         # Transfer threads go on using their own streams meanwhile.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with no_collections(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             output = self._forward(fixed_input, step)
         self._graphs[step.shape] = _Captured(graph, fixed_input, output)  # Only once the capture is whole.
         return result

@@ -1,12 +1,22 @@
 """Spares the CPU from issuing the same launches at every step."""
 
 import gc
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
 _MOST_GRAPHS = 256
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """Every capture needs it. A finalizer that calls CUDA, as a dead graph's does, would spoil it."""
+    with ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
 
 
 class RepeatedLaunches:
@@ -32,12 +42,10 @@ class RepeatedLaunches:
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
-        with ExitStack() as stack:
-            if gc.isenabled():  # A finalizer that calls CUDA would spoil the capture.
-                gc.disable()
-                stack.callback(gc.enable)
-            stack.enter_context(torch.cuda.stream(self._stream))
+        with no_collections(), torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")  # `torch.cuda.graph` would wait.
-            stack.callback(graph.capture_end)
-            work()
+            try:
+                work()
+            finally:
+                graph.capture_end()
         return graph

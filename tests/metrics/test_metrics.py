@@ -12,6 +12,7 @@ from hisparse.cache import snapshots
 from hisparse.engine.graphs import GraphRunner
 from hisparse.histogram import Histogram
 from hisparse.kernels import backend
+from hisparse.offload.launches import no_collections
 from tests.driver import Driver
 from tests.engines import LAYOUT, finish, scraper, tokens
 from tests.support import SMALL_GLM, TINY_MODEL, random_tokens, small_layout, write_model
@@ -241,7 +242,7 @@ def test_a_replayed_graph_times_its_waits_as_cuda_events_do_and_reading_does_not
     meter.times_fetches = True
     with meter.waiting(1, True):
         torch.cuda._sleep(1)
-    with torch.cuda.graph(graph), meter.waiting(1, True):
+    with no_collections(), torch.cuda.graph(graph), meter.waiting(1, True):
         torch.cuda._sleep(200_000_000)
     graph.replay()
     before = cache.stats().link.fetch_wait_seconds

@@ -216,7 +216,7 @@ def test_a_captured_decode_returns_exact_rows(queries):
         return found
 
     decode()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with launches.no_collections(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = decode()
     for name, count in {"a": 18_000, "b": 9_001, "c": 250}.items():
         engine.prefill(name, count)
