@@ -84,7 +84,7 @@ def _modes(config: VllmConfig) -> list[str]:
         "--kv-offloading-size would not move our rows: set remember instead, and add it to host_pool_gib": (
             cache.kv_offloading_size is not None
         ),
-        "remember finds conversations by the prefix cache's hashes: drop it, or --no-enable-prefix-caching": (
+        "remember finds conversations by prefix hashes: drop remember, or drop --no-enable-prefix-caching": (
             config.kv_transfer_config.get_from_extra_config("remember", False)
             and not cache.enable_prefix_caching
         ),
