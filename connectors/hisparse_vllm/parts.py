@@ -36,6 +36,7 @@ class PartPool(BlockPool):
         )
         self.free_block_queue = FreeKVCacheBlockQueue([])
         self.host_page = np.full(self.num_gpu_blocks, -1)
+        self._idle_since = np.zeros_like(self.host_page)  # By the clock of `remembered`.
 
     @property
     def kv_event_queue(self) -> list[Any]:
@@ -83,7 +84,9 @@ class PartPool(BlockPool):
             return False
         while self.host.free_pages < pages:
             oldest = next(self.free_block_queue.iter_blocks_after(None), None)
-            if oldest is None or self.remembered.holds(self.host_page[oldest.block_id]):
+            if oldest is None or self.remembered.goes_before(
+                self.host_page[oldest.block_id], self._idle_since[oldest.block_id]
+            ):
                 evicted = self.remembered.evict()
                 assert evicted, "a host page is held by nothing that is known"
                 continue
@@ -106,6 +109,7 @@ class PartPool(BlockPool):
                 unused.append(part)
         self._users.remove(self.host_pages(unused))
         self.free_block_queue.append_n(unused)
+        self._idle_since[[part.block_id for part in unused]] = self.remembered.clock
         self.forget([part for part in unused if part.block_hash is None or evict_first])
         for number, neighbours in groupby(unused, lambda part: part.block_id // self._parts):
             references = [block := self._whole.blocks[number]] * len([*neighbours])

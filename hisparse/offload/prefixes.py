@@ -50,6 +50,8 @@ class PrefixIndex:
     def __init__(self, ledger: Ledger, drop: Callable[[Snapshot], None]) -> None:
         self._geometry, self._host, self._drop = ledger.geometry, ledger.host, drop
         self._snapshots: dict[_Key, Snapshot] = {}  # Least recently used first.
+        self.clock = 0  # Counts the uses of snapshots.
+        self._used_at: dict[_Key, int] = {}
         # The tree of all their pages' hashes, in which a snapshot ends at every leaf.
         self._parents: dict[bytes, bytes] = {}
         self._children: dict[bytes, dict[bytes, None]] = {}
@@ -73,13 +75,20 @@ class PrefixIndex:
         """Those that running requests share included."""
         return self._holds.held * self._geometry.layout.host_page_bytes
 
-    def holds(self, host_page: int) -> bool:
-        return bool(self._holds.counts[host_page])
+    def goes_before(self, host_page: int, idle_since: int) -> bool:
+        """Whether a snapshot should go before that page of an engine's oldest prefix, idle since a `clock`.
+
+        Not if the page is older than every snapshot, or it would shield the old prefixes behind it.
+        """
+        if not self._holds.counts[host_page]:
+            return False
+        return self._used_at[next(iter(self._snapshots))] <= idle_since
 
     def add(self, hashes: list[bytes], snapshot: Snapshot, lends_only: bool = False) -> None:
         key = _Key(hashes[-1], lends_only or snapshot.tokens % self._geometry.layout.page_tokens > 0)
         self._remove(key)
         self._snapshots[key] = snapshot
+        self._use(key)
         self._holds.add(snapshot.pages)
         for child, parent in pairwise(reversed([_ROOT, *hashes])):
             if child in self._parents:
@@ -135,6 +144,7 @@ class PrefixIndex:
 
     def _remove(self, key: _Key) -> None:
         if snapshot := self._snapshots.pop(key, None):
+            del self._used_at[key]
             self._holds.remove(snapshot.pages)
             self._drop(snapshot)
             node = key.last_hash
@@ -149,4 +159,5 @@ class PrefixIndex:
 
     def _use(self, key: _Key) -> Snapshot:
         self._snapshots[key] = self._snapshots.pop(key)
+        self.clock = self._used_at[key] = self.clock + 1
         return self._snapshots[key]

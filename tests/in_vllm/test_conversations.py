@@ -276,6 +276,23 @@ class TestConversations(OneEngine):
         assert run.history.block_pool.make_host_room(host.pages, run.history.block_pool.host_pages([]))
         assert host.free_pages == host.pages
 
+    def test_a_live_conversation_does_not_make_old_prefixes_outlast_newer_conversations(self, run, tagged):
+        """Its turns resume from the host pool, so the GPU's copy of its first reply stays the oldest."""
+        index, host, held = run.history.conversations.index, run.history.ledger.host, []
+        tagged.add("live0", random_tokens(9), 2 * PAGE)
+        for number in range(count := host.pages // 3):
+            run.drain()
+            tagged.add(f"live{number + 1}", tagged.texts[f"live{number}"] + [5], 1)
+            tagged.add(f"idle{number}", random_tokens(4 * PAGE + 1, number + 1), 1)
+            held.append(index.held_bytes // run.history.plan.geometry.layout.host_page_bytes)
+        size = held[2] - held[1]
+        assert min(held[host.pages // size :]) > host.pages - 2 * size
+        run.empty_the_gpu()
+        for number in range(count - 3, count):
+            tagged.add(f"back{number}", tagged.texts[f"idle{number}"], 1)
+        run.drain()
+        assert [*tagged.starts.values()][-3:] == [4 * PAGE] * 3
+
     @cpu_only
     def test_the_usage_that_routers_read_is_that_of_the_fuller_pool(self, run, tagged):
         tagged.add("idle", random_tokens(4 * PAGE, 1), 1)
