@@ -282,6 +282,7 @@ class TestConversations(OneEngine):
         tagged.add("live0", random_tokens(9), 2 * PAGE)
         for number in range(count := host.pages // 3):
             run.drain()
+            run.script.clear()
             tagged.add(f"live{number + 1}", tagged.texts[f"live{number}"] + [5], 1)
             tagged.add(f"idle{number}", random_tokens(4 * PAGE + 1, number + 1), 1)
             held.append(index.held_bytes // run.history.plan.geometry.layout.host_page_bytes)
